@@ -1,0 +1,98 @@
+"""Argument checks. None of them reads a tensor's values, so none stalls a GPU."""
+
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return f"{type(value).__name__} {value!r:.60}"
+
+
+def integer(name: str, value: Any, low: float = 0, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {describe(value)}")
+    if not low <= int(value) <= high:
+        limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {limits}, got {value}")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = 0, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {describe(value)}")
+    if not (math.isfinite(value) and low <= float(value) < below):
+        limits = "" if low == -math.inf else f" and at least {low}"
+        limits += "" if below == math.inf else f" and below {below}"
+        raise ValueError(f"{name} must be finite{limits}, got {value}")
+    return float(value)
+
+
+def choice(name: str, value: Any, options: Iterable[Any]) -> None:
+    if value not in list(options):
+        raise ValueError(f"{name} must be one of {list(options)}, got {value!r}")
+
+
+def names(name: str, values: Any) -> tuple[str, ...]:
+    """One or more distinct strings."""
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list of names, got {describe(values)}")
+    result = tuple(values)
+    for value in result:
+        if not isinstance(value, str):
+            raise TypeError(f"{name} must hold strings, got {describe(value)}")
+    if not result:
+        raise ValueError(f"{name} is empty; expected at least one name")
+    if len(set(result)) < len(result):
+        repeated = sorted({value for value in result if result.count(value) > 1})
+        raise ValueError(f"{name} must be distinct, but repeats {repeated}")
+    return result
+
+
+def tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor:
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got {type(value).__name__}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; expected {device}")
+    return value
+
+
+def int64s(name: str, value: Any, device: torch.device | None = None) -> Tensor:
+    """An integer tensor as contiguous int64. A uint64 keeps its bits."""
+    result = tensor(name, value, device)
+    if result.dtype == torch.uint64:
+        result = result.view(torch.int64)
+    elif result.dtype in _INTEGERS:
+        result = result.long()
+    elif result.dtype != torch.int64:
+        raise TypeError(f"{name} must be an integer tensor, got {describe(value)}")
+    return result.contiguous()
+
+
+def floats(
+    name: str, value: Any, shape: tuple[int, ...] | None = None, device: torch.device | None = None
+) -> Tensor:
+    result = tensor(name, value, device)
+    if not result.is_floating_point():
+        raise TypeError(f"{name} must be a floating-point tensor, got {describe(value)}")
+    if shape is not None:
+        shaped(name, result, shape)
+    return result
+
+
+def shaped(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
+    if value.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(value.shape)}; expected {tuple(shape)}")
+
+
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    """A device with its index filled in, so that it compares equal to its tensors'."""
+    return torch.empty(0, device=device).device

@@ -1,0 +1,103 @@
+"""One table, one vector an id."""
+
+import torch
+from torch import Tensor
+
+from embkit_kernels.layout import SUM
+
+from . import _checks as check
+from ._lookup import Route, lookup
+from ._module import TableModule, new_store
+from ._storage.store import Store
+
+
+class HashEmbedding(TableModule):
+    """`nn.Embedding` for any int64 ids: each key gets its own row when training first meets it.
+
+    Rows are not parameters. Train them with an optimiser from `embkit.optim`.
+
+    Args:
+        dim: the width of a vector, up to 4096.
+        seed: with the key, it decides a new row. None draws one from torch's generator.
+        init: new rows are uniform between -init and init.
+        capacity: how many keys to make room for at once. Only a hint.
+        dtype: how vectors are stored. Arithmetic and outputs are float32.
+        device: where the table lives; keys must be there too.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        seed: int | None = None,
+        init: float = 0.01,
+        capacity: int = 1024,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(new_store(("",), dim, seed, init, capacity, dtype, device), {0: ""})
+
+    @classmethod
+    def _view(cls, store: Store, space: int) -> "HashEmbedding":
+        view = cls.__new__(cls)
+        TableModule.__init__(view, store, {space: ""})
+        return view
+
+    @property
+    def _space(self) -> int:
+        return next(iter(self._prefixes))
+
+    def _flat(self, keys: Tensor) -> Tensor:
+        return check.int64s("keys", keys, self.device).view(-1)
+
+    def _find(self, keys: Tensor) -> Tensor:
+        return self._store.index.find(self._store.index.ids(self._flat(keys), self._space))
+
+    def forward(self, keys: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Vectors of shape `keys.shape + (dim,)`.
+
+        In training, with gradients enabled, unknown keys are inserted. Otherwise they read zeros.
+        Where the boolean `mask` is False, the result is zeros and the table is left alone.
+        """
+        flat = self._flat(keys)
+        if mask is not None:
+            if check.tensor("mask", mask, self.device).dtype != torch.bool:
+                raise TypeError(f"mask must be a boolean tensor, got {check.describe(mask)}")
+            check.shaped("mask", mask, keys.shape)
+            mask = mask.contiguous().view(-1)
+        route = Route(((self._space, 0, SUM),), 1, self._spaces)
+        return lookup(self._store, route, self.training, flat, mask=mask).view(
+            *keys.shape, self.dim
+        )
+
+    def get(self, keys: Tensor) -> Tensor:
+        """A copy of the vectors as stored; zeros for an absent key. Never inserts."""
+        vectors = self._store.index.read(self._store.vectors, self._find(keys))
+        return vectors.view(*keys.shape, self.dim)
+
+    def set(self, keys: Tensor, values: Tensor) -> None:
+        """Insert or overwrite vectors. Of a repeated key's values, the last stays."""
+        flat = self._flat(keys)
+        values = check.floats("values", values, (*keys.shape, self.dim), self.device)
+        ordered, order = flat.sort(stable=True)
+        is_last = torch.ones_like(flat, dtype=torch.bool)
+        is_last[:-1] = ordered[:-1] != ordered[1:]
+        values = values.reshape(-1, self.dim)
+        if not is_last.all():
+            flat, values = ordered[is_last], values[order[is_last]]
+        self._store.set(flat, self._space, values)
+
+    def contains(self, keys: Tensor) -> Tensor:
+        """Whether each key has a row."""
+        return (self._find(keys) >= 0).view(keys.shape)
+
+    def erase(self, keys: Tensor) -> None:
+        """Remove keys, with their optimiser state and pending gradients."""
+        self._store.erase(self._flat(keys), self._space)
+
+    def keys(self) -> Tensor:
+        """The stored keys, in ascending order."""
+        return self._store.index.items(self._space)[0]
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, dtype={self.dtype}"

@@ -1,0 +1,1 @@
+"""What a training table is made of: columns, an index over them, and pending gradients."""

@@ -1,0 +1,151 @@
+"""The growing map from (space, key) to row, and the columns that follow its rows."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from embkit_kernels import backend_for
+from embkit_kernels.layout import MAX_ENTRIES, MAX_ROWS, SUM, Ids, Index
+
+from .column import Column, zeros
+from .size import SizeBound
+
+# A rebuilt index is at the low load, and is rebuilt at the high one: 13 to 20 bytes a key.
+LOW_LOAD, HIGH_LOAD = 0.4, 0.6
+
+Slots = tuple[tuple[int, int, int], ...]
+"""Each slot's space (or -1), output column and pooling."""
+
+
+class KeyIndex:
+    """Gives each (space, key) a row, which it keeps until erased."""
+
+    def __init__(self, num_spaces: int, capacity: int, device: torch.device) -> None:
+        self.num_spaces, self.device, self.kernels = num_spaces, device, backend_for(device)
+        self.keys, self.spaces = Column(1, torch.int64, device), Column(1, torch.int16, device)
+        self.epoch = 0  # goes up whenever a row number may have changed its meaning
+        self._columns = weakref.WeakSet([self.keys, self.spaces])
+        self._plans: dict[tuple[Slots, frozenset[int]], Tensor] = {}
+        self._bound = SizeBound()
+        self._num_rows = self._erased = self._room = 0
+        entries = zeros(1, torch.int64, device)
+        size, free = zeros(1, torch.int32, device), zeros(1, torch.int32, device)
+        self.raw = Index(entries, self.keys.blocks, self.spaces.blocks, size, free, 0)
+        self.reserve(max(capacity, 1))
+
+    def __len__(self) -> int:
+        return int(self.raw.size)
+
+    def size_bound(self) -> int:
+        """At least `len(self)`, with no stall."""
+        return self._bound.get()
+
+    def add_column(self, width: int, dtype: torch.dtype) -> Column:
+        """A column that grows, moves and is erased with the rows, for as long as it is held."""
+        column = Column(width, dtype, self.device)
+        column.grow(self._num_rows)
+        self._columns.add(column)
+        return column
+
+    def reserve(self, count: int) -> Index:
+        """Make room for `count` more keys. A failed allocation leaves everything usable."""
+        needed = self._bound.get(self._room - count) + count
+        if needed <= self._room:
+            return self.raw
+        if needed > MAX_ROWS:
+            raise ValueError(f"a module holds at most {MAX_ROWS:,} keys; {needed:,} were asked for")
+        used = self._num_rows
+        try:
+            for column in self._columns:
+                column.grow(needed)
+        finally:
+            self.raw = self.raw._replace(keys=self.keys.blocks, spaces=self.spaces.blocks)
+        self._num_rows = min(column.num_rows for column in self._columns)
+        if needed + self._erased > HIGH_LOAD * len(self.raw.entries):
+            entries = zeros(min(int(needed / LOW_LOAD) + 64, MAX_ENTRIES), torch.int64, self.device)
+            rebuilt = self.raw._replace(entries=entries)
+            self.kernels.rebuild(rebuilt, min(used, max(self.raw.top, needed - count)))
+            self.raw, self._erased = rebuilt, 0
+        self._room = min(self._num_rows, int(HIGH_LOAD * len(self.raw.entries)) - self._erased)
+        return self.raw
+
+    def plan(self, slots: Slots, learning: frozenset[int]) -> Tensor:
+        if (plan := self._plans.get((slots, learning))) is None:
+            fields = [(*slot, slot[0] in learning) for slot in slots]
+            plan = torch.tensor(fields, dtype=torch.int32, device=self.device)
+            self._plans[slots, learning] = plan
+        return plan
+
+    def ids(self, keys: Tensor, space: int) -> Ids:
+        """Flat keys of one space."""
+        return Ids(keys, self.plan(((space, 0, SUM),), frozenset([space])), self.num_spaces)
+
+    def find(self, ids: Ids) -> Tensor:
+        rows = torch.empty_like(ids.keys, dtype=torch.int32)
+        self.kernels.find(self.raw, ids, rows)
+        return rows
+
+    def insert(self, ids: Ids) -> tuple[Tensor, Tensor]:
+        """Every id's row, and the rows that are new."""
+        rows = torch.empty_like(ids.keys, dtype=torch.int32)
+        new = self.kernels.insert(self.raw, ids, rows, self.reserve)
+        if new.shape[0]:
+            self._bound.record(self.raw.size, new.shape[0])
+        return rows, new
+
+    def erase(self, ids: Ids) -> Tensor:
+        """Free the ids' rows and zero them in every column. Returns those rows."""
+        size, rows = len(self), torch.empty_like(ids.keys, dtype=torch.int32)
+        self.kernels.erase(self.raw, ids, rows)
+        rows = rows[rows >= 0]
+        if count := len(rows):
+            top = max(self.raw.top, size)
+            self.raw = self.raw._replace(
+                free=torch.cat([self.raw.free[: top - size], rows]), top=top
+            )
+            self.raw.size.sub_(count)
+            self._bound = SizeBound(size - count)
+            self._erased += count
+            self._room -= count
+            self.epoch += 1
+            for column in self._columns:
+                blank = rows.new_zeros(min(count, 1 << 16), column.width, dtype=column.dtype)
+                for part in rows.split(len(blank)):
+                    self.write(column, part, blank)
+        return rows
+
+    def read(self, column: Column, rows: Tensor) -> Tensor:
+        out = rows.new_empty(len(rows), column.width, dtype=column.dtype)
+        self.kernels.read_rows(column.blocks, rows, out)
+        return out
+
+    def write(self, column: Column, rows: Tensor, values: Tensor) -> None:
+        values = values.detach().to(self.device, column.dtype).contiguous()
+        self.kernels.write_rows(column.blocks, rows, values)
+
+    def rows_of(self, space: int) -> Tensor:
+        return (torch.cat(self.spaces.slabs).view(-1) == space + 1).nonzero().view(-1).int()
+
+    def items(self, space: int) -> tuple[Tensor, Tensor]:
+        """A space's keys in ascending order, and their rows."""
+        rows = self.rows_of(space)
+        keys, order = self.read(self.keys, rows).view(-1).sort()
+        return keys, rows[order]
+
+    def move(self, device: torch.device, casts: dict[Column, torch.dtype]) -> None:
+        """Move to a device and cast some columns. Nothing changes until every copy exists."""
+        kernels, size = backend_for(device), len(self)
+        changing = list(casts if device == self.device else self._columns)
+        copies = [column.converted(device, casts.get(column)) for column in changing]
+        entries, counter, free = self.raw.entries, self.raw.size, self.raw.free
+        if device != self.device:
+            entries, counter, free = (
+                zeros(len(part), part.dtype, device).copy_(part)
+                for part in (entries, counter, free)
+            )
+        for column, copy in zip(changing, copies, strict=True):
+            column.become(copy)
+        self.raw = Index(entries, self.keys.blocks, self.spaces.blocks, counter, free, self.raw.top)
+        self.device, self.kernels, self._bound, self._plans = device, kernels, SizeBound(size), {}
+        self.epoch += 1

@@ -1,0 +1,141 @@
+"""A short training loop."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+from tqdm.auto import tqdm
+
+from . import _checks as check
+from . import optim
+from ._batch import Batch
+from ._dataset import Dataset
+from ._module import stores_in
+from .metrics import CTRMetrics
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    devices = [store.index.device for store in stores_in(model)]
+    return next(iter([*devices, *(p.device for p in model.parameters())]), torch.device("cpu"))
+
+
+def _check_data(name: str, data: Dataset) -> None:
+    if not isinstance(data, Dataset):
+        raise TypeError(f"{name} must be a Dataset, got {type(data).__name__}")
+    if not len(data) or data._samples.labels is None:
+        raise ValueError(f"{name} has no {'labels' if len(data) else 'samples'}")
+
+
+def _predict(model: nn.Module, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Logits and labels on the device. The model is not shown the labels."""
+    if device.type == "cuda":
+        batch = batch.pin_memory().to(device, non_blocking=True)
+    assert batch.labels is not None
+    logits = check.floats("the model's output", model(batch._replace(labels=None)))
+    check.shaped("the model's output", logits, batch.labels.shape)
+    return logits.float(), batch.labels
+
+
+def _default_optimizers(model: nn.Module) -> list[torch.optim.Optimizer]:
+    optimizers: list[torch.optim.Optimizer] = [optim.Adagrad(model)] if stores_in(model) else []
+    if dense := [parameter for parameter in model.parameters() if parameter.requires_grad]:
+        optimizers.append(torch.optim.Adam(dense, lr=1e-3))
+    return optimizers
+
+
+def evaluate(
+    model: nn.Module, data: Dataset, *, batch_size: int = 8192, progress: bool = False
+) -> dict[str, float]:
+    """`metrics.CTRMetrics` of a model on labelled data. The model is left as it was."""
+    _check_data("data", data)
+    device, metrics, batches = _device_of(model), CTRMetrics(), data.batches(batch_size)
+    steps = math.ceil(len(data) / batch_size)
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            for batch in tqdm(batches, "evaluate", steps, leave=False, disable=not progress):
+                logits, labels = _predict(model, batch, device)
+                metrics.update(logits.sigmoid(), labels)
+    finally:
+        for module, training in modes:  # parents come first
+            module.train(training)
+    return metrics.compute()
+
+
+def fit(
+    model: nn.Module,
+    train: Dataset,
+    *,
+    valid: Dataset | None = None,
+    optimizers: Sequence[torch.optim.Optimizer] | None = None,
+    epochs: int = 1,
+    batch_size: int = 512,
+    patience: int | None = None,
+    progress: bool = True,
+    on_step: Callable[[int, Tensor], None] | None = None,
+) -> list[dict[str, float]]:
+    """Train with binary cross-entropy, reshuffling each epoch from torch's generator.
+
+    Args:
+        model: any module for which `model(batch)` gives logits `[B]`.
+        train: labelled samples.
+        valid: scored after each epoch. The model ends as it was after the epoch with the best AUC.
+        optimizers: by default `optim.Adagrad` for tables and `torch.optim.Adam` for the rest.
+        epochs: the most passes over `train`.
+        batch_size: samples a step.
+        patience: stop after this many epochs in a row without a better AUC on `valid`.
+        progress: whether to show a progress bar.
+        on_step: called after each step with the number of steps so far and the loss.
+
+    Returns:
+        For each epoch, `epoch` (from 1), the mean training `loss`, and `valid_auc` and so on.
+    """
+    _check_data("train", train)
+    if valid is not None:
+        _check_data("valid", valid)
+    if patience is not None and check.integer("patience", patience, 1) and valid is None:
+        raise ValueError("patience needs valid, the data that decides when to stop")
+    steps = math.ceil(len(train) / check.integer("batch_size", batch_size, 1))
+    epochs, device = check.integer("epochs", epochs, 1), _device_of(model)
+    if optimizers is None:
+        optimizers = _default_optimizers(model)
+    if not isinstance(optimizers, Sequence) or not optimizers:
+        raise TypeError(
+            f"optimizers must be a list of one or more, got {type(optimizers).__name__}"
+        )
+
+    history: list[dict[str, float]] = []
+    best_epoch, best_auc, best_state = 0, -math.inf, None
+    model.train()
+    with tqdm(desc="fit", total=epochs * steps, disable=not progress) as bar:
+        for epoch in range(1, epochs + 1):
+            total = torch.zeros((), dtype=torch.float64, device=device)
+            for step, batch in enumerate(train.batches(batch_size, shuffle=True), 1):
+                for optimizer in optimizers:
+                    optimizer.zero_grad()
+                loss = binary_cross_entropy_with_logits(*_predict(model, batch, device))
+                loss.backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+                total += loss.detach() * batch.sparse.batch_size
+                bar.update()
+                if on_step is not None:
+                    on_step((epoch - 1) * steps + step, loss.detach())
+
+            record = {"epoch": epoch, "loss": float(total) / len(train)}
+            if valid is not None:
+                record |= {f"valid_{name}": value for name, value in evaluate(model, valid).items()}
+            history.append(record)
+            bar.set_postfix({key: record[key] for key in ("loss", "valid_auc") if key in record})
+            if record.get("valid_auc", math.nan) > best_auc:
+                best_epoch, best_auc = epoch, record["valid_auc"]
+                best_state = copy.deepcopy(model.state_dict()) if epoch < epochs else None
+            elif patience is not None and epoch - best_epoch >= patience:
+                break
+    if best_state is not None:
+        model.load_state_dict(best_state)
+    return history

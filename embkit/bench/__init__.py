@@ -1,0 +1,7 @@
+"""Benchmarks beside FBGEMM, TorchRec and PyTorch, as records that you can plot or save."""
+
+from ._contenders import Contender
+from ._run import run
+from ._workloads import Sample, Workload
+
+__all__ = ["Contender", "Sample", "Workload", "run"]

@@ -1,0 +1,57 @@
+"""Checking a contender's answer before it is timed."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ._contenders import EPS, Contender
+from ._workloads import Sample
+
+
+def _expected(
+    sample: Sample, vectors: Sequence[Tensor], upstream: Tensor, rule: str | None, lr: float
+) -> Tensor:
+    """The pooled output after one step of `rule`, or none, in float64 from plain indexing."""
+    size, pooled = sample.batch.batch_size, []
+    for slot, table in enumerate(vectors):
+        offsets = sample.batch.offsets[slot * size : (slot + 1) * size + 1]
+        samples = torch.repeat_interleave(offsets.diff())
+        distinct, which = sample.rows[int(offsets[0]) : int(offsets[-1])].unique(
+            return_inverse=True
+        )
+        rows = table[distinct].double()
+        if rule is not None:
+            step = torch.zeros_like(rows).index_add_(0, which, upstream[samples, slot].double())
+            squares = step.square() if rule == "adagrad" else step.square().mean(1, keepdim=True)
+            rows -= lr * (step if rule == "sgd" else step / (squares.sqrt() + EPS))
+        pooled.append(rows.new_zeros(size, rows.shape[1]).index_add_(0, samples, rows[which]))
+    return torch.stack(pooled, 1).float()
+
+
+def check_answer(
+    name: str, contender: Contender, sample: Sample, vectors: Sequence[Tensor], upstream: Tensor
+) -> None:
+    """Compare the first forward pass, and the one after a step, with the reference."""
+
+    def compare(found: Tensor, rule: str | None, when: str) -> None:
+        if found.shape != upstream.shape:
+            raise ValueError(
+                f"{name} gave shape {tuple(found.shape)}; expected {tuple(upstream.shape)}"
+            )
+        if not found.isfinite().all():
+            raise ValueError(f"{name} gave NaN or infinity {when}")
+        if contender.exact:
+            expected = _expected(sample, vectors, upstream, rule, contender.lr)
+            if not torch.allclose(found.float(), expected, rtol=1e-3, atol=1e-4):
+                error = (found - expected).abs().max().item()
+                raise ValueError(f"{name} gave a wrong answer {when}, off by up to {error:.3g}")
+
+    prepared = contender.prepare(sample)
+    out = contender(prepared)
+    compare(out.detach(), None, "in its first forward pass")
+    out.backward(upstream)
+    contender.step()
+    if contender.rule is not None:
+        with torch.no_grad():
+            compare(contender(prepared), contender.rule, "after a step")

@@ -1,0 +1,172 @@
+"""Who is timed: embkit and its peers, each with its best ordinary settings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import optim
+from .._bag import HashEmbeddingBag
+from ._workloads import Sample, Workload
+
+LR, EPS = 0.05, 1e-8
+
+
+class Contender(nn.Module):
+    """Subclass this to time your own embedding. Raise ImportError if it needs an absent package.
+
+    Args:
+        workload: the shapes.
+        vectors: each slot's starting rows, `[ids_per_slot, dim]`, on the device to use.
+
+    Attributes:
+        name: its label in the records; by default the class's name.
+        exact: whether `forward` must pool exactly those rows. If so, that is checked first.
+        rule: "sgd", "adagrad" or "rowwise_adagrad", to have a step at `lr` checked too.
+    """
+
+    name = ""
+    exact = True
+    rule: str | None = None
+    lr = LR
+
+    def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.workload = workload
+
+    def prepare(self, sample: Sample) -> Any:
+        """What `forward` takes. Not timed."""
+        return sample.batch
+
+    def forward(self, prepared: Any) -> Tensor:
+        """Pooled vectors, `[B, slots, dim]`."""
+        raise NotImplementedError
+
+    def step(self) -> None:
+        """Apply and clear the gradients, unless backward already has."""
+
+
+class Embkit(Contender):
+    name = "embkit"
+
+    def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
+        super().__init__(workload, vectors)
+        self.bag = HashEmbeddingBag(
+            workload.slot_names, workload.dim, seed=0, device=vectors[0].device
+        )
+        for slot, name in enumerate(workload.slot_names):
+            self.bag.table(name).set(workload.keys(slot).to(self.bag.device), vectors[slot])
+        self.rule = workload.optimizer
+        sgd = self.rule == "sgd"
+        self.optimizer = (
+            optim.SGD(self.bag, LR) if sgd else optim.RowwiseAdagrad(self.bag, LR, eps=EPS)
+        )
+
+    def forward(self, prepared: Any) -> Tensor:
+        return self.bag(prepared)
+
+    def step(self) -> None:
+        self.optimizer.step()
+
+
+class TorchBag(Contender):
+    """One `nn.EmbeddingBag` for all slots, with sparse gradients. torch has no row-wise Adagrad."""
+
+    name = "nn.EmbeddingBag"
+
+    def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
+        super().__init__(workload, vectors)
+        self.bag = nn.EmbeddingBag.from_pretrained(
+            torch.cat(list(vectors)),
+            freeze=False,
+            mode="sum",
+            sparse=True,
+            include_last_offset=True,
+        )
+        self.rule = "sgd" if workload.optimizer == "sgd" else "adagrad"
+        rows = self.bag.parameters()
+        sgd = self.rule == "sgd"
+        self.optimizer = (
+            torch.optim.SGD(rows, LR) if sgd else torch.optim.Adagrad(rows, LR, eps=EPS)
+        )
+
+    def prepare(self, sample: Sample) -> Any:
+        counts = sample.batch.offsets[:: self.workload.batch_size].diff()
+        slots = torch.repeat_interleave(counts)
+        return sample.rows + slots * self.workload.ids_per_slot, sample.batch.offsets
+
+    def forward(self, prepared: Any) -> Tensor:
+        return self.bag(*prepared).view(self.workload.slots, -1, self.workload.dim).transpose(0, 1)
+
+    def step(self) -> None:
+        with torch.sparse.check_sparse_tensor_invariants(False):
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class Fbgemm(Contender):
+    """TorchRec's engine: fixed tables, with the optimiser fused into backward."""
+
+    name = "fbgemm"
+
+    def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
+        super().__init__(workload, vectors)
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+
+        device, self.rule = vectors[0].device, workload.optimizer
+        place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
+        if device.type == "cuda":
+            place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
+        self.tables = tbe.SplitTableBatchedEmbeddingBagsCodegen(
+            [(workload.ids_per_slot, workload.dim, *place)] * workload.slots,
+            optimizer=getattr(tbe.OptimType, f"EXACT_{self.rule.upper()}"),
+            learning_rate=LR,
+            eps=EPS,
+            device=device,
+        )
+        for table, rows in zip(self.tables.split_embedding_weights(), vectors, strict=True):
+            table.copy_(rows)
+
+    def prepare(self, sample: Sample) -> Any:
+        return sample.rows, sample.batch.offsets
+
+    def forward(self, prepared: Any) -> Tensor:
+        return self.tables(*prepared).view(-1, self.workload.slots, self.workload.dim)
+
+
+class TorchRecMch(Fbgemm):
+    """How TorchRec takes raw ids: managed collision hashing in front of FBGEMM."""
+
+    name = "torchrec-mch"
+    exact = False  # it chooses its own rows, and ids share one until they are admitted
+
+    def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
+        from torchrec.modules import mc_modules
+
+        super().__init__(workload, vectors)
+        self.maps = nn.ModuleList(
+            mc_modules.MCHManagedCollisionModule(
+                zch_size=workload.ids_per_slot,
+                device=vectors[0].device,
+                eviction_policy=mc_modules.LFU_EvictionPolicy(),
+                eviction_interval=4,
+            )
+            for _ in vectors
+        )
+
+    def prepare(self, sample: Sample) -> Any:
+        from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+        batch = sample.batch
+        jagged = KeyedJaggedTensor(list(batch.slots), batch.keys, offsets=batch.offsets)
+        return [{slot: ids} for slot, ids in jagged.to_dict().items()], batch.offsets
+
+    def forward(self, prepared: Any) -> Tensor:
+        slots, offsets = prepared
+        remapped = [remap(slot) for remap, slot in zip(self.maps, slots, strict=True)]
+        rows = torch.cat([ids.values() for slot in remapped for ids in slot.values()])
+        return super().forward((rows, offsets))
+
+
+CONTENDERS = {kind.name: kind for kind in (Embkit, Fbgemm, TorchBag, TorchRecMch)}

@@ -1,0 +1,108 @@
+"""Benchmark records: where they were measured, and how they are shown and saved."""
+
+import csv
+import datetime
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Record = dict[str, Any]
+_PACKAGES = {
+    "numba": ["numba"],
+    "triton": ["triton"],
+    "fbgemm": ["fbgemm-gpu", "fbgemm-gpu-cpu"],
+    "torchrec": ["torchrec"],
+}
+
+
+def _version(distributions: Sequence[str]) -> str:
+    for name in distributions:
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return ""
+
+
+def _commit() -> str:
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists():
+        return ""
+    command = ["git", "-C", str(root), "rev-parse", "--short", "HEAD"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    except OSError:
+        return ""
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    name = model[1] if model else platform.processor() or platform.machine()
+    interpreted = os.environ.get("EMBKIT_BACKEND") == "triton"
+    return f"{name} (Triton interpreter)" if interpreted else name
+
+
+def environment(device: torch.device) -> Record:
+    return {
+        "device": device.type,
+        "hardware": hardware(device),
+        "threads": torch.get_num_threads(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        **{package: _version(names) for package, names in _PACKAGES.items()},
+        "commit": _commit(),
+        "date": datetime.date.today().isoformat(),
+    }
+
+
+def lines(records: Sequence[Record]) -> list[str]:
+    """One line a record, with each peer's time as a multiple of embkit's."""
+    ours = {(r["workload"], r["mode"]): r for r in records if r["contender"] == "embkit"}
+    result = []
+    for record in records:
+        line = f"{record['workload']:<11}{record['mode']:<9}{record['contender']:<17}"
+        if record["status"] != "ok":
+            result.append(f"{line}{record['status']:>9}")
+            continue
+        line += (
+            f"{record['median_ms']:>9.3f} ms  ({record['p20_ms']:.3f} to {record['p80_ms']:.3f})"
+        )
+        if (base := ours.get((record["workload"], record["mode"]), record)) is not record:
+            line += f"  {record['median_ms'] / base['median_ms']:.2f}x embkit's time"
+        if "bytes" in record:
+            line += f"  {record['bytes'] / record['median_ms'] / 1e6:.1f} GB/s"
+        result.append(line)
+    return result
+
+
+def save(records: Sequence[Record], folder: Path) -> Path:
+    """Write to the CSV file of the records' hardware, replacing those of the same workloads."""
+    name = re.sub(r"[^a-z0-9]+", "-", records[0]["hardware"].lower()).strip("-")
+    path, rerun, rows = folder / f"{name}.csv", {r["workload"] for r in records}, list(records)
+    if path.exists():
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            reader = csv.DictReader(file)
+            if "workload" not in (reader.fieldnames or ()):
+                raise ValueError(
+                    f"{path} has no 'workload' column; move it, or choose another folder"
+                )
+            rows = [row for row in reader if row["workload"] not in rerun] + rows
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    with partial.open("w", newline="", encoding="utf-8") as file:
+        columns = dict.fromkeys(column for row in rows for column in row)
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    partial.replace(path)
+    return path

@@ -1,0 +1,145 @@
+"""Timing contenders side by side."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .. import _checks as check
+from .._batch import SparseBatch
+from ._check import check_answer
+from ._contenders import CONTENDERS, Contender
+from ._records import Record, environment
+from ._workloads import Sample, Workload, resolve
+
+BATCHES = 12
+
+
+def _time(action: Callable[[], Any], device: torch.device) -> float:
+    """Milliseconds from an idle device to an idle device."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    action()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return (time.perf_counter() - start) * 1e3
+
+
+def _summary(times: Sequence[float]) -> Record:
+    low, median, high = np.percentile(times, [20, 50, 80])
+    figures = {"median_ms": median, "p20_ms": low, "p80_ms": high, "mean_ms": np.mean(times)}
+    return {name: float(f"{value:.4g}") for name, value in figures.items()}
+
+
+def _step(contender: Contender, upstream: Tensor, prepared: Any) -> None:
+    contender(prepared).backward(upstream)
+    contender.step()
+
+
+def _renamed(sample: Sample, shift: int) -> Sample:
+    batch = sample.batch
+    return Sample(SparseBatch(batch.slots, batch.keys + shift, batch.offsets), sample.rows)
+
+
+def _kinds(contenders: Sequence[str | type[Contender]]) -> dict[str, type[Contender]]:
+    if isinstance(contenders, str):
+        raise TypeError(f"contenders must be a list, got {contenders!r}")
+    kinds = []
+    for kind in contenders:
+        if not (isinstance(kind, type) and issubclass(kind, Contender)):
+            check.choice("each contender that is not a Contender class", kind, CONTENDERS)
+        kinds.append(CONTENDERS[kind] if isinstance(kind, str) else kind)
+    names = check.names("contenders", [vars(kind).get("name") or kind.__name__ for kind in kinds])
+    return dict(zip(names, kinds, strict=True))
+
+
+def run(
+    workload: str | Workload,
+    contenders: Sequence[str | type[Contender]] = tuple(CONTENDERS),
+    *,
+    device: torch.device | str | None = None,
+    rounds: int = 5,
+    progress: bool = False,
+    **changes: Any,
+) -> list[Record]:
+    """Time a training step and an eval forward pass, and return a record for each.
+
+    Every answer is checked first. Then, after a round of warm-up, the contenders take turns to
+    go through the same 12 batches. A peer that is not installed has the status "absent".
+
+    Args:
+        workload: "small", "large", "ragged", another name in `embkit bench --help`, or your own.
+        contenders: "embkit", "fbgemm", "nn.EmbeddingBag", "torchrec-mch", or `Contender` classes.
+        device: where to run; by default torch's default device.
+        rounds: how many timed turns each contender has.
+        progress: whether to show a progress bar.
+        **changes: fields of the workload to replace, such as `dim=32`.
+    """
+    spec, kinds, where = (
+        resolve(workload, changes),
+        _kinds(contenders),
+        check.resolve_device(device),
+    )
+    check.integer("rounds", rounds, 1)
+    random, seeded = np.random.default_rng(0), torch.Generator(where).manual_seed(0)
+    samples = [spec._sample(random, where) for _ in range(BATCHES)]
+    draw = partial(torch.rand, generator=seeded, device=where)
+    vectors = [draw(spec.ids_per_slot, spec.dim).sub_(0.5) for _ in range(spec.slots)]
+    # Positive, so that no sum of gradients cancels to a value whose sign rounding could decide.
+    upstream = draw(spec.batch_size, spec.slots, spec.dim).add_(0.5).mul_(0.01)
+
+    built: dict[str, Contender] = {}
+    with torch.enable_grad():
+        for name, kind in kinds.items():
+            try:
+                built[name] = kind(spec, vectors)
+            except ImportError:
+                continue
+            check_answer(name, built[name], samples[0], vectors, upstream)
+    del vectors
+
+    times: dict[tuple[str, str], list[float]] = {}
+    turns = [(mode, turn) for mode in ("step", "forward") for turn in range(rounds + 1)]
+    for count, (mode, turn) in enumerate(tqdm(turns, spec.name, leave=False, disable=not progress)):
+        current = samples
+        if spec.new_ids:
+            current = [_renamed(s, count * BATCHES + i + 1) for i, s in enumerate(samples)]
+        for name, contender in built.items():
+            contender.train(mode == "step")
+            action = partial(_step, contender, upstream) if mode == "step" else contender
+            inputs = [contender.prepare(sample) for sample in current]
+            with torch.set_grad_enabled(mode == "step"):
+                taken = [_time(partial(action, prepared), where) for prepared in inputs]
+            times.setdefault((mode, name), []).extend(taken if turn else [])
+
+    shape = dataclasses.asdict(spec)
+    shape["ids_per_batch"] = sum(len(sample.rows) for sample in samples) // BATCHES
+    label, context = shape.pop("name"), environment(where)
+    return [
+        {"workload": label, "mode": mode, "contender": name}
+        | (
+            {"status": "ok"} | _summary(times[mode, name])
+            if name in built
+            else {"status": "absent"}
+        )
+        | shape
+        | context
+        for mode in ("step", "forward")
+        for name in kinds
+    ]
+
+
+def copy_ceiling(device: torch.device) -> Record:
+    """The time to copy 256 MiB, which reads and writes that much: the memory's ceiling."""
+    source = torch.ones(1 << 28, dtype=torch.uint8, device=device)
+    target = source.clone()
+    times = [_time(partial(target.copy_, source), device) for _ in range(BATCHES)]
+    labels = {"workload": "copy", "mode": "copy", "contender": "torch", "status": "ok"}
+    return labels | _summary(times) | {"bytes": 2 * source.nbytes} | environment(device)

@@ -1,0 +1,240 @@
+"""Sparse optimisers for embkit tables. Use a torch optimiser beside one for dense parameters.
+
+Each takes a module and covers every table in it. `step()` updates the rows that received a
+gradient, once each, and clears the gradients. `weight_decay` adds `weight_decay * row` to them.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from embkit_kernels import layout
+from embkit_kernels.layout import Update
+
+from . import _checks as check
+from ._module import stores_in
+from ._storage.column import Column
+from ._storage.store import Store, checked_rows
+
+__all__ = ["SGD", "Adagrad", "Adam", "RowwiseAdagrad"]
+
+
+@dataclass
+class _Member:
+    """An optimiser's share of one store."""
+
+    store: Store
+    spaces: frozenset[int]
+    state: dict[str, Column]
+    steps: int = 0
+
+    def tables(self) -> dict[str, int]:
+        return {self.store.names[space]: space for space in sorted(self.spaces)}
+
+
+class _SparseOptimizer(torch.optim.Optimizer):
+    _STATE: ClassVar[dict[str, int | None]] = {}  # each state's width; None is the table's
+    # GradScaler then leaves an overflow to `step`, which can discard the spoilt gradients.
+    _step_supports_amp_scaling = True
+
+    def __init__(self, module: nn.Module, **settings: Any) -> None:
+        stores = stores_in(module)
+        if not stores:
+            raise ValueError(f"module, a {type(module).__name__}, holds no embkit table")
+        for name, value in settings.items():
+            if name != "betas":
+                check.number(name, value)
+        self._attach(stores, settings)
+
+    def _attach(self, stores: dict[Store, frozenset[int]], settings: dict[str, Any]) -> None:
+        handles = [store.handles[s] for store, spaces in stores.items() for s in sorted(spaces)]
+        super().__init__(handles, settings)
+        self._members = []
+        for store, spaces in stores.items():
+            state = {
+                name: store.index.add_column(width or store.dim, torch.float32)
+                for name, width in self._STATE.items()
+            }
+            self._members.append(_Member(store, spaces, state))
+            store.optimizers[self] = spaces
+            store.pending_for(spaces)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise ValueError("an embkit optimiser has one group; make another for other settings")
+        super().add_param_group(param_group)
+
+    def _update(self, settings: dict[str, Any], step: int) -> Update:
+        raise NotImplementedError
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Apply the pending gradients, and clear them."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if getattr(self, "found_inf", False):
+            self.zero_grad()
+            return loss
+        scale = getattr(self, "grad_scale", None)
+        for member in self._members:
+            store = member.store
+            groups = [group for group in store.pending_for(member.spaces) if group]
+            if not groups:
+                continue
+            rule, *numbers = self._update(self.param_groups[0], member.steps + 1)
+            how = Update(int(rule), *map(float, numbers))
+            state = [column.blocks for column in member.state.values()]
+            for group in groups:
+                rows, gradients = group.merge()
+                if scale is not None:
+                    gradients.div_(scale.to(gradients.device))
+                store.index.kernels.update(store.vectors.blocks, state, rows, gradients, how)
+                group.clear()
+            member.steps += 1
+            store.version += 1
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the pending gradients."""
+        for member in self._members:
+            for group in member.store.pending_for(member.spaces):
+                group.clear(discarded=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's entries, and under "modules" each module's step count and state by key."""
+        modules = []
+        for member in self._members:
+            index, tables = member.store.index, {}
+            for name, space in member.tables().items() if member.state else ():
+                keys, rows = index.items(space)
+                state = {field: index.read(column, rows) for field, column in member.state.items()}
+                tables[name] = {"keys": keys, **state}
+            modules.append({"steps": member.steps, "tables": tables})
+        return {**super().state_dict(), "modules": modules}
+
+    def _check_saved(self, state_dict: dict[str, Any]) -> None:
+        modules = state_dict.get("modules")
+        if not isinstance(modules, list) or len(modules) != len(self._members):
+            found = f"{len(modules)} modules" if isinstance(modules, list) else "no 'modules' entry"
+            raise ValueError(f"state_dict has {found}; expected {len(self._members)} modules")
+        if lacking := [k for k in self.defaults if k not in state_dict["param_groups"][0]]:
+            raise ValueError(f"state_dict lacks {lacking}; expected one from {type(self).__name__}")
+        for member, saved in zip(self._members, modules, strict=True):
+            check.integer("the saved steps", saved.get("steps"))
+            found_names, names = (
+                sorted(saved["tables"]),
+                sorted(member.tables() if member.state else ()),
+            )
+            if found_names != names:
+                raise ValueError(f"state_dict has state for tables {found_names}; expected {names}")
+            widths = {field: column.width for field, column in member.state.items()}
+            for name, table in saved["tables"].items():
+                checked_rows(f"table {name!r}: ", table, widths)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Replace the state. Its keys are inserted if absent, so the module may load after."""
+        self._check_saved(state_dict)
+        super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
+        for member, saved in zip(self._members, state_dict["modules"], strict=True):
+            store, index = member.store, member.store.index
+            state = {field: index.add_column(c.width, c.dtype) for field, c in member.state.items()}
+            for name, table in saved["tables"].items():
+                keys = check.int64s("keys", table["keys"]).to(index.device)
+                rows = store.insert(index.ids(keys, member.tables()[name]))
+                for field, column in state.items():
+                    index.write(column, rows, table[field])
+            member.state, member.steps = state, saved["steps"]
+
+    def __reduce__(self) -> Any:
+        stores = [(member.store, member.spaces) for member in self._members]
+        return _unpickle, (type(self), stores, self.defaults, self.state_dict())
+
+
+def _unpickle(kind: Any, stores: list[Any], defaults: dict[str, Any], state: dict[str, Any]) -> Any:
+    optimizer = kind.__new__(kind)
+    optimizer._attach(dict(stores), defaults)
+    optimizer.load_state_dict(state)
+    return optimizer
+
+
+class SGD(_SparseOptimizer):
+    """`row -= lr * g`, with no state."""
+
+    def __init__(self, module: nn.Module, lr: float = 0.05, *, weight_decay: float = 0.0) -> None:
+        super().__init__(module, lr=lr, weight_decay=weight_decay)
+
+    def _update(self, settings: dict[str, Any], step: int) -> Update:
+        return Update(layout.SGD, settings["lr"], settings["weight_decay"])
+
+
+class _AdagradFamily(_SparseOptimizer):
+    _RULE: ClassVar[int]
+
+    def __init__(
+        self,
+        module: nn.Module,
+        lr: float = 0.05,
+        *,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+    ) -> None:
+        super().__init__(
+            module,
+            lr=lr,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+        )
+
+    def _update(self, settings: dict[str, Any], step: int) -> Update:
+        lr = settings["lr"] / (1 + (step - 1) * settings["lr_decay"])
+        initial = settings["initial_accumulator_value"]
+        return Update(self._RULE, lr, settings["weight_decay"], settings["eps"], initial)
+
+
+class Adagrad(_AdagradFamily):
+    """`torch.optim.Adagrad`: `s += g²; row -= lr * g / (√s + eps)`, with a sum for each element."""
+
+    _RULE = layout.ADAGRAD
+    _STATE: ClassVar = {"sum": None}
+
+
+class RowwiseAdagrad(_AdagradFamily):
+    """Adagrad with one sum a row, `s += mean(g²)`: 4 bytes of state a key at any width."""
+
+    _RULE = layout.ROWWISE_ADAGRAD
+    _STATE: ClassVar = {"row_sum": 1}
+
+
+class Adam(_SparseOptimizer):
+    """`torch.optim.SparseAdam`: only touched rows' moments move. Steps are counted by module."""
+
+    _STATE: ClassVar = {"exp_avg": None, "exp_avg_sq": None}
+
+    def __init__(
+        self,
+        module: nn.Module,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        if not isinstance(betas, tuple | list) or len(betas) != 2:
+            raise TypeError(f"betas must be two numbers, got {check.describe(betas)}")
+        checked = tuple(check.number("betas", beta, below=1) for beta in betas)
+        super().__init__(module, lr=lr, betas=checked, eps=eps, weight_decay=weight_decay)
+
+    def _update(self, settings: dict[str, Any], step: int) -> Update:
+        beta1, beta2 = settings["betas"]
+        lr = settings["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
+        decay, eps = settings["weight_decay"], settings["eps"]
+        return Update(layout.ADAM, lr, decay, eps, rate1=1 - beta1, rate2=1 - beta2)

@@ -1,0 +1,88 @@
+"""The kernels under embkit: Triton in `gpu`, Numba in `cpu`, both behind `Backend`.
+
+Kernels take and fill contiguous tensors and validate nothing. This package is private to embkit.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .layout import Blocks, Ids, Index, Update
+
+
+class Backend(Protocol):
+    """Rows are int32 throughout, and every kernel passes over row -1."""
+
+    def find(self, index: Index, ids: Ids, rows: Tensor) -> None:
+        """Fill `rows` with the row of each id, or -1."""
+
+    def insert(
+        self, index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]
+    ) -> Tensor:
+        """Like `find`, but give absent ids of learning slots a row. Returns the new rows.
+
+        `reserve(n)` is called before anything changes, and gives an index with room for n more.
+        """
+
+    def erase(self, index: Index, ids: Ids, rows: Tensor) -> None:
+        """Take ids out of the entries. `rows` names each freed row once; the rest are -1."""
+
+    def rebuild(self, index: Index, num_rows: int) -> None:
+        """Fill empty entries from the live rows below `num_rows`."""
+
+    def init_rows(
+        self, index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale: float
+    ) -> None:
+        """Write each row's first vector, a function of its key and its space's seed."""
+
+    def read_rows(self, column: Blocks, rows: Tensor, out: Tensor) -> None:
+        """Copy rows to `out`, bit for bit. Row -1 reads zeros."""
+
+    def write_rows(self, column: Blocks, rows: Tensor, values: Tensor) -> None:
+        """Copy `values` to distinct rows, bit for bit."""
+
+    def pool(
+        self, index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor
+    ) -> None:
+        """Pool every bag into float32 `out[sample, column]`. Without `rows`, find them too."""
+
+    def weight_gradients(
+        self, vectors: Blocks, ids: Ids, rows: Tensor, upstream: Tensor, out: Tensor
+    ) -> None:
+        """Fill zeroed `out` with the gradient of `pool` for each id's weight."""
+
+    def reduce_gradients(
+        self, ids: Ids, rows: Tensor, upstream: Tensor, out_rows: Tensor, out: Tensor
+    ) -> int:
+        """Sum the gradient of `pool` for each distinct row of the learning slots.
+
+        The outputs have room for one entry an id. Returns how many entries to use: the sums,
+        then any padding. Padding has row -1 and zero gradient, and an entry that has row -1
+        beforehand must already be zero.
+        """
+
+    def update(
+        self, vectors: Blocks, state: list[Blocks], rows: Tensor, gradients: Tensor, how: Update
+    ) -> None:
+        """Apply one optimiser step to distinct rows."""
+
+
+def backend_for(device: torch.device) -> Backend:
+    """Import and return the kernels for a device."""
+    choice = os.environ.get("EMBKIT_BACKEND", "")
+    if choice not in ("", "numba", "triton"):
+        raise ValueError(f"EMBKIT_BACKEND is {choice!r}; expected 'numba' or 'triton'")
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device is {str(device)!r}; expected a CPU or CUDA device")
+    if device.type == "cpu" and choice != "triton":
+        from . import cpu
+
+        return cpu
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError("EMBKIT_BACKEND=triton needs TRITON_INTERPRET=1 to run on CPU tensors")
+    from . import gpu
+
+    return gpu

@@ -1,0 +1,75 @@
+"""Raw memory inside kernels: typed pointers, prefetching and addresses in columns."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import int64, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ..layout import BLOCK_ROWS, BLOCK_SHIFT
+from .runtime import helper
+
+Pointer = Any
+CACHE_LINE = 64
+
+
+@intrinsic
+def pointer(typing: Any, address: Any, dtype: Any) -> Any:
+    """View an address as unchecked, indexable values of a Numba scalar type."""
+    result = types.CPointer(dtype.instance_type)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, dtype), generate
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Start loading a cache line. Any address is allowed."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        int32 = cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        target = builder.inttoptr(args[0], cgutils.voidptr_t)
+        builder.call(function, [target, int32(0), int32(3), int32(1)])  # read, keep, data
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        to, start = (builder.inttoptr(arg, cgutils.voidptr_t) for arg in args[:2])
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def claim(typing: Any, address: Any, value: Any) -> Any:
+    """Atomically replace a 64-bit zero with `value`. Says whether it did."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        target = builder.inttoptr(args[0], args[1].type.as_pointer())
+        result = builder.cmpxchg(target, args[1].type(0), args[1], "monotonic", "monotonic")
+        return builder.extract_value(result, 1)
+
+    return types.boolean(types.int64, types.int64), generate
+
+
+@helper
+def prefetch_span(address: int, count: int) -> None:
+    """Prefetch the start of a row. The hardware follows on from there in a wide one."""
+    for offset in range(0, min(count, 8 * CACHE_LINE), CACHE_LINE):
+        prefetch(address + offset)
+    if count % CACHE_LINE and CACHE_LINE % count:  # such rows straddle lines
+        prefetch(address + count - 1)
+
+
+@helper
+def cell(blocks: int, row: int, row_bytes: int) -> int:
+    """The address of a row in a column."""
+    return pointer(blocks, int64)[row >> BLOCK_SHIFT] + (row & (BLOCK_ROWS - 1)) * row_bytes

@@ -1,0 +1,87 @@
+"""Optimiser updates. A task owns a range of distinct rows, and reads and writes each once."""
+
+import math
+
+from numba import float32, int32
+from torch import Tensor
+
+from ..layout import ADAGRAD, ADAM, ROWWISE_ADAGRAD, SGD, Blocks, Update
+from .memory import cell, pointer, prefetch, prefetch_span
+from .runtime import AHEAD, Kernel, share, tasks_for
+from .simd import (
+    Kind,
+    float_bytes,
+    kind_of,
+    load,
+    load_row,
+    row_bytes,
+    sqrt,
+    store,
+    store_row,
+    total,
+)
+
+
+@Kernel
+def _update(
+    task: int,
+    tasks: int,
+    kind: Kind,
+    columns: tuple,
+    chosen: int,
+    count: int,
+    gradients: int,
+    rule: int,
+    settings: tuple,
+) -> None:
+    vectors, first, second = columns
+    lr, weight_decay, eps, initial, rate1, rate2 = settings
+    rows, size = pointer(chosen, int32), float_bytes(kind)
+    for i in range(*share(task, tasks, count)):
+        ahead = max(rows[min(i + AHEAD, count - 1)], 0)
+        prefetch_span(cell(vectors, ahead, row_bytes(kind)), row_bytes(kind))
+        if rule == ROWWISE_ADAGRAD:
+            prefetch(cell(first, ahead, 4))
+        elif rule != SGD:
+            prefetch_span(cell(first, ahead, size), size)
+        if rule == ADAM:
+            prefetch_span(cell(second, ahead, size), size)
+
+        row = rows[i]
+        if row < 0:
+            continue
+        place = cell(vectors, row, row_bytes(kind))
+        vector, step = load_row(kind, place), load(kind, gradients + i * size)
+        if weight_decay:
+            step = step + vector * weight_decay
+        if rule == ROWWISE_ADAGRAD:
+            row_sum = pointer(cell(first, row, 4), float32)
+            row_sum[0] += total(step * step) * float32(4 / size)
+            step = step * (float32(1) / (math.sqrt(row_sum[0] + float32(initial)) + float32(eps)))
+        elif rule == ADAGRAD:
+            squares = load(kind, cell(first, row, size)) + step * step
+            store(kind, cell(first, row, size), squares)
+            step = step / (sqrt(squares + initial) + eps)
+        elif rule == ADAM:
+            mean, square = load(kind, cell(first, row, size)), load(kind, cell(second, row, size))
+            mean, square = mean + (step - mean) * rate1, square + (step * step - square) * rate2
+            store(kind, cell(first, row, size), mean)
+            store(kind, cell(second, row, size), square)
+            step = mean / (sqrt(square) + eps)
+        store_row(kind, place, vector - step * lr)
+
+
+def update(
+    vectors: Blocks, state: list[Blocks], rows: Tensor, gradients: Tensor, how: Update
+) -> None:
+    columns = [column.addresses.data_ptr() for column in (vectors, *state)]
+    _update(
+        tasks_for(rows.shape[0], vectors.width),
+        kind_of(vectors.width, vectors.dtype),
+        (*columns, 0, 0)[:3],
+        rows.data_ptr(),
+        rows.shape[0],
+        gradients.data_ptr(),
+        how.rule,
+        how[1:],
+    )

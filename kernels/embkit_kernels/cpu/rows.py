@@ -1,0 +1,80 @@
+"""Initialising and copying rows."""
+
+from numba import float32, int32, int64, uint8, uint64
+from torch import Tensor
+
+from ..layout import GOLDEN, Blocks, Index
+from .hashmap import RawIndex, mix, raw_index, stored_key, stored_space
+from .memory import cell, copy_bytes, pointer, prefetch_span
+from .runtime import AHEAD, Kernel, share, tasks_for
+from .simd import Kind, float_bytes, kind_of, load, row_bytes, scratch, store_row
+
+
+@Kernel
+def _init_rows(
+    task: int,
+    tasks: int,
+    kind: Kind,
+    raw: tuple,
+    vectors: int,
+    new: int,
+    count: int,
+    seeds: int,
+    scale: float,
+) -> None:
+    index, width = RawIndex(*raw), float_bytes(kind) // 4
+    staged = scratch(kind)
+    values = pointer(staged, float32)
+    for i in range(*share(task, tasks, count)):
+        row = pointer(new, int32)[i]
+        if row < 0:
+            continue
+        seed = pointer(seeds, int64)[stored_space(index, row)[0] - 1]
+        stream = mix(stored_key(index, row)[0] ^ seed)
+        for column in range(width):
+            bits = int32(mix(stream + uint64(column + 1) * uint64(GOLDEN)) >> uint64(40))
+            values[column] = float32(2 * bits + 1 - (1 << 24)) * float32(scale / (1 << 24))
+        store_row(kind, cell(vectors, row, row_bytes(kind)), load(kind, staged))
+
+
+@Kernel
+def _copy_rows(
+    task: int, tasks: int, blocks: int, size: int, chosen: int, count: int, dense: int, write: bool
+) -> None:
+    rows = pointer(chosen, int32)
+    for i in range(*share(task, tasks, count)):
+        prefetch_span(cell(blocks, max(rows[min(i + AHEAD, count - 1)], 0), size), size)
+        if rows[i] >= 0 and write:
+            copy_bytes(cell(blocks, rows[i], size), dense + i * size, size)
+        elif rows[i] >= 0:
+            copy_bytes(dense + i * size, cell(blocks, rows[i], size), size)
+        elif not write:
+            for byte in range(i * size, (i + 1) * size):
+                pointer(dense, uint8)[byte] = 0
+
+
+def init_rows(index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale: float) -> None:
+    _init_rows(
+        tasks_for(rows.shape[0], vectors.width),
+        kind_of(vectors.width, vectors.dtype),
+        raw_index(index),
+        vectors.addresses.data_ptr(),
+        rows.data_ptr(),
+        rows.shape[0],
+        seeds.data_ptr(),
+        scale,
+    )
+
+
+def _copy(column: Blocks, rows: Tensor, dense: Tensor, write: bool) -> None:
+    size, count = column.width * column.dtype.itemsize, rows.shape[0]
+    tasks, blocks = tasks_for(count, column.width), column.addresses.data_ptr()
+    _copy_rows(tasks, blocks, size, rows.data_ptr(), count, dense.data_ptr(), write)
+
+
+def read_rows(column: Blocks, rows: Tensor, out: Tensor) -> None:
+    _copy(column, rows, out, write=False)
+
+
+def write_rows(column: Blocks, rows: Tensor, values: Tensor) -> None:
+    _copy(column, rows, values, write=True)

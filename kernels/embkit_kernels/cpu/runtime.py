@@ -1,0 +1,96 @@
+"""Compiling, caching and launching Numba kernels.
+
+A kernel is a function `body(task, tasks, ...)` that does one task's share of the work. Tensors
+arrive as addresses: that is several times cheaper than NumPy views, and spares the threads from
+counting references on shared arrays.
+"""
+
+import contextlib
+import functools
+import hashlib
+import threading
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from torch import Tensor
+
+_OPTIONS = {"nogil": True, "error_model": "numpy"}
+_MIN_WORK = 4096  # ids for which waking another thread pays
+AHEAD = 16  # how many ids ahead to prefetch
+
+helper = numba.njit(forceinline=True, **_OPTIONS)
+"""Compiles a function that only kernels call."""
+
+
+@functools.cache
+def _source_digest() -> str:
+    here = Path(__file__).parent
+    files = [*sorted(here.glob("*.py")), here.parent / "layout.py"]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:10]
+
+
+def _compile(function: Any, name: str, scope: dict[str, Any], parallel: bool) -> Any:
+    # Numba files its cache by name and watches one source file. With the digest in the name,
+    # a change to a helper in another file cannot leave stale machine code behind.
+    copy = types.FunctionType(function.__code__, scope)
+    copy.__qualname__ = f"{name}_{_source_digest()}"
+    return numba.njit(copy, cache=True, parallel=parallel, **_OPTIONS)
+
+
+def _every_task(tasks: int, arguments: tuple[Any, ...]) -> None:
+    boxed = [arguments]  # a parallel loop cannot capture nested tuples, but can a list of them
+    for task in numba.prange(tasks):
+        body(numba.int64(task), tasks, *boxed[0])  # type: ignore[name-defined]  # noqa: F821
+
+
+@functools.cache
+def _start_threads() -> contextlib.AbstractContextManager[Any]:
+    """Start Numba's pool, and return what a parallel launch must hold."""
+    threads = torch.get_num_threads()
+    numba.get_num_threads()
+    if torch.get_num_threads() != threads:  # the two can share one OpenMP runtime
+        torch.set_num_threads(threads)
+    reentrant = numba.threading_layer() != "workqueue"
+    return contextlib.nullcontext() if reentrant else threading.Lock()
+
+
+class Kernel:
+    """Decorates a body. `kernel(tasks, *arguments)` runs the tasks, each on its own thread."""
+
+    def __init__(self, body: Callable[..., Any]) -> None:
+        self._serial = _compile(body, body.__name__, body.__globals__, parallel=False)
+        scope = {**globals(), "body": self._serial}
+        self._parallel = _compile(_every_task, body.__name__, scope, parallel=True)
+
+    def __call__(self, tasks: int, *arguments: Any) -> Any:
+        if tasks == 1:
+            return self._serial(0, 1, *arguments)
+        with _start_threads():
+            before = numba.get_num_threads()
+            if before == tasks:
+                return self._parallel(tasks, arguments)
+            numba.set_num_threads(tasks)
+            try:
+                return self._parallel(tasks, arguments)
+            finally:
+                numba.set_num_threads(before)
+
+
+def tasks_for(ids: int, width: int = 1) -> int:
+    """How many threads to give that many ids, within torch's setting."""
+    worthwhile = ids * (1 + width // 32) // _MIN_WORK
+    return max(1, min(worthwhile, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+@helper
+def share(task: int, tasks: int, count: int) -> tuple[int, int]:
+    """A task's part of `range(count)`."""
+    return count * task // tasks, count * (task + 1) // tasks

@@ -1,0 +1,282 @@
+"""The index: find, insert, erase and rebuild.
+
+A program is one warp with a key in each lane, so probe loops need no barrier. A hit reads one
+32-byte sector of entries and one of keys, and makes no atomic.
+
+Inserting takes two launches, and no lane ever waits for another. In the first, a new key claims
+an empty entry with its *position in the input*, so its duplicates can recognise it by reading the
+input, which is not changing. The second replaces those positions with rows.
+"""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import layout
+from ..layout import Ids, Index
+from .ids import LEARNS, SPACE, lanes, planned, search, unmasked
+from .memory import cells
+from .runtime import WARP, kernel, launch, programs
+
+EMPTY = tl.constexpr(layout.EMPTY)
+ERASED = tl.constexpr(layout.ERASED)
+FIRST_ROW = tl.constexpr(layout.FIRST_ROW)
+CLAIMED = tl.constexpr(layout.CLAIMED)
+GOLDEN = tl.constexpr(layout.GOLDEN)
+MIX_1 = tl.constexpr(layout.MIX_1)
+MIX_2 = tl.constexpr(layout.MIX_2)
+LOW = tl.constexpr(0xFFFFFFFF)
+KEYS = tl.constexpr(WARP)
+
+
+@triton.jit
+def mix(value: tl.tensor) -> tl.tensor:
+    bits = value.to(tl.uint64)
+    bits = (bits ^ (bits >> 30)) * MIX_1
+    bits = (bits ^ (bits >> 27)) * MIX_2
+    return bits ^ (bits >> 31)
+
+
+@triton.jit
+def _hash(key: tl.tensor, space: tl.tensor, capacity: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A key's home, and its tag in the high half of an entry."""
+    hashed = mix(key) + space.to(tl.uint64) * GOLDEN
+    home = ((hashed >> 32) * capacity.to(tl.uint64)) >> 32
+    return home.to(tl.int64), (hashed << 32).to(tl.int64)
+
+
+@triton.jit
+def _any(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32), 0) > 0
+
+
+@triton.jit
+def _advance(at: tl.tensor, moving: tl.tensor, capacity: tl.tensor) -> tl.tensor:
+    at += moving.to(tl.int64)
+    return tl.where(at == capacity, 0, at)
+
+
+@triton.jit
+def _scan(
+    entries: tl.tensor, capacity: tl.tensor, at: tl.tensor, tag: tl.tensor, live: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Walk to the next entry that is empty or has the tag. The index is never full."""
+    entry = tl.load(entries + at, mask=live, other=EMPTY)
+    while _any((entry != EMPTY) & ((entry ^ tag) >> 32 != 0)):
+        moving = (entry != EMPTY) & ((entry ^ tag) >> 32 != 0)
+        at = _advance(at, moving, capacity)
+        entry = tl.where(moving, tl.load(entries + at, mask=moving, other=EMPTY), entry)
+    return at, entry
+
+
+@triton.jit
+def probe(
+    entries: tl.tensor,
+    capacity: tl.tensor,
+    stored_keys: tl.tensor,
+    key: tl.tensor,
+    space: tl.tensor,
+    live: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each live key's row, or -1, and the place of its entry."""
+    at, tag = _hash(key, space, capacity)
+    found = tl.full(key.shape, -1, tl.int32)
+    # Lanes scan tags until all have a candidate, then wait for their keys together.
+    # A second round needs two keys with the same 32-bit tag.
+    while _any(live):
+        at, entry = _scan(entries, capacity, at, tag, live)
+        row = ((entry & LOW) - FIRST_ROW).to(tl.int32)
+        candidate = row >= 0
+        stored = tl.load(cells(stored_keys, row, candidate, 1, tl.int64), mask=candidate, other=0)
+        found = tl.where(candidate & (stored == key), row, found)
+        live = (entry != EMPTY) & (found < 0)
+        at = _advance(at, live, capacity)
+    return found, at
+
+
+@triton.jit
+def _swap(
+    entries: tl.tensor,
+    at: tl.tensor,
+    idle: tl.tensor,
+    old: tl.tensor,
+    new: tl.tensor,
+    do: tl.tensor,
+) -> tl.tensor:
+    """A masked compare-and-swap. Other lanes swap ERASED for itself, at a place of their own."""
+    old, new = tl.where(do, old, ERASED).to(tl.int64), tl.where(do, new, ERASED).to(tl.int64)
+    return tl.atomic_cas(entries + tl.where(do, at, idle), old, new, sem="relaxed")
+
+
+@kernel("capacity", "length", "slots", "batch_size")
+def _find_kernel(
+    entries: tl.tensor,
+    capacity: tl.tensor,
+    stored_keys: tl.tensor,
+    keys: tl.tensor,
+    plan: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    length: tl.tensor,
+    slots: tl.tensor,
+    batch_size: tl.tensor,
+    rows: tl.tensor,
+    ERASE: tl.constexpr,
+) -> None:
+    position = lanes(KEYS)
+    inside = position < length
+    key = tl.load(keys + position, mask=inside, other=0)
+    space = planned(plan, search(offsets, position, slots, batch_size), SPACE)
+    live = unmasked(mask, position, inside & (space >= 0))
+    row, at = probe(entries, capacity, stored_keys, key, space, live)
+    if ERASE:  # of a key's duplicates, only the one that gets there first frees the row
+        before = tl.atomic_xchg(entries + at, ERASED, mask=row >= 0, sem="relaxed")
+        row = tl.where(before == ERASED, -1, row)
+    tl.store(rows + position, row, mask=inside)
+
+
+@kernel("capacity", "length", "slots", "batch_size", "top")
+def _claim_kernel(
+    entries: tl.tensor,
+    capacity: tl.tensor,
+    stored_keys: tl.tensor,
+    keys: tl.tensor,
+    plan: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    length: tl.tensor,
+    slots: tl.tensor,
+    batch_size: tl.tensor,
+    rows: tl.tensor,
+    stored_spaces: tl.tensor,
+    size: tl.tensor,
+    free: tl.tensor,
+    top: tl.tensor,
+    links: tl.tensor,
+) -> None:
+    position = lanes(KEYS)
+    inside = position < length
+    key = tl.load(keys + position, mask=inside, other=0)
+    slot = search(offsets, position, slots, batch_size)
+    space, learns = planned(plan, slot, SPACE), planned(plan, slot, LEARNS) != 0
+    live = unmasked(mask, position, inside & (space >= 0))
+    at, tag = _hash(key, space, capacity)
+    row = tl.full([KEYS], -1, tl.int32)
+    # A link is the entry that a lane claimed, or -2 - the position of its duplicate that did.
+    link = tl.full([KEYS], -1, tl.int64)
+    while _any(live):
+        at, entry = _scan(entries, capacity, at, tag, live)
+        trying = live & learns & (entry == EMPTY)
+        if _any(trying):
+            idle = tl.minimum(position, capacity - 1)
+            before = _swap(entries, at, idle, entry, tag | (position + CLAIMED), trying)
+            entry = tl.where(trying, before, entry)
+            link = tl.where(trying & (before == EMPTY), at, link)
+        reference = entry & LOW
+        candidate = ((entry ^ tag) >> 32 == 0) & (reference >= FIRST_ROW)
+        claimed, stored = candidate & (reference >= CLAIMED), candidate & (reference < CLAIMED)
+        its_row = (reference - FIRST_ROW).to(tl.int32)
+        its_key = tl.load(cells(stored_keys, its_row, stored, 1, tl.int64), mask=stored, other=0)
+        rival = tl.load(keys + (reference - CLAIMED), mask=claimed, other=0)
+        row = tl.where(stored & (its_key == key), its_row, row)
+        link = tl.where(claimed & (rival == key), -2 - (reference - CLAIMED), link)
+        live = (entry != EMPTY) & (row < 0) & (link == -1)
+        at = _advance(at, live, capacity)
+
+    won = link >= 0
+    winners = tl.sum(won.to(tl.int32), 0)
+    if winners > 0:  # one atomic draws the whole warp's tickets
+        ticket = tl.atomic_add(size, winners, sem="relaxed") + tl.cumsum(won.to(tl.int32), 0) - 1
+        reused = tl.load(free + (top - 1 - ticket), mask=won & (ticket < top), other=0)
+        row = tl.where(won, tl.where(ticket < top, reused, ticket), row)
+        tl.store(cells(stored_keys, row, won, 1, tl.int64), key, mask=won)
+        tl.store(cells(stored_spaces, row, won, 1, tl.int16), (space + 1).to(tl.int16), mask=won)
+    tl.store(rows + position, row, mask=inside)
+    tl.store(links + position, link, mask=inside)
+
+
+@kernel("length")
+def _publish_kernel(
+    entries: tl.tensor,
+    links: tl.tensor,
+    rows: tl.tensor,
+    new: tl.tensor,
+    length: tl.tensor,
+    COUNT: tl.constexpr,
+) -> None:
+    position = lanes(COUNT)
+    link = tl.load(links + position, mask=position < length, other=-1)
+    won, follows = link >= 0, link < -1
+    row = tl.load(rows + tl.where(won, position, -2 - link), mask=won | follows, other=-1)
+    entry = tl.load(entries + link, mask=won, other=0)
+    tl.store(entries + link, (entry >> 32 << 32) | (row.to(tl.int64) + FIRST_ROW), mask=won)
+    tl.store(rows + position, row, mask=follows)
+    tl.store(new + position, tl.where(won, row, -1), mask=position < length)
+
+
+@kernel("capacity", "num_rows")
+def _rebuild_kernel(
+    entries: tl.tensor,
+    capacity: tl.tensor,
+    stored_keys: tl.tensor,
+    stored_spaces: tl.tensor,
+    num_rows: tl.tensor,
+) -> None:
+    row = lanes(KEYS)
+    inside = row < num_rows
+    space = tl.load(cells(stored_spaces, row, inside, 1, tl.int16), mask=inside, other=0) - 1
+    live = space >= 0
+    key = tl.load(cells(stored_keys, row, live, 1, tl.int64), mask=live, other=0)
+    at, tag = _hash(key, space, capacity)
+    idle, empty = tl.minimum(row, capacity - 1), tl.full([KEYS], EMPTY, tl.int64)
+    while _any(live):
+        live = live & (_swap(entries, at, idle, empty, tag | (row + FIRST_ROW), live) != EMPTY)
+        at = _advance(at, live, capacity)
+
+
+def probe_arguments(index: Index, ids: Ids) -> tuple:
+    """The leading arguments of every kernel that looks ids up."""
+    return (
+        *(index.entries, index.entries.shape[0], index.keys.addresses),
+        *(ids.keys, ids.plan, ids.offsets, ids.mask),
+        *(ids.keys.shape[0], ids.plan.shape[0], ids.batch_size),
+    )
+
+
+def find(index: Index, ids: Ids, rows: Tensor) -> None:
+    grid = (programs(rows.shape[0], WARP),)
+    launch(_find_kernel, grid, *probe_arguments(index, ids), rows, ERASE=False, num_warps=1)
+
+
+def insert(index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]) -> Tensor:
+    length = rows.shape[0]
+    links, new = torch.empty_like(rows, dtype=torch.int64), torch.empty_like(rows)
+    index = reserve(length)  # counting the misses first would stall the host
+    launch(
+        _claim_kernel,
+        (programs(length, WARP),),
+        *probe_arguments(index, ids),
+        *(rows, index.spaces.addresses, index.size, index.free, index.top, links),
+        num_warps=1,
+    )
+    grid = (programs(length, 512),)
+    launch(_publish_kernel, grid, index.entries, links, rows, new, length, COUNT=512, num_warps=4)
+    return new
+
+
+def erase(index: Index, ids: Ids, rows: Tensor) -> None:
+    grid = (programs(rows.shape[0], WARP),)
+    launch(_find_kernel, grid, *probe_arguments(index, ids), rows, ERASE=True, num_warps=1)
+
+
+def rebuild(index: Index, num_rows: int) -> None:
+    launch(
+        _rebuild_kernel,
+        (programs(num_rows, WARP),),
+        *(index.entries, index.entries.shape[0], index.keys.addresses, index.spaces.addresses),
+        num_rows,
+        num_warps=1,
+    )

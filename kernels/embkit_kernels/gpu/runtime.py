@@ -1,0 +1,45 @@
+"""Launching Triton kernels, and choosing their tiles.
+
+Tiles follow from the row width alone. Nothing is autotuned, as that would rerun in-place kernels,
+and sizes are not specialised on, so a new batch size compiles nothing.
+"""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+WARP = 32
+
+
+def kernel(*sizes: str) -> Any:
+    """`triton.jit` for a launched kernel, naming the arguments that vary from call to call."""
+    return triton.jit(do_not_specialize=sizes)
+
+
+def launch(function: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
+    """Run a kernel on the device of its first argument. An empty grid does nothing."""
+    if 0 in grid:
+        return
+    if first.is_cuda and first.device.index != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
+            function[grid](first, *rest, **options)
+    else:
+        function[grid](first, *rest, **options)
+
+
+def programs(count: int, each: int) -> int:
+    return -(-count // each)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def tile(width: int, elements: int, max_rows: int) -> tuple[int, int]:
+    """Rows and columns of a tile of about that many elements. Wider rows take several tiles."""
+    columns = min(power_of_two(width), 128)
+    if width % 4:  # such rows move a word at a time, with an address for each
+        elements //= 2
+    return max(1, min(elements // columns, max_rows)), columns

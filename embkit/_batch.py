@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from . import _checks as check
-from ._keys import key_of
+from ._keys import from_arrow, key_of
 
 
 def check_offsets(name: str, offsets: Tensor, length: int) -> None:
@@ -134,7 +134,7 @@ class SparseBatch:
                     f"slot {slot!r} must be a list of bags, got {check.describe(cells)}"
                 )
             before = len(offsets)
-            for sample, cell in enumerate(cells):
+            for sample, cell in enumerate(from_arrow(cells)):
                 try:
                     bag = [key_of(value) for value in (cell if _is_list(cell) else [cell])]
                 except (TypeError, ValueError) as error:

@@ -39,6 +39,11 @@ def _text_key(text: str) -> int | None:
     return signed(xxhash.xxh64_intdigest(text.encode()))
 
 
+def from_arrow(values: Any) -> Any:
+    """An Arrow array as a list. Anything else is left as it is."""
+    return values.to_pylist() if hasattr(values, "to_pylist") else values
+
+
 def key_of(value: Any) -> int | None:
     """One id's key, or None for an empty cell."""
     if isinstance(value, str):
@@ -48,7 +53,7 @@ def key_of(value: Any) -> int | None:
     if isinstance(value, float | np.floating):
         if np.isnan(value):
             return None
-        if abs(value) >= 2.0 ** (np.finfo(type(value)).nmant + 1):
+        if abs(float(value)) >= 2.0 ** (np.finfo(type(value)).nmant + 1):
             raise _lost_digits(float(value))
         return int(value) if value == int(value) else _text_key(str(value))
     if isinstance(value, bytes):
@@ -79,6 +84,8 @@ def to_keys(values: Any) -> Tensor:
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise TypeError(f"values must be a list or array of ids, got {check.describe(values)}")
     # Lists stay objects: NumPy would give [1, 2**63] or [2**60, 0.5] a type that loses digits.
+    if getattr(values, "null_count", 0):
+        values = from_arrow(values)
     array = np.asarray(values) if hasattr(values, "__array__") else np.array(list(values), object)
     if array.dtype.kind in "iu":
         return torch.from_numpy(array.astype(np.int64, order="C"))

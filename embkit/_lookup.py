@@ -65,7 +65,7 @@ class _Pool(torch.autograd.Function):
         return call.pool()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None]:
         call, ids, rows = _recall(ctx)
         upstream = upstream.detach().contiguous()
         for group in call.store.pending:

@@ -44,7 +44,7 @@ class CTRMetrics:
         (negative, positive), (loss, wrong) = self._state[0].view(2, -1), self._state[1]
         if wrong:
             raise ValueError(
-                f"{int(wrong)} samples had a probability outside [0, 1] or a label other than 0 or 1"
+                f"{int(wrong)} samples had a probability outside [0, 1], or a label not 0 or 1"
             )
         above = positive.sum() - positive.cumsum(0) + positive / 2
         auc = (negative * above).sum() / (positive.sum() * negative.sum())

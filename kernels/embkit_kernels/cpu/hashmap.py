@@ -6,19 +6,23 @@ misses, which gives rows in arrival order: frequent keys end up close together.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import int16, int32, int64, uint64
+from numba.extending import intrinsic
 from torch import Tensor
 
 from ..layout import EMPTY, ERASED, FIRST_ROW, GOLDEN, LEARNS, MIX_1, MIX_2, SPACE, Ids, Index
 from .ids import RawIds, is_masked, planned, raw_ids, slot_end
 from .memory import Pointer, cell, claim, pointer, prefetch
 from .runtime import AHEAD, Kernel, helper, share, tasks_for
+from .simd import splat
 
 CHUNK = 512
+WINDOW = 4  # entries compared at once, as a mispredicted probe costs more than the rest of a lookup
 _LOW = 0xFFFFFFFF
 
 
@@ -94,6 +98,32 @@ def _scan(index: RawIndex, hashed: int, at: int) -> tuple[int, int]:
         at = _next(index, at)
 
 
+@intrinsic
+def _scan_window(typing: Any, address: Any, hashed: Any) -> Any:
+    """`_scan` over WINDOW entries with no branch: how many to pass over, or WINDOW for all."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word, half = ir.IntType(64), ir.IntType(32)
+        entries, shift = ir.VectorType(word, WINDOW), splat(builder, word(32), WINDOW)
+        window = builder.load(builder.inttoptr(args[0], entries.as_pointer()), align=8)
+        wanted = splat(builder, builder.and_(args[1], word(_LOW)), WINDOW)
+        tagged = builder.icmp_unsigned("==", builder.lshr(window, shift), wanted)
+        stops = builder.or_(tagged, builder.icmp_unsigned("==", window, entries(None)))
+        bits = builder.zext(builder.bitcast(stops, ir.IntType(WINDOW)), half)
+        return builder.zext(
+            builder.cttz(builder.or_(bits, half(1 << WINDOW)), ir.IntType(1)(1)), word
+        )
+
+    return int64(int64, uint64), generate
+
+
+@helper
+def _prefetch_window(index: RawIndex, hashed: int) -> None:
+    start = index.entries + 8 * _home(index, hashed)
+    prefetch(start)
+    prefetch(start + 8 * (WINDOW - 1))
+
+
 @helper
 def _probe(index: RawIndex, key: int, hashed: int) -> tuple[int, int]:
     """The key's place and row; or the empty place that ends its run, and -1."""
@@ -115,10 +145,17 @@ def find_chunk(
     for i in range(count):
         hashes[i] = _hash(keys[i], space)
     for i in range(min(count, 2 * AHEAD)):
-        prefetch(index.entries + 8 * _home(index, hashes[i]))
+        _prefetch_window(index, hashes[i])
     for i in range(count):
-        prefetch(index.entries + 8 * _home(index, hashes[min(i + 2 * AHEAD, count - 1)]))
-        row = _scan(index, hashes[i], _home(index, hashes[i]))[1]
+        if i + 2 * AHEAD < count:
+            _prefetch_window(index, hashes[i + 2 * AHEAD])
+        at, passed = _home(index, hashes[i]), WINDOW
+        if at + WINDOW <= index.capacity:
+            passed = _scan_window(index.entries + 8 * at, hashes[i])
+        if passed < WINDOW:
+            row = (pointer(index.entries, int64)[at + passed] & _LOW) - FIRST_ROW
+        else:
+            row = _scan(index, hashes[i], at)[1]
         prefetch(cell(index.keys, max(row, 0), 8))
         rows[i] = row
     for i in range(count):

@@ -49,7 +49,7 @@ def _describe(kind: Any) -> tuple[str, int]:
     return next(iter(kind.dtype.fields)), kind.dtype.size
 
 
-def _splat(builder: Any, value: Any, width: int) -> Any:
+def splat(builder: Any, value: Any, width: int) -> Any:
     single = builder.insert_element(ir.VectorType(value.type, 1)(None), value, _INT(0))
     return builder.shuffle_vector(single, single, ir.VectorType(_INT, width)(None))
 
@@ -58,7 +58,7 @@ def _widen(builder: Any, stored: Any, dtype: str, width: int) -> Any:
     floats = ir.VectorType(_FLOAT, width)
     if dtype == "bfloat16":
         bits = builder.zext(stored, ir.VectorType(_INT, width))
-        return builder.bitcast(builder.shl(bits, _splat(builder, _INT(16), width)), floats)
+        return builder.bitcast(builder.shl(bits, splat(builder, _INT(16), width)), floats)
     return (builder.fptrunc if dtype == "float64" else builder.fpext)(stored, floats)
 
 
@@ -66,7 +66,7 @@ def _narrow(builder: Any, value: Any, dtype: str, width: int) -> Any:
     stored = ir.VectorType(_STORED[dtype][0], width)
     if dtype != "bfloat16":
         return (builder.fpext if dtype == "float64" else builder.fptrunc)(value, stored)
-    one, shift, half, nan = (_splat(builder, _INT(c), width) for c in (1, 16, 0x7FFF, 0x7FC0))
+    one, shift, half, nan = (splat(builder, _INT(c), width) for c in (1, 16, 0x7FFF, 0x7FC0))
     bits = builder.bitcast(value, ir.VectorType(_INT, width))
     to_even = builder.add(half, builder.and_(builder.lshr(bits, shift), one))
     rounded = builder.lshr(builder.add(bits, to_even), shift)
@@ -167,7 +167,7 @@ def _define(symbol: Any, instruction: str) -> None:
     @intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            other = args[1] if right == left else _splat(builder, args[1], left.width)
+            other = args[1] if right == left else splat(builder, args[1], left.width)
             return getattr(builder, instruction)(args[0], other, flags=["contract"])
 
         return left(left, left if right == left else types.float32), generate

@@ -65,7 +65,7 @@ def _origins_kernel(
 
 
 @triton.jit
-def _fetch(inputs: tuple, at: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tuple:
+def _fetch(inputs: tl.tuple, at: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tuple:
     """The row, its number and the gradient of one sorted id in each segment."""
     rows, order, numbers, length, sources, scales, upstream = inputs
     row = tl.load(rows + at, mask=at < length, other=-1)
@@ -83,8 +83,8 @@ def _fetch(inputs: tuple, at: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr)
 
 @triton.jit
 def _add(
-    outputs: tuple,
-    fetched: tuple,
+    outputs: tl.tuple,
+    fetched: tl.tuple,
     total: tl.tensor,
     closing: tl.tensor,
     column: tl.tensor,

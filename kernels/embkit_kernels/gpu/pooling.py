@@ -76,7 +76,7 @@ def _pool_kernel(
 
 
 def pool(index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
-    lanes, columns = tile(vectors.width, 1024, WARP)
+    lanes, columns = tile(vectors.width, 4096 // max(vectors.dtype.itemsize, 4), WARP)
     slots, batch_size = ids.plan.shape[0], ids.batch_size
     mean = ids.keys.shape[0] / max(slots * batch_size, 1)
     at_once = min(lanes, 1 if mean <= 1 else 4 if mean < 24 else WARP)

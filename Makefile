@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+READY := .venv/ready
+FLOOR := .venv/triton-floor
+
+# Triton exists for Linux only.
+ifeq ($(shell uname),Linux)
+TEST_NEEDS := $(FLOOR)/ready
+export EMBKIT_TRITON_FLOOR := $(CURDIR)/$(FLOOR)
+endif
+
+.PHONY: lab demo test lint bench peers notebooks
+
+lab: $(READY)
+	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) notebooks
+
+demo: $(READY)
+	$(BIN)/embkit demo
+
+test: lint $(TEST_NEEDS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q --nbmake --nbmake-timeout=600 notebooks
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/embkit bench $(BENCH_FLAGS)
+
+# The peers' own requirements would replace torch.
+peers: $(READY)
+	$(PIP) -c constraints.txt --no-deps fbgemm-gpu-cpu torchrec
+	$(PIP) -c constraints.txt --no-warn-conflicts torchmetrics tensordict iopath pyre-extensions
+
+notebooks: $(READY)
+	$(BIN)/python notebooks/refresh.py notebooks/*.ipynb
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) -c constraints.txt -e ".[lab,dev]"
+	touch $@
+
+# The oldest supported Triton, which the tests also compile every kernel with.
+$(FLOOR)/ready: | $(READY)
+	$(PIP) --no-deps --upgrade --target $(FLOOR) triton==3.6.0
+	touch $@

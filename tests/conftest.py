@@ -1,0 +1,42 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+CUDA = torch.cuda.is_available()
+if not CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+
+
+def use_interpreter(monkeypatch):
+    if CUDA or not importlib.util.find_spec("triton"):
+        pytest.skip("needs Triton's interpreter, which is off where there is a GPU")
+    monkeypatch.setenv("EMBKIT_BACKEND", "triton")
+
+
+@pytest.fixture(autouse=True)
+def _seeded(monkeypatch):
+    monkeypatch.delenv("EMBKIT_BACKEND", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    use_interpreter(monkeypatch)
+
+
+@pytest.fixture(params=["numba", "cuda" if CUDA else "interpreter"])
+def device(request, monkeypatch):
+    """Runs a test on each back end. On the CPU, fresh buffers start as NaN or the largest int."""
+    if request.param == "interpreter":
+        use_interpreter(monkeypatch)
+    torch.use_deterministic_algorithms(request.param != "cuda")
+    yield torch.device("cuda:0" if request.param == "cuda" else "cpu")
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=["cpu"] + ["cuda:0"] * CUDA)
+def fast_device(request):
+    """For sizes that the interpreter would take too long over."""
+    return torch.device(request.param)

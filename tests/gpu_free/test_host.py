@@ -1,0 +1,137 @@
+"""Watch the host: no forgotten `device=`, no stall in a step, and few launches."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import embkit as ek
+from tests import reference
+from tests.gpu_free.tour import around_launches
+
+READS = {
+    "item",
+    "tolist",
+    "cpu",
+    "numpy",
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+    "tensor",
+}
+WAITS = ("_local_scalar_dense", "nonzero", "unique", "masked_select", "repeat_interleave", "isin")
+
+
+@contextlib.contextmanager
+def watched(monkeypatch):
+    """Lists what would stall a GPU, and the launches. The interpreter's own work is left out."""
+    stalls, launches, paused = [], [], []
+
+    def unwatched(action):
+        paused.append(True)
+        try:
+            return action()
+        finally:
+            paused.pop()
+
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if not paused and getattr(function, "__name__", "") in READS:
+                stalls.append(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    class Operators(TorchDispatchMode):  # unlike the above, this one sees inside backward()
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            name = operator.__name__
+            masks = name.startswith("index.") and any(
+                i is not None and i.dtype == torch.bool for i in args[1]
+            )
+            if not paused and (masks or any(wait in name for wait in WAITS)):
+                stalls.append(name)
+            return operator(*args, **(kwargs or {}))
+
+    def launch(run, kernel, *_):
+        launches.append(kernel.__name__)
+        return unwatched(run)
+
+    # A size that has arrived is read from host memory. test_hashmap.py covers one that has not.
+    from embkit._storage.size import Reading
+
+    wait = Reading.wait
+    monkeypatch.setattr(Reading, "wait", lambda self: unwatched(lambda: wait(self)))
+    with around_launches(launch), Functions(), Operators():
+        yield stalls, launches
+
+
+def make_step(slots, optimizer, device, sequence=False):
+    names = [f"s{slot}" for slot in range(slots)]
+    with torch.device("cpu"):
+        batch = reference.random_batch(random.Random(0), names, 4, range(50)).to(device)
+    bag = ek.HashEmbeddingBag(names, 8, capacity=5000, device=device)
+    update = optimizer(bag)
+
+    def step():
+        update.zero_grad()
+        loss = bag(batch).sum()
+        if sequence:
+            loss = loss + bag.sequence(batch, "s0", 3)[0].sum()
+        loss.backward()
+        ek.clip_grad_norm_(bag, 1.0)
+        update.step()
+
+    step()
+    return bag, step
+
+
+@pytest.mark.parametrize("sequence", [False, True])
+@pytest.mark.parametrize("optimizer", [ek.optim.RowwiseAdagrad, ek.optim.Adam])
+def test_a_step_never_stalls_and_launches_do_not_grow_with_slots(
+    interpreter, monkeypatch, optimizer, sequence
+):
+    for slots in (1, 9):
+        _, step = make_step(slots, optimizer, "cpu", sequence)
+        with watched(monkeypatch) as (stalls, launches):
+            step()
+        assert stalls == []
+        assert len(launches) == 8 if not sequence else len(launches) <= 16, launches
+
+
+def test_the_watcher_sees_stalls(interpreter, monkeypatch):
+    bag, _ = make_step(2, ek.optim.SGD, "cpu")
+    for stalling in (
+        bag.num_keys,
+        bag.table("s0").keys,
+        lambda: bag.table("s0").erase(torch.arange(3)),
+    ):
+        with watched(monkeypatch) as (stalls, _):
+            stalling()
+        assert stalls
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_step_never_synchronises_cuda():
+    _, step = make_step(3, ek.optim.Adam, "cuda", sequence=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(20):
+            step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_nothing_lands_on_the_default_device(device):
+    keys = torch.arange(3000 if device.type == "cuda" else 90, device=device)
+    with torch.device("meta"):
+        bag, step = make_step(2, ek.optim.Adam, device, sequence=True)
+        table = bag.table("s0")
+        table(keys)
+        table.set(keys, table.get(keys) + 1)
+        table.erase(keys[::2])
+        bag.load_state_dict(bag.state_dict())
+        step()
+        bag.half()
+        assert bag.eval().table("s0")(keys[1::2]).min() > 0.9

@@ -1,0 +1,50 @@
+"""Trace: no kernel strays or races, and the tracer does catch those that do."""
+
+import pytest
+import torch
+
+from tests.gpu_free import tour
+from tests.gpu_free.tracer import traced
+from tests.library import test_bag, test_hashmap
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+pytestmark = pytest.mark.usefixtures("interpreter")
+
+
+@pytest.mark.parametrize("stop", tour.STOPS, ids=lambda stop: f"{stop[0]}-{stop[2].__name__}")
+def test_the_tour_is_clean(stop):
+    with traced():
+        tour.visit(*stop)
+
+
+def test_results_hold_in_any_program_order():
+    cpu = torch.device("cpu")
+    with traced():
+        test_hashmap.test_follows_a_dict(cpu, seed=5)
+        test_bag.compare_with_dense(cpu, 4, 9, 40, weighted=True)
+
+
+def test_bad_offsets_are_clean():
+    with traced():
+        test_bag.test_offsets_that_dodged_validation_stay_in_bounds(torch.device("cpu"))
+
+
+@triton.jit
+def planted(values, FAULT: tl.constexpr):
+    lane = tl.arange(0, 4)
+    mine = values + tl.program_id(0) * 4
+    if FAULT == "program":
+        tl.store(mine + lane, tl.load(values + lane))
+    elif FAULT == "lane":
+        tl.store(mine + lane, tl.load(mine + 3 - lane))
+    elif FAULT == "outside":
+        tl.load(mine + lane + 1)
+    else:
+        tl.load(mine + lane, mask=lane < 2)
+
+
+@pytest.mark.parametrize("fault", ["program", "lane", "outside", "other"])
+def test_planted_faults_are_found(fault):
+    with traced(), pytest.raises(Exception, match=f"planted .*{fault}"):
+        planted[(2,)](torch.zeros(8), FAULT=fault)

@@ -1,0 +1,101 @@
+import random
+
+import pytest
+import torch
+
+import embkit as ek
+from embkit._storage import index as index_module
+from embkit._storage import size as size_module
+from tests import reference
+
+
+def follow_a_dict(table, device, rng, keys, steps, most):
+    rows = {}
+    for _ in range(steps):
+        chosen = rng.choices(keys, k=rng.choice([0, 1, rng.randint(2, most)]))
+        tensor = torch.tensor(chosen, dtype=torch.int64, device=device)
+        action = rng.choice(["insert", "insert", "erase", "find"])
+        if action == "insert":
+            for key, row in zip(chosen, table.insert(tensor).tolist(), strict=True):
+                assert rows.setdefault(key, row) == row >= 0
+            assert len(set(rows.values())) == len(rows)
+        elif action == "erase":
+            table.erase(tensor)
+            for key in chosen:
+                rows.pop(key, None)
+        else:
+            assert table.find(tensor).tolist() == [rows.get(key, -1) for key in chosen]
+        assert len(table) == len(rows)
+    assert table.find(torch.tensor(keys, device=device)).tolist() == [rows.get(k, -1) for k in keys]
+    assert max(rows.values()) < len(keys)  # freed rows were reused
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_follows_a_dict(device, seed):
+    keys = list(dict.fromkeys(reference.vocabulary(300, seed) + reference.colliding_keys()))
+    follow_a_dict(ek.HashMap(0, device), device, random.Random(seed), keys, 40, 150)
+
+
+def test_follows_a_dict_when_tags_collide(device):
+    keys = reference.colliding_keys()
+    follow_a_dict(ek.HashMap(64, device), device, random.Random(1), keys, 40, 40)
+
+
+def test_follows_a_dict_through_many_blocks_and_threads(fast_device):
+    keys = reference.vocabulary(150_000)
+    follow_a_dict(ek.HashMap(0, fast_device), fast_device, random.Random(0), keys, 60, 60_000)
+
+
+def test_as_many_new_keys_as_the_capacity_are_all_kept(device):
+    table, keys = ek.HashMap(1024, device), torch.arange(1024, device=device).view(32, 32) * 8
+    rows = table.insert(keys)
+    assert rows.shape == (32, 32) and rows.dtype == torch.int64
+    assert rows.flatten().sort().values.tolist() == list(range(1024))
+    assert torch.equal(table.find(keys.T), rows.T)
+
+
+def test_churn_does_not_grow_the_index():
+    table = ek.HashMap(0)
+    for start in range(0, 100_000, 500):
+        table.insert(torch.arange(start, start + 500))
+        table.erase(torch.arange(start - 500, start))
+    assert len(table) == 500
+    assert len(table._index.raw.entries) < 3000
+
+
+def test_a_failed_allocation_changes_nothing(device, monkeypatch):
+    table, keys = ek.HashMap(0, device), torch.arange(400, device=device)
+    rows = table.insert(keys[:20])
+
+    def full(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(index_module, "zeros", full)
+        table.insert(keys)
+    assert len(table) == 20
+    assert torch.equal(table.insert(keys)[:20], rows)
+
+
+def test_a_host_far_ahead_of_the_device_waits_only_for_old_inserts(interpreter, monkeypatch):
+    issued, lags = [], []
+
+    class Late(size_module.Reading):
+        def __init__(self, counter):
+            super().__init__(counter)
+            issued.append(self)
+
+        def arrived(self):
+            return False
+
+        def wait(self):
+            lags.append(len(issued) - 1 - issued.index(self))
+            return super().wait()
+
+    monkeypatch.setattr(size_module, "Reading", Late)
+    table = ek.HashMap(0)
+    for _ in range(40):
+        table.insert(torch.arange(64))
+    assert len(table) == 64
+    assert lags and min(lags) >= size_module.RUN_AHEAD
+    assert len(table._index.raw.entries) <= 64 * (size_module.RUN_AHEAD + 2) / 0.4 + 64

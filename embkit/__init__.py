@@ -3,13 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import datasets, metrics, models, optim
+from . import datasets, metrics, models, ops, optim
 from ._bag import HashEmbeddingBag
 from ._batch import Batch, SparseBatch
 from ._clip import clip_grad_norm_
+from ._ctr_rows import CTRRows
+from ._cvm import CVM
 from ._dataset import Dataset
 from ._embedding import HashEmbedding
 from ._hashmap import HashMap
+from ._importance import slot_importance
 from ._keys import to_keys
 from ._training import evaluate, fit
 
@@ -19,7 +22,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "CVM",
     "Batch",
+    "CTRRows",
     "Dataset",
     "HashEmbedding",
     "HashEmbeddingBag",
@@ -31,7 +36,9 @@ __all__ = [
     "fit",
     "metrics",
     "models",
+    "ops",
     "optim",
+    "slot_importance",
     "to_keys",
 ]
 

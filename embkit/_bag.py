@@ -10,8 +10,11 @@ from embkit_kernels.layout import MEAN, SQRTN, SUM
 
 from . import _checks as check
 from ._batch import SparseBatch
+from ._ctr_rows import CTRRows
+from ._cvm import CVM, sample_mask
 from ._embedding import HashEmbedding
-from ._lookup import Route, lookup
+from ._guards import eager
+from ._lookup import Feedback, Route, lookup
 from ._module import TableModule, new_store
 
 _POOLINGS = {"sum": SUM, "mean": MEAN, "sqrtn": SQRTN}
@@ -51,13 +54,16 @@ class HashEmbeddingBag(TableModule):
         pooling: "sum", "mean" or "sqrtn"; or a dict of them by slot, where the rest sum. The last
             two divide by a bag's id count or its root, whatever the ids' weights.
         shared: slots that use another slot's table, such as `{"history": "item"}`.
-        seed, init, capacity, dtype, device: as for `HashEmbedding`.
+        cvm: a `CVM`, to filter by counters and put them before each pooled vector.
+        seed, init, capacity, dtype, device, counters, rows: as for `HashEmbedding`.
 
     Example:
         >>> bag = HashEmbeddingBag(["item", "history"], dim=8, shared={"history": "item"})
         >>> bag(SparseBatch.from_lists({"item": [[3], [4]], "history": [[4, 5], []]})).shape
         torch.Size([2, 2, 8])
     """
+
+    _cvm: CVM | None = None  # for pickles that were made without it
 
     def __init__(
         self,
@@ -66,26 +72,53 @@ class HashEmbeddingBag(TableModule):
         *,
         pooling: str | Mapping[str, str] = "sum",
         shared: Mapping[str, str] | None = None,
+        cvm: CVM | None = None,
         seed: int | None = None,
         init: float = 0.01,
         capacity: int = 1024,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str | None = None,
+        counters: Sequence[str] = (),
+        rows: CTRRows | None = None,
     ) -> None:
         slots = check.names("slots", slots)
         tables = _table_names(slots, {} if shared is None else shared)
         poolings = _poolings(slots, pooling)
         spaces = {name: space for space, name in enumerate(dict.fromkeys(tables.values()))}
-        store = new_store(tuple(spaces), dim, seed, init, capacity, dtype, device)
+        if cvm is not None:
+            if not isinstance(cvm, CVM):
+                raise TypeError(f"cvm must be a CVM, got {check.describe(cvm)}")
+            if set(poolings.values()) != {"sum"}:
+                raise ValueError(f'cvm needs pooling="sum", got {pooling!r}')
+            cvm._resolve(len(slots), check.integer("dim", dim, 1))
+        options = (
+            seed,
+            init,
+            capacity,
+            dtype,
+            device,
+            counters,
+            rows,
+            cvm.cvm_offset if cvm else 0,
+        )
+        store = new_store(tuple(spaces), dim, *options)
         super().__init__(store, {space: f"{name}." for name, space in spaces.items()})
         self._space_of = {slot: spaces[table] for slot, table in tables.items()}
-        self._pooling = poolings
+        self._pooling, self._cvm = poolings, cvm
         self._views: dict[int, HashEmbedding] = {}
         self._routes: dict[tuple[str, ...], Route] = {}
 
     @property
     def slots(self) -> tuple[str, ...]:
         return tuple(self._space_of)
+
+    @property
+    def width(self) -> int:
+        """The output's last size: `dim`, unless `cvm` changes it."""
+        if self._cvm is None:
+            return self.dim
+        how, _ = self._cvm._resolve(len(self.slots), self.dim)
+        return how.positions * how.block_width(self.dim)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_routes": {}}
@@ -99,15 +132,37 @@ class HashEmbeddingBag(TableModule):
                 for column, (slot, space) in enumerate(self._space_of.items())
             }
             slots = tuple(mine.get(slot, (-1, 0, SUM)) for slot in batch.slots)
-            route = self._routes[batch.slots] = Route(slots, len(mine), self._spaces)
+            cvm = self._cvm._resolve(len(mine), self.dim) if self._cvm else (None, ())
+            route = self._routes[batch.slots] = Route(slots, len(mine), self._spaces, *cvm)
         return route
 
-    def forward(self, batch: SparseBatch) -> Tensor:
-        """Pool each bag, giving `[B, slots, dim]`. The batch's other slots are ignored.
+    @eager
+    def forward(
+        self,
+        batch: SparseBatch,
+        *,
+        clicks: Tensor | None = None,
+        conversions: Tensor | None = None,
+        grad_mask: Tensor | None = None,
+    ) -> Tensor:
+        """Pool each bag, giving `[B, slots, width]`. The batch's other slots are ignored.
 
         In training, with gradients enabled, unknown keys are inserted. Otherwise they read zeros.
+
+        Args:
+            batch: the ids.
+            clicks: the labels, `[B]`. Counters are read as they were; after `backward()`, `step()`
+                adds a show and the label for each occurrence. Without labels nothing is counted.
+            conversions: the same for the conversion counter.
+            grad_mask: `[B]`. Samples where it is 0 give the table no gradient and no counts.
         """
-        return lookup(self._store, self._route(batch), self.training, *batch._tensors(self.device))
+        route, (keys, offsets, weights) = self._route(batch), batch._tensors(self.device)
+        if weights is not None and route.cvm is not None:
+            raise ValueError("the batch has weights, which pooling with cvm does not take")
+        size = batch.batch_size
+        events = self._events(clicks, conversions, (size,))
+        feedback = Feedback(events, size, sample_mask(grad_mask, size, self.device))
+        return lookup(self._store, route, self.training, keys, offsets, weights, feedback=feedback)
 
     def table(self, slot: str) -> HashEmbedding:
         """A slot's table: a trainable view of the same rows, in the same train or eval mode."""
@@ -123,6 +178,7 @@ class HashEmbeddingBag(TableModule):
             view.train(mode)
         return self
 
+    @eager
     def sequence(self, batch: SparseBatch, slot: str, max_len: int) -> tuple[Tensor, Tensor]:
         """The last `max_len` ids of a slot's bags, unpooled, unweighted and in order.
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from . import _checks as check
-from ._keys import from_arrow, key_of
+from ._keys import elements, is_list, key_of
 
 
 def check_offsets(name: str, offsets: Tensor, length: int) -> None:
@@ -37,11 +37,6 @@ def _slot_names(argument: str, slots: Any) -> tuple[str, ...]:
 def _same_size(sizes: Mapping[str, int]) -> None:
     if len(set(sizes.values())) > 1:
         raise ValueError(f"every slot must have the same number of samples, got {dict(sizes)}")
-
-
-def _is_list(value: Any) -> bool:
-    scalar = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0
-    return isinstance(value, Iterable) and not scalar
 
 
 def _unpack_slot(slot: str, value: Any) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -112,6 +107,8 @@ class SparseBatch:
                 f"offsets has shape {tuple(offsets.shape)}; "
                 f"expected {len(self.slots)} slots * batch size + 1 values"
             )
+        if offsets.shape[0] == 1 and keys.shape[0]:
+            raise ValueError(f"offsets describe no bags, but there are {keys.shape[0]} keys")
         if self.weights is None:
             return keys, offsets, None
         weights = check.floats("weights", self.weights, keys.shape, device)
@@ -129,14 +126,14 @@ class SparseBatch:
         """
         names, keys, offsets, sizes = _slot_names("slots", slots), [], [0], {}
         for slot, cells in slots.items():
-            if not _is_list(cells):
+            if not is_list(cells):
                 raise TypeError(
                     f"slot {slot!r} must be a list of bags, got {check.describe(cells)}"
                 )
             before = len(offsets)
-            for sample, cell in enumerate(from_arrow(cells)):
+            for sample, cell in enumerate(elements(cells)):
                 try:
-                    bag = [key_of(value) for value in (cell if _is_list(cell) else [cell])]
+                    bag = [key_of(value) for value in (elements(cell) if is_list(cell) else [cell])]
                 except (TypeError, ValueError) as error:
                     kind = TypeError if isinstance(error, TypeError) else ValueError
                     raise kind(f"slot {slot!r}, sample {sample}: {error}") from None

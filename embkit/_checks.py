@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+MAX_DIM = 4096
 _INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
 
 
@@ -86,6 +87,15 @@ def floats(
     if shape is not None:
         shaped(name, result, shape)
     return result
+
+
+def plain(value: Tensor) -> Tensor:
+    """The values in contiguous memory. Autograd can hand over zeros that have no memory at all."""
+    return (
+        value.clone(memory_format=torch.contiguous_format)
+        if value._is_zerotensor()
+        else value.resolve_neg().contiguous()
+    )
 
 
 def shaped(name: str, value: Tensor, shape: tuple[int, ...]) -> None:

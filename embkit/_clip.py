@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from . import _checks as check
+from ._guards import eager
 from ._module import stores_in
 
 
+@eager
 def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
     """Scale all of a module's gradients so that their joint 2-norm is at most `max_norm`.
 

@@ -57,10 +57,15 @@ class Dataset:
         """How many dense features a sample has."""
         return 0 if self._samples.dense is None else self._samples.dense.shape[1]
 
-    def _take(self, chosen: Tensor) -> Batch:
+    def _take(self, chosen: Tensor, sources: Tensor | None = None) -> Batch:
+        """The chosen samples. `sources`, `[slots, B]`, can take each slot's bags from others."""
         sparse, dense, labels = self._samples
-        starts = sparse.offsets[:-1].view(len(self.slots), -1).index_select(1, chosen).view(-1)
-        ends = sparse.offsets[1:].view(len(self.slots), -1).index_select(1, chosen).view(-1)
+        firsts = torch.arange(len(self.slots), device="cpu")[:, None] * len(self)
+        bags = (firsts + (chosen if sources is None else sources)).view(-1)
+        starts, ends = (
+            sparse.offsets.index_select(0, bags),
+            sparse.offsets[1:].index_select(0, bags),
+        )
         offsets = offsets_from(ends - starts)
         positions = (starts - offsets[:-1]).repeat_interleave(ends - starts)
         positions += torch.arange(len(positions), device="cpu")

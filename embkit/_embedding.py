@@ -1,12 +1,16 @@
 """One table, one vector an id."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from embkit_kernels.layout import SUM
 
 from . import _checks as check
-from ._lookup import Route, lookup
+from ._ctr_rows import CTRRows
+from ._guards import eager
+from ._lookup import Feedback, Route, lookup
 from ._module import TableModule, new_store
 from ._storage.store import Store
 
@@ -23,6 +27,9 @@ class HashEmbedding(TableModule):
         capacity: how many keys to make room for at once. Only a hint.
         dtype: how vectors are stored. Arithmetic and outputs are float32.
         device: where the table lives; keys must be there too.
+        counters: which of "show", "click" and "conversion" to keep for each key. Each brings those
+            before it.
+        rows: a `CTRRows`, for PaddleBox's layout. It turns on show and click counters.
     """
 
     def __init__(
@@ -34,8 +41,11 @@ class HashEmbedding(TableModule):
         capacity: int = 1024,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str | None = None,
+        counters: Sequence[str] = (),
+        rows: CTRRows | None = None,
     ) -> None:
-        super().__init__(new_store(("",), dim, seed, init, capacity, dtype, device), {0: ""})
+        store = new_store(("",), dim, seed, init, capacity, dtype, device, counters, rows)
+        super().__init__(store, {0: ""})
 
     @classmethod
     def _view(cls, store: Store, space: int) -> "HashEmbedding":
@@ -53,11 +63,20 @@ class HashEmbedding(TableModule):
     def _find(self, keys: Tensor) -> Tensor:
         return self._store.index.find(self._store.index.ids(self._flat(keys), self._space))
 
-    def forward(self, keys: Tensor, mask: Tensor | None = None) -> Tensor:
+    @eager
+    def forward(
+        self,
+        keys: Tensor,
+        mask: Tensor | None = None,
+        *,
+        clicks: Tensor | None = None,
+        conversions: Tensor | None = None,
+    ) -> Tensor:
         """Vectors of shape `keys.shape + (dim,)`.
 
         In training, with gradients enabled, unknown keys are inserted. Otherwise they read zeros.
         Where the boolean `mask` is False, the result is zeros and the table is left alone.
+        `clicks` and `conversions` are as for a bag, with the shape of `keys` or its leading part.
         """
         flat = self._flat(keys)
         if mask is not None:
@@ -66,15 +85,18 @@ class HashEmbedding(TableModule):
             check.shaped("mask", mask, keys.shape)
             mask = mask.contiguous().view(-1)
         route = Route(((self._space, 0, SUM),), 1, self._spaces)
-        return lookup(self._store, route, self.training, flat, mask=mask).view(
-            *keys.shape, self.dim
-        )
+        events = self._events(clicks, conversions, keys.shape)
+        feedback = Feedback(events, len(keys) if keys.ndim else 1)
+        out = lookup(self._store, route, self.training, flat, mask=mask, feedback=feedback)
+        return out.view(*keys.shape, self.dim)
 
+    @eager
     def get(self, keys: Tensor) -> Tensor:
         """A copy of the vectors as stored; zeros for an absent key. Never inserts."""
         vectors = self._store.index.read(self._store.vectors, self._find(keys))
         return vectors.view(*keys.shape, self.dim)
 
+    @eager
     def set(self, keys: Tensor, values: Tensor) -> None:
         """Insert or overwrite vectors. Of a repeated key's values, the last stays."""
         flat = self._flat(keys)
@@ -85,16 +107,27 @@ class HashEmbedding(TableModule):
         values = values.reshape(-1, self.dim)
         if not is_last.all():
             flat, values = ordered[is_last], values[order[is_last]]
-        self._store.set(flat, self._space, values)
+        self._store.set(flat, self._space, {"vectors": values})
 
+    @eager
+    def counts(self, keys: Tensor) -> Tensor:
+        """Counters as float64, `keys.shape + (len(counters),)`; zeros for an absent key."""
+        if not self.counters:
+            raise ValueError('this table has no counters; make it with counters=("show", "click")')
+        counts = self._store.index.read(self._store.columns["counts"], self._find(keys))
+        return counts.view(*keys.shape, len(self.counters))
+
+    @eager
     def contains(self, keys: Tensor) -> Tensor:
         """Whether each key has a row."""
         return (self._find(keys) >= 0).view(keys.shape)
 
+    @eager
     def erase(self, keys: Tensor) -> None:
         """Remove keys, with their optimiser state and pending gradients."""
         self._store.erase(self._flat(keys), self._space)
 
+    @eager
     def keys(self) -> Tensor:
         """The stored keys, in ascending order."""
         return self._store.index.items(self._space)[0]

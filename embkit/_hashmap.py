@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _checks as check
+from ._guards import eager, uninterrupted
 from ._storage.index import KeyIndex
 
 
@@ -27,14 +28,19 @@ class HashMap:
     def _ids(self, keys: Tensor) -> Any:
         return self._index.ids(check.int64s("keys", keys, self._index.device).view(-1), 0)
 
+    @eager
+    @uninterrupted
     def insert(self, keys: Tensor) -> Tensor:
         """Each key's row, as int64 of the same shape. Absent keys are added."""
         return self._index.insert(self._ids(keys))[0].long().view(keys.shape)
 
+    @eager
     def find(self, keys: Tensor) -> Tensor:
         """Each key's row, or -1."""
         return self._index.find(self._ids(keys)).long().view(keys.shape)
 
+    @eager
+    @uninterrupted
     def erase(self, keys: Tensor) -> None:
         """Remove keys. Absent ones are ignored."""
         self._index.erase(self._ids(keys))

@@ -1,7 +1,7 @@
 """Raw ids to int64 keys. A key depends on the id's value alone, never on its type."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,9 +39,33 @@ def _text_key(text: str) -> int | None:
     return signed(xxhash.xxh64_intdigest(text.encode()))
 
 
-def from_arrow(values: Any) -> Any:
-    """An Arrow array as a list. Anything else is left as it is."""
-    return values.to_pylist() if hasattr(values, "to_pylist") else values
+def is_list(value: Any) -> bool:
+    scalar = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0
+    return isinstance(value, Iterable) and not scalar
+
+
+def elements(values: Any) -> Any:
+    """A container's elements as they are stored. Iterating over it might turn a float32 that has
+    lost digits into a float64 that seems not to have."""
+    if isinstance(values, Tensor):
+        if values.dtype == torch.bfloat16:
+            raise TypeError("ids must be integers or text, got bfloat16, which loses digits")
+        return values.detach().cpu().numpy()
+    if hasattr(values, "to_pylist"):  # Arrow
+        if "list<" in str(values.type):
+            return [cell.values for cell in values]
+        return (
+            np.asarray(values) if str(values.type) in ("float", "halffloat") else values.to_pylist()
+        )
+    dtype = str(getattr(values, "dtype", "")).lower()
+    return np.asarray(values, dtype) if dtype in ("float16", "float32") else values
+
+
+def _nested(values: Any) -> list[Any]:
+    return [
+        _nested(value) if is_list(value) and not isinstance(value, Mapping) else value
+        for value in elements(values)
+    ]
 
 
 def key_of(value: Any) -> int | None:
@@ -59,7 +83,7 @@ def key_of(value: Any) -> int | None:
     if isinstance(value, bytes):
         return _text_key(value.decode())
     if isinstance(value, Tensor) and value.ndim == 0:
-        return int(to_keys(value))
+        return key_of(elements(value)[()])
     if value is None or type(value).__name__ == "NAType":  # pandas.NA, without importing pandas
         return None
     raise TypeError(f"an id must be an integer or text, got {check.describe(value)}")
@@ -78,15 +102,12 @@ def to_keys(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         if not values.is_floating_point():
             return check.int64s("values", values)
-        if values.dtype == torch.bfloat16:
-            raise TypeError("values must be integers or text, got bfloat16, which loses digits")
-        return to_keys(values.detach().cpu().numpy()).to(values.device)
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        return to_keys(elements(values)).to(values.device)
+    if not is_list(values) and not isinstance(values, np.ndarray):
         raise TypeError(f"values must be a list or array of ids, got {check.describe(values)}")
     # Lists stay objects: NumPy would give [1, 2**63] or [2**60, 0.5] a type that loses digits.
-    if getattr(values, "null_count", 0):
-        values = from_arrow(values)
-    array = np.asarray(values) if hasattr(values, "__array__") else np.array(list(values), object)
+    whole = hasattr(values, "__array__") and not getattr(values, "null_count", 0)
+    array = np.asarray(values) if whole else np.array(_nested(values), object)
     if array.dtype.kind in "iu":
         return torch.from_numpy(array.astype(np.int64, order="C"))
     keys = [key_of(value) for value in array.flat]

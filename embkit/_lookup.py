@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from embkit_kernels.layout import MAX_ROWS, Ids
+from embkit_kernels.layout import HEAD_WIDTHS, MAX_ROWS, SUM, Cvm, Ids, TableRows
 
+from . import _checks as check
+from ._cvm import masked, on_device
+from ._guards import eager
 from ._storage.index import Slots
 from ._storage.store import Store
 
@@ -19,6 +22,16 @@ class Route(NamedTuple):
     slots: Slots
     columns: int
     spaces: frozenset[int]
+    cvm: Cvm | None = None
+    thresholds: tuple[float, ...] = ()
+
+
+class Feedback(NamedTuple):
+    """What a training lookup sends to the table, beyond the gradient."""
+
+    events: Tensor | None  # float64 [B, counters]
+    samples: int
+    mask: Tensor | None = None  # bool [B]; False samples send nothing
 
 
 class _Call(NamedTuple):
@@ -31,48 +44,79 @@ class _Call(NamedTuple):
     version: int
 
     def pool(self) -> Tensor:
-        store, ids = self.store, self.ids
-        shape = (ids.batch_size, self.route.columns, store.dim)
-        out = ids.keys.new_empty(shape, dtype=torch.float32)
-        store.index.kernels.pool(store.index.raw, store.vectors.blocks, ids, self.rows, out)
+        store, ids, how, kernels = self.store, self.ids, self.route.cvm, self.store.index.kernels
+        width = store.dim if how is None else how.positions * how.block_width(store.dim)
+        out = ids.keys.new_empty((ids.batch_size, self.route.columns, width), dtype=torch.float32)
+        if how is None:
+            kernels.pool(store.index.raw, store.vectors.blocks, ids, self.rows, out)
+        else:
+            rows = store.index.find(ids) if self.rows is None else self.rows
+            source = TableRows(store.vectors.blocks, store.columns["counts"].blocks, rows)
+            kernels.cvm_pool(source, ids, how, on_device(self.route.thresholds, out.device), out)
         return out
 
 
 def _remember(ctx: Any, call: _Call) -> None:
     # Saved tensors are freed after backward, and autograd notices if one was changed in place.
     ids = call.ids
-    ctx.save_for_backward(call.rows, ids.offsets, ids.weights)
+    ctx.save_for_backward(call.rows, ids.offsets, ids.weights, ids.places)
     ctx.call = call._replace(rows=None, ids=Ids(ids.plan, ids.plan, ids.num_spaces))
 
 
 def _recall(ctx: Any) -> tuple[_Call, Ids, Tensor]:
-    call, (rows, offsets, weights) = ctx.call, ctx.saved_tensors
+    call, (rows, offsets, weights, places) = ctx.call, ctx.saved_tensors
     if call.epoch != call.store.index.epoch:
         raise RuntimeError(
             "this backward() is stale: keys were erased, or the table was loaded or moved, "
             "after its lookup. Run the forward pass again"
         )
     # Backward kernels read rows, not keys, and take only the count from the first field.
-    return call, Ids(rows, call.ids.plan, call.ids.num_spaces, offsets, weights), rows
+    return call, Ids(rows, call.ids.plan, call.ids.num_spaces, offsets, weights, None, places), rows
+
+
+def _without_heads(route: Route, upstream: Tensor) -> tuple[Slots, Tensor]:
+    """The gradient of the values alone, with an output column for each kept position."""
+    if (how := route.cvm) is None:
+        return route.slots, upstream
+    blocks = upstream.unflatten(2, (how.positions, upstream.shape[2] // how.positions)).flatten(
+        1, 2
+    )
+    slots = tuple((space, column * how.positions, SUM) for space, column, _ in route.slots)
+    values = blocks[..., HEAD_WIDTHS[how.head] :]
+    return slots, torch.nn.functional.pad(values, (how.skip, 0)) if how.skip else values
 
 
 class _Pool(torch.autograd.Function):
-    """Backward adds to the store's pending gradients."""
+    """Backward adds to the store's pending gradients and counts."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, call: _Call) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, call: _Call, feedback: Feedback) -> Tensor:
+        out = call.pool()
         _remember(ctx, call)
-        return call.pool()
+        ctx.feedback = feedback
+        return out
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None]:
-        call, ids, rows = _recall(ctx)
-        upstream = upstream.detach().contiguous()
-        for group in call.store.pending:
-            if spaces := group.spaces & call.learning:
-                plan = call.store.index.plan(call.route.slots, spaces)
-                group.add(ids._replace(plan=plan), rows, upstream)
-        return None, None
+    @eager
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
+        (call, ids, rows), (events, samples, mask) = _recall(ctx), ctx.feedback
+        ctx.feedback = Feedback(None, samples, mask)  # a second backward does not count again
+        slots, upstream = _without_heads(call.route, upstream.detach())
+        placed = rows if ids.places is None else torch.where(ids.places >= 0, rows, -1)
+        store, upstream = call.store, masked(upstream, mask)
+        for group in store.pending:
+            if not (spaces := group.spaces & call.learning):
+                continue
+            store.add_gradients(
+                group, ids._replace(plan=store.index.plan(slots, spaces)), placed, upstream
+            )
+            if events is not None:
+                # Counting is the gradient of a sum, where each sample's gradient is its events.
+                plan = store.index.plan(tuple((space, 0, SUM) for space, *_ in slots), spaces)
+                counted = Ids(rows, plan, ids.num_spaces, ids.offsets)
+                group.counts.add(counted, rows, masked(events, mask).unsqueeze(1))
+                group.samples = (group.samples or 0) + samples
+        return None, None, None
 
 
 class _Weigh(torch.autograd.Function):
@@ -85,10 +129,11 @@ class _Weigh(torch.autograd.Function):
         return pooled
 
     @staticmethod
+    @eager
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         call, ids, rows = _recall(ctx)
-        store, upstream = call.store, upstream.contiguous()
+        store, upstream = call.store, check.plain(upstream)
         if call.version != store.version:
             raise RuntimeError(
                 "the gradient of the weights needs the vectors as they were at the lookup, "
@@ -107,7 +152,7 @@ def _warn_of_misuse(store: Store, learning: frozenset[int]) -> None:
                 "gradients are piling up in an embkit table that has no optimiser, as "
                 "model.parameters() leaves its rows out. Add one, such as "
                 "embkit.optim.Adagrad(model), or call requires_grad_(False) on the table",
-                stacklevel=6,
+                stacklevel=7,
             )
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if distributed and torch.distributed.get_world_size() > 1:
@@ -115,7 +160,7 @@ def _warn_of_misuse(store: Store, learning: frozenset[int]) -> None:
             "an unsharded embkit table is training on several ranks. DDP does not synchronise its "
             "rows, so the ranks will drift apart. Train it in one process, or call "
             "requires_grad_(False) on the table",
-            stacklevel=6,
+            stacklevel=7,
         )
 
 
@@ -127,19 +172,27 @@ def lookup(
     offsets: Tensor | None = None,
     weights: Tensor | None = None,
     mask: Tensor | None = None,
+    *,
+    feedback: Feedback,
 ) -> Tensor:
-    """Pool checked tensors into `[B, route.columns, dim]`."""
+    """Pool checked tensors into `[B, route.columns, width]`."""
     if keys.shape[0] > MAX_ROWS:
         raise ValueError(f"keys holds {keys.shape[0]:,} ids; a lookup takes at most {MAX_ROWS:,}")
     index, recording = store.index, torch.is_grad_enabled()
     learning = route.spaces - store.fixed if training and recording else frozenset()
     weighing = recording and weights is not None and weights.requires_grad
+    if learning or weighing:  # autograd cannot save what was made in inference mode
+        offsets, weights = (
+            t.clone() if t is not None and t.is_inference() else t for t in (offsets, weights)
+        )
     ids = Ids(keys, index.plan(route.slots, learning), index.num_spaces, offsets, weights, mask)
     if learning:
         _warn_of_misuse(store, learning)
     rows = store.insert(ids) if learning else index.find(ids) if weighing else None
+    if learning and route.cvm is not None and route.cvm.positions > 1:
+        ids = ids._replace(places=torch.full_like(keys, -1, dtype=torch.int32))
     call = _Call(store, route, ids, rows, learning, index.epoch, store.version)
-    out = _Pool.apply(store.anchor, call) if learning else call.pool()
+    out = _Pool.apply(store.anchor, call, feedback) if learning else call.pool()
     if weighing:
         out = _Weigh.apply(out, weights, call)
     return out if store.out_dtype == torch.float32 else out.to(store.out_dtype)

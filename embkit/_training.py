@@ -13,7 +13,7 @@ from . import _checks as check
 from . import optim
 from ._batch import Batch
 from ._dataset import Dataset
-from ._module import stores_in
+from ._module import TableModule, stores_in
 from .metrics import CTRMetrics
 
 
@@ -30,11 +30,13 @@ def _check_data(name: str, data: Dataset) -> None:
 
 
 def _predict(model: nn.Module, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Logits and labels on the device. The model is not shown the labels."""
+    """Logits and labels on the device. The model sees labels only in training, to count them."""
     if device.type == "cuda":
         batch = batch.pin_memory().to(device, non_blocking=True)
     assert batch.labels is not None
-    logits = check.floats("the model's output", model(batch._replace(labels=None)))
+    logits = check.floats(
+        "the model's output", model(batch if model.training else batch._replace(labels=None))
+    )
     check.shaped("the model's output", logits, batch.labels.shape)
     return logits.float(), batch.labels
 
@@ -75,6 +77,7 @@ def fit(
     epochs: int = 1,
     batch_size: int = 512,
     patience: int | None = None,
+    reset_counts: bool = False,
     progress: bool = True,
     on_step: Callable[[int, Tensor], None] | None = None,
 ) -> list[dict[str, float]]:
@@ -88,6 +91,8 @@ def fit(
         epochs: the most passes over `train`.
         batch_size: samples a step.
         patience: stop after this many epochs in a row without a better AUC on `valid`.
+        reset_counts: zero the tables' counters before each epoch after the first. Otherwise a
+            sample meets counters that hold its own label, which a model with `cvm` exploits.
         progress: whether to show a progress bar.
         on_step: called after each step with the number of steps so far and the loss.
 
@@ -113,6 +118,9 @@ def fit(
     model.train()
     with tqdm(desc="fit", total=epochs * steps, disable=not progress) as bar:
         for epoch in range(1, epochs + 1):
+            for module in model.modules() if reset_counts and epoch > 1 else ():
+                if isinstance(module, TableModule):
+                    module.reset_counts()
             total = torch.zeros((), dtype=torch.float64, device=device)
             for step, batch in enumerate(train.batches(batch_size, shuffle=True), 1):
                 for optimizer in optimizers:

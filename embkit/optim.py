@@ -10,17 +10,19 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from embkit_kernels import layout
-from embkit_kernels.layout import Update
+from embkit_kernels.layout import CtrUpdate, Update
 
 from . import _checks as check
+from ._guards import eager, uninterrupted
 from ._module import stores_in
 from ._storage.column import Column
+from ._storage.pending import Pending
 from ._storage.store import Store, checked_rows
 
-__all__ = ["SGD", "Adagrad", "Adam", "RowwiseAdagrad"]
+__all__ = ["SGD", "Adagrad", "Adam", "CTRAdagrad", "RowwiseAdagrad"]
 
 
 @dataclass
@@ -38,6 +40,7 @@ class _Member:
 
 class _SparseOptimizer(torch.optim.Optimizer):
     _STATE: ClassVar[dict[str, int | None]] = {}  # each state's width; None is the table's
+    _OPTIONAL: ClassVar[tuple[str, ...]] = ()
     # GradScaler then leaves an overflow to `step`, which can discard the spoilt gradients.
     _step_supports_amp_scaling = True
 
@@ -45,20 +48,26 @@ class _SparseOptimizer(torch.optim.Optimizer):
         stores = stores_in(module)
         if not stores:
             raise ValueError(f"module, a {type(module).__name__}, holds no embkit table")
-        for name, value in settings.items():
-            if name != "betas":
-                check.number(name, value)
+        self._check_settings(settings)
         self._attach(stores, settings)
+
+    def _check_settings(self, settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            if name == "betas":
+                if not isinstance(value, tuple | list) or len(value) != 2:
+                    raise TypeError(f"betas must be two numbers, got {check.describe(value)}")
+                for beta in value:
+                    check.number(name, beta, below=1)
+            elif value is not None or name not in self._OPTIONAL:
+                check.number(name, value)
 
     def _attach(self, stores: dict[Store, frozenset[int]], settings: dict[str, Any]) -> None:
         handles = [store.handles[s] for store, spaces in stores.items() for s in sorted(spaces)]
         super().__init__(handles, settings)
         self._members = []
         for store, spaces in stores.items():
-            state = {
-                name: store.index.add_column(width or store.dim, torch.float32)
-                for name, width in self._STATE.items()
-            }
+            widths = self._widths(store).items()
+            state = {name: store.index.add_column(width, torch.float32) for name, width in widths}
             self._members.append(_Member(store, spaces, state))
             store.optimizers[self] = spaces
             store.pending_for(spaces)
@@ -68,11 +77,27 @@ class _SparseOptimizer(torch.optim.Optimizer):
             raise ValueError("an embkit optimiser has one group; make another for other settings")
         super().add_param_group(param_group)
 
+    def _widths(self, store: Store) -> dict[str, int]:
+        return {name: width or store.dim for name, width in self._STATE.items()}
+
     def _update(self, settings: dict[str, Any], step: int) -> Update:
         raise NotImplementedError
 
+    def _check_pending(self, group: Pending) -> None:
+        """Raise if a step could not be taken."""
+
+    def _apply(
+        self, member: _Member, group: Pending, rows: Tensor, gradients: Tensor
+    ) -> Tensor | None:
+        """Update rows and counters. Returns the rows that have earned their vectors."""
+        rule, *numbers = self._update(self.param_groups[0], member.steps + 1)
+        store, how = member.store, Update(int(rule), *map(float, numbers))
+        state = [column.blocks for column in member.state.values()]
+        store.index.kernels.update(store.vectors.blocks, state, rows, gradients, how)
+        return store.apply_counts(group)
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Apply the pending gradients, and clear them."""
+        """Apply the pending gradients and counts, and clear them."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -80,27 +105,29 @@ class _SparseOptimizer(torch.optim.Optimizer):
         if getattr(self, "found_inf", False):
             self.zero_grad()
             return loss
-        scale = getattr(self, "grad_scale", None)
-        for member in self._members:
-            store = member.store
-            groups = [group for group in store.pending_for(member.spaces) if group]
-            if not groups:
-                continue
-            rule, *numbers = self._update(self.param_groups[0], member.steps + 1)
-            how = Update(int(rule), *map(float, numbers))
-            state = [column.blocks for column in member.state.values()]
+        self._step(getattr(self, "grad_scale", None))
+        return loss
+
+    @eager
+    @uninterrupted
+    def _step(self, scale: Tensor | None) -> None:
+        work = [(m, [g for g in m.store.pending_for(m.spaces) if g]) for m in self._members]
+        for _, groups in work:
+            for group in groups:
+                self._check_pending(group)
+        for member, groups in work:
             for group in groups:
                 rows, gradients = group.merge()
                 if scale is not None:
                     gradients.div_(scale.to(gradients.device))
-                store.index.kernels.update(store.vectors.blocks, state, rows, gradients, how)
+                if (earned := self._apply(member, group, rows, gradients)) is not None:
+                    member.store.grant_vectors(earned)
                 group.clear()
-            member.steps += 1
-            store.version += 1
-        return loss
+            member.steps += bool(groups)
+            member.store.version += bool(groups)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the pending gradients."""
+        """Discard the pending gradients and counts."""
         for member in self._members:
             for group in member.store.pending_for(member.spaces):
                 group.clear(discarded=True)
@@ -122,8 +149,13 @@ class _SparseOptimizer(torch.optim.Optimizer):
         if not isinstance(modules, list) or len(modules) != len(self._members):
             found = f"{len(modules)} modules" if isinstance(modules, list) else "no 'modules' entry"
             raise ValueError(f"state_dict has {found}; expected {len(self._members)} modules")
-        if lacking := [k for k in self.defaults if k not in state_dict["param_groups"][0]]:
+        settings, names = (
+            state_dict["param_groups"][0],
+            sorted(set(self.defaults) - {"differentiable"}),
+        )
+        if lacking := [name for name in names if name not in settings]:
             raise ValueError(f"state_dict lacks {lacking}; expected one from {type(self).__name__}")
+        self._check_settings({name: settings[name] for name in names})
         for member, saved in zip(self._members, modules, strict=True):
             check.integer("the saved steps", saved.get("steps"))
             found_names, names = (
@@ -145,7 +177,7 @@ class _SparseOptimizer(torch.optim.Optimizer):
             state = {field: index.add_column(c.width, c.dtype) for field, c in member.state.items()}
             for name, table in saved["tables"].items():
                 keys = check.int64s("keys", table["keys"]).to(index.device)
-                rows = store.insert(index.ids(keys, member.tables()[name]))
+                rows = store.insert_sparingly(keys, member.tables()[name])
                 for field, column in state.items():
                     index.write(column, rows, table[field])
             member.state, member.steps = state, saved["steps"]
@@ -228,13 +260,92 @@ class Adam(_SparseOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
     ) -> None:
-        if not isinstance(betas, tuple | list) or len(betas) != 2:
-            raise TypeError(f"betas must be two numbers, got {check.describe(betas)}")
-        checked = tuple(check.number("betas", beta, below=1) for beta in betas)
-        super().__init__(module, lr=lr, betas=checked, eps=eps, weight_decay=weight_decay)
+        super().__init__(module, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
     def _update(self, settings: dict[str, Any], step: int) -> Update:
         beta1, beta2 = settings["betas"]
         lr = settings["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
         decay, eps = settings["weight_decay"], settings["eps"]
         return Update(layout.ADAM, lr, decay, eps, rate1=1 - beta1, rate2=1 - beta2)
+
+
+class CTRAdagrad(_SparseOptimizer):
+    """PaddleBox's rule, for tables with counters. Lookups must be given `clicks`.
+
+    A row is split as `CTRRows` says, or else into one weight and one vector. Each part has one
+    sum s. With u = -batch_size * g / (the key's shows in this step), and the old s in the step:
+
+        part = clip(part + lr * sqrt(initial_g2sum / (initial_g2sum + s)) * u, -bound, bound)
+        s += mean(u²)
+
+    A key with no show in this step is skipped.
+
+    Args:
+        module: holds the tables.
+        lr, initial_g2sum, bound: as above.
+        embedx_lr, embedx_initial_g2sum, embedx_bound: the vectors' own, if they differ.
+        batch_size: what the loss was divided by. By default, the samples counted in this step.
+        weight_decay: adds `weight_decay * row` to g.
+    """
+
+    _OPTIONAL = ("embedx_lr", "embedx_initial_g2sum", "embedx_bound", "batch_size")
+
+    def __init__(
+        self,
+        module: nn.Module,
+        lr: float = 0.05,
+        *,
+        initial_g2sum: float = 3.0,
+        bound: float = 10.0,
+        embedx_lr: float | None = None,
+        embedx_initial_g2sum: float | None = None,
+        embedx_bound: float | None = None,
+        batch_size: int | None = None,
+        weight_decay: float = 0.0,
+    ) -> None:
+        if not all(store.counters for store in stores_in(module)):
+            raise ValueError(
+                "CTRAdagrad needs tables with counters: give them cvm, rows or counters"
+            )
+        if 0 in (initial_g2sum, embedx_initial_g2sum):
+            raise ValueError("initial_g2sum and embedx_initial_g2sum must be above 0, got 0")
+        super().__init__(
+            module,
+            lr=lr,
+            initial_g2sum=initial_g2sum,
+            bound=bound,
+            embedx_lr=embedx_lr,
+            embedx_initial_g2sum=embedx_initial_g2sum,
+            embedx_bound=embedx_bound,
+            batch_size=batch_size,
+            weight_decay=weight_decay,
+        )
+
+    def _widths(self, store: Store) -> dict[str, int]:
+        return {"g2sum": 2 * (store.ctr_rows.share if store.ctr_rows else 1)}
+
+    def _check_pending(self, group: Pending) -> None:
+        if group.samples is None:
+            raise ValueError(
+                "CTRAdagrad divides by shows, but no lookup in this step was given clicks"
+            )
+
+    def _apply(
+        self, member: _Member, group: Pending, rows: Tensor, gradients: Tensor
+    ) -> Tensor | None:
+        settings, store, sums = self.param_groups[0], member.store, member.state["g2sum"]
+        index, counts = store.index, store.columns["counts"]
+        numbers: list[Any] = [settings["batch_size"] or group.samples]
+        for prefix in ("", "embedx_"):
+            for name in ("lr", "initial_g2sum", "bound"):
+                numbers.append(
+                    settings[name] if settings[prefix + name] is None else settings[prefix + name]
+                )
+        if settings["weight_decay"]:
+            gradients.add_(index.read(store.vectors, rows), alpha=settings["weight_decay"])
+        before = index.read(counts, rows)[:, 0]
+        earned = store.apply_counts(group)
+        shows = (index.read(counts, rows)[:, 0] - before).float()
+        how = CtrUpdate(sums.width // 2, *map(float, numbers))
+        index.kernels.ctr_update(store.vectors.blocks, sums.blocks, rows, gradients, shows, how)
+        return earned

@@ -1,6 +1,7 @@
 """The growing map from (space, key) to row, and the columns that follow its rows."""
 
 import weakref
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -109,11 +110,14 @@ class KeyIndex:
             self._erased += count
             self._room -= count
             self.epoch += 1
-            for column in self._columns:
-                blank = rows.new_zeros(min(count, 1 << 16), column.width, dtype=column.dtype)
-                for part in rows.split(len(blank)):
-                    self.write(column, part, blank)
+            self.clear(self._columns, rows)
         return rows
+
+    def clear(self, columns: Iterable[Column], rows: Tensor) -> None:
+        for column in columns:
+            blank = rows.new_zeros(min(len(rows), 1 << 16), column.width, dtype=column.dtype)
+            for part in rows.split(1 << 16):
+                self.write(column, part, blank)
 
     def read(self, column: Column, rows: Tensor) -> Tensor:
         out = rows.new_empty(len(rows), column.width, dtype=column.dtype)

@@ -1,4 +1,4 @@
-"""Gradients between `backward()` and `step()`."""
+"""Gradients and counts between `backward()` and `step()`."""
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ from .index import KeyIndex
 
 
 class _Buffer:
-    """Reused memory for (row, gradient) entries. An entry of row -1 holds zeros."""
+    """Reused memory for (row, sum) entries. An entry of row -1 holds zeros."""
 
-    def __init__(self, size: int, width: int, device: torch.device) -> None:
-        self.rows = zeros(size, torch.int32, device).fill_(-1)
-        self.values = zeros(size * width, torch.float32, device).view(size, width)
+    def __init__(self, size: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.size, self.rows = size, zeros(size, torch.int32, device).fill_(-1)
+        self.values = zeros(size * width, dtype, device).view(size, width)
         self._version = self.values._version
 
     def release(self, count: int, suspect: bool = False) -> None:
@@ -24,19 +24,77 @@ class _Buffer:
             self._version = self.values._version
 
 
-class Pending:
-    """The gradients of the spaces that one optimiser steps together.
+class Sums:
+    """Sums by row. Each `add` appends an entry a distinct row; `merge` joins those of one row."""
 
-    Each backward appends one entry a distinct row, and `merge` sums entries that share a row.
-    The gradients are `handle.grad`, where GradScaler and clipping find them.
+    def __init__(self, index: KeyIndex, width: int, dtype: torch.dtype) -> None:
+        self._index, self._shape = index, (width, dtype, index.device)
+        self._buffer = self._spare = _Buffer(0, *self._shape)
+        self.count, self._merged = 0, True
+
+    def entries(self) -> tuple[Tensor, Tensor]:
+        return self._buffer.rows[: self.count], self._buffer.values[: self.count]
+
+    def add(self, ids: Ids, rows: Tensor, upstream: Tensor) -> None:
+        if self.count + rows.shape[0] > self._buffer.size:
+            old_rows, old_values = self.merge()
+            if (needed := 2 * self.count + rows.shape[0]) > self._buffer.size:
+                self._buffer = _Buffer(needed + needed // 8, *self._shape)
+                self._buffer.rows[: self.count] = old_rows
+                self._buffer.values[: self.count] = old_values
+                self._spare = _Buffer(0, *self._shape)
+        free = (self._buffer.rows[self.count :], self._buffer.values[self.count :])
+        added = self._index.kernels.reduce_gradients(ids, rows, upstream, *free)
+        self.count, self._merged = self.count + added, not self.count
+
+    def merge(self) -> tuple[Tensor, Tensor]:
+        """The distinct rows, among padding, and their sums."""
+        if not self._merged:
+            if self._spare.size != self._buffer.size:
+                self._spare = _Buffer(self._buffer.size, *self._shape)
+            (rows, values), index, target = self.entries(), self._index, self._spare
+            arguments = (index.ids(rows, 0), rows, values.unsqueeze(1), target.rows, target.values)
+            used = index.kernels.reduce_gradients(*arguments)
+            self._buffer.release(self.count)
+            self._buffer, self._spare, self._merged = target, self._buffer, True
+            self.count = min(used, index.size_bound() + 1)
+        return self.entries()
+
+    def take(self, merged: tuple[Tensor, Tensor], spaces: frozenset[int]) -> None:
+        """Add those of another's entries that belong to these spaces."""
+        index = self._index
+        rows, values = (part.to(index.device) for part in merged)
+        owners = index.read(index.spaces, rows).view(-1) - 1
+        rows = torch.where(torch.isin(owners, owners.new_tensor(sorted(spaces))), rows, -1)
+        self.add(index.ids(rows, 0), rows, values.unsqueeze(1))
+
+    def clear(self, suspect: bool) -> None:
+        if self.count:
+            self._buffer.release(self.count, suspect)
+        self.count, self._merged = 0, True
+
+    def forget(self, erased: Tensor) -> None:
+        rows, values = self.entries()
+        gone = torch.isin(rows, erased)
+        rows.masked_fill_(gone, -1)
+        values.masked_fill_(gone.unsqueeze(1), 0)
+
+
+class Pending:
+    """What the next step applies to the spaces that one optimiser steps together.
+
+    The gradients are `handle.grad`, where GradScaler and clipping find them. Counts are kept
+    apart, so that neither scales them.
     """
 
-    def __init__(self, index: KeyIndex, width: int, spaces: frozenset[int], handle: Tensor) -> None:
+    def __init__(
+        self, index: KeyIndex, width: int, counters: int, spaces: frozenset[int], handle: Tensor
+    ) -> None:
         self.spaces, self.handle = spaces, handle
-        self._index, self._width = index, width
-        self._buffer = self._spare = _Buffer(0, width, index.device)
+        self.gradients = Sums(index, width, torch.float32)
+        self.counts = Sums(index, counters, torch.float64)
+        self.samples: int | None = None  # in the lookups that were counted, if any was
         self._exposed: Tensor | None = None
-        self._count, self._merged = 0, True
 
     def __bool__(self) -> bool:
         """Whether a backward has come since the last step. Follows a replaced `handle.grad`."""
@@ -47,60 +105,31 @@ class Pending:
                 self.handle.grad = self._exposed.copy_(self.handle.grad.detach())
         return self._exposed is not None
 
-    def _expose(self, count: int) -> None:
-        self._count, self._exposed = count, self._buffer.values[:count]
-        self.handle.grad = None
+    def expose(self) -> None:
+        """Point `handle.grad` at the gradients, after a change to them."""
+        self._exposed, self.handle.grad = self.gradients.entries()[1], None
         # A tensor must be shaped like its gradient, but needs no memory of its own.
-        self.handle.data = self._exposed.new_empty(()).expand(count, self._width)
+        self.handle.data = self._exposed.new_empty(()).expand_as(self._exposed)
         self.handle.grad = self._exposed
 
     def add(self, ids: Ids, rows: Tensor, upstream: Tensor) -> None:
-        first, length = not self, rows.shape[0]
-        if self._count + length > self._buffer.rows.shape[0]:
-            self.merge()
-            if (needed := 2 * self._count + length) > self._buffer.rows.shape[0]:
-                old, count = self._buffer, self._count
-                self._buffer = _Buffer(needed + needed // 8, self._width, rows.device)
-                self._buffer.rows[:count] = old.rows[:count]
-                self._buffer.values[:count] = old.values[:count]
-                self._spare = _Buffer(0, self._width, rows.device)
-        free = (self._buffer.rows[self._count :], self._buffer.values[self._count :])
-        added = self._index.kernels.reduce_gradients(ids, rows, upstream, *free)
-        self._merged = first
-        self._expose(self._count + added)
-
-    def add_entries(self, rows: Tensor, values: Tensor) -> None:
-        self.add(self._index.ids(rows, 0), rows, values.unsqueeze(1))
+        bool(self)
+        self.gradients.add(ids, rows, upstream)
+        self.expose()
 
     def merge(self) -> tuple[Tensor, Tensor]:
-        """The distinct rows, among padding, and their gradients."""
-        if self and not self._merged:
-            source, count = self._buffer, self._count
-            if self._spare.rows.shape != source.rows.shape:
-                self._spare = _Buffer(source.rows.shape[0], self._width, source.rows.device)
-            rows, target = source.rows[:count], self._spare
-            used = self._index.kernels.reduce_gradients(
-                self._index.ids(rows, 0),
-                rows,
-                source.values.unsqueeze(1),
-                target.rows,
-                target.values,
-            )
-            source.release(count)
-            self._buffer, self._spare, self._merged = target, source, True
-            self._expose(min(used, self._index.size_bound() + 1))
-        return self._buffer.rows[: self._count], self._buffer.values[: self._count]
+        if self and not self.gradients._merged:
+            self.gradients.merge()
+            self.expose()
+        return self.gradients.entries()
 
     def clear(self, discarded: bool = False) -> None:
-        if self._count:
-            self._buffer.release(self._count, discarded)
-        self.handle.grad = self._exposed = None
-        self._count, self._merged = 0, True
+        self.gradients.clear(discarded)
+        self.counts.clear(discarded)
+        self.handle.grad = self._exposed = self.samples = None
 
     def forget(self, erased: Tensor) -> None:
-        """Drop the gradients of erased rows, which other keys may be given next."""
+        """Drop the entries of erased rows, which other keys may be given next."""
         if self:
-            rows = self._buffer.rows[: self._count]
-            gone = torch.isin(rows, erased)
-            rows.masked_fill_(gone, -1)
-            self._buffer.values[: self._count].masked_fill_(gone.unsqueeze(1), 0)
+            self.gradients.forget(erased)
+            self.counts.forget(erased)

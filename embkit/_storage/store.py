@@ -1,5 +1,6 @@
 """The storage behind one module: named tables of vectors that share an index."""
 
+import dataclasses
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,10 @@ from torch import Tensor
 from embkit_kernels.layout import Ids
 
 from .. import _checks as check
+from .._ctr_rows import CTRRows
+from .._guards import uninterrupted
 from .._keys import signed
+from .column import Column
 from .index import KeyIndex
 from .pending import Pending
 
@@ -23,7 +27,7 @@ def checked_rows(name: str, saved: Mapping[str, Any], widths: Mapping[str, int])
     keys = check.int64s(f"{name}keys", saved.get("keys"))
     check.shaped(f"{name}keys", keys, (keys.numel(),))
     for field, width in widths.items():
-        check.floats(f"{name}{field}", saved.get(field), (len(keys), width))
+        check.shaped(name + field, check.tensor(name + field, saved.get(field)), (len(keys), width))
     if not (keys[1:] > keys[:-1]).all() and len(keys.unique()) < len(keys):
         raise ValueError(f"{name}keys holds a key twice; expected distinct keys")
     return keys
@@ -41,10 +45,21 @@ class Store:
         capacity: int,
         dtype: torch.dtype,
         device: torch.device,
+        counters: tuple[str, ...],
+        rows: CTRRows | None,
     ) -> None:
         self.names, self.dim, self.init = names, dim, init
+        self.counters, self.ctr_rows = counters, rows
         self.index = KeyIndex(len(names), capacity, device)
         self.vectors = self.index.add_column(dim, dtype)
+        self.columns: dict[str, Column] = {"vectors": self.vectors}  # what is saved for each key
+        if counters:
+            self.columns["counts"] = self.index.add_column(len(counters), torch.float64)
+        # Values that a key has yet to earn are stored as zeros, so lookups need no flag.
+        self._earned = range(dim, dim)
+        if rows is not None and rows.embedx_threshold is not None:
+            self._earned = range(rows.share, dim)
+            self.columns["has_vector"] = self.index.add_column(1, torch.int16)
         self.out_dtype = torch.float32
         self.fixed: frozenset[int] = frozenset()  # spaces with requires_grad off
         self.version = 0  # goes up whenever vectors are overwritten
@@ -65,57 +80,101 @@ class Store:
         self.seeds = seeds
 
     def _new_pending(self, spaces: frozenset[int]) -> Pending:
-        return Pending(self.index, self.dim, spaces, self.handles[min(spaces)])
+        return Pending(self.index, self.dim, len(self.counters), spaces, self.handles[min(spaces)])
 
-    def _regroup(self, groups: list[frozenset[int]]) -> None:
-        """Rebuild the pending gradients as these groups, on the index's device."""
-        held = [(old.spaces, *old.merge()) for old in self.pending if old]
+    def _merged(self) -> list[tuple[Pending, Any, Any]]:
+        return [(group, group.merge(), group.counts.merge()) for group in self.pending if group]
+
+    def _regroup(self, groups: list[frozenset[int]], held: list[tuple[Pending, Any, Any]]) -> None:
+        """Deal what was pending into these groups, on the index's device."""
         for handle in self.handles:
             handle.grad = None
         self.pending = [self._new_pending(spaces) for spaces in groups]
-        for spaces, rows, values in held:
-            rows, values = rows.to(self.index.device), values.to(self.index.device)
-            owners = self.index.read(self.index.spaces, rows).view(-1) - 1
-            for new in self.pending:
-                if new.spaces <= spaces:
-                    mine = torch.isin(owners, owners.new_tensor(sorted(new.spaces)))
-                    new.add_entries(torch.where(mine, rows, -1), values)
+        for old, gradients, counts in held:
+            for new in (group for group in self.pending if group.spaces <= old.spaces):
+                new.gradients.take(gradients, new.spaces)
+                new.expose()
+                if old.samples is not None:
+                    new.counts.take(counts, new.spaces)
+                    new.samples = old.samples
 
     def pending_for(self, spaces: frozenset[int]) -> list[Pending]:
         """The gradients of exactly these spaces, which from now on are kept apart from others."""
         if any(group.spaces & spaces and group.spaces - spaces for group in self.pending):
             parts = [p for g in self.pending for p in (g.spaces & spaces, g.spaces - spaces) if p]
-            self._regroup(parts)
+            self._regroup(parts, self._merged())
         return [group for group in self.pending if group.spaces <= spaces]
 
+    def _init_rows(self, rows: Tensor, part: range) -> None:
+        blocks = self.vectors.blocks
+        self.index.kernels.init_rows(self.index.raw, blocks, rows, self._streams, self.init, part)
+
+    @uninterrupted
     def insert(self, ids: Ids) -> Tensor:
         rows, new = self.index.insert(ids)
         if new.shape[0]:
-            arguments = (self.index.raw, self.vectors.blocks, new, self._streams, self.init)
-            try:
-                self.index.kernels.init_rows(*arguments)
-            except KeyboardInterrupt:  # most likely while compiling; no row may stay blank
-                self.index.kernels.init_rows(*arguments)
-                raise
+            self._init_rows(new, range(self._earned.start))
         return rows
 
+    def insert_sparingly(self, keys: Tensor, space: int) -> Tensor:
+        """`insert` that stalls a GPU, so as to make room for absent keys only."""
+        rows = self.index.find(self.index.ids(keys, space))
+        absent = (rows < 0).nonzero().view(-1)
+        rows[absent] = self.insert(self.index.ids(keys[absent], space))
+        return rows
+
+    def add_gradients(self, group: Pending, ids: Ids, rows: Tensor, upstream: Tensor) -> None:
+        group.add(ids, rows, upstream)
+        if self._earned:
+            listed, sums = group.gradients.entries()
+            waiting = self.index.read(self.columns["has_vector"], listed) == 0
+            sums[:, self._earned.start :].masked_fill_(waiting, 0)
+
+    def apply_counts(self, group: Pending) -> Tensor | None:
+        """Add pending counts to the counters. Returns the rows that have now earned a vector."""
+        if not group.counts.count:
+            return None
+        index, (rows, added) = self.index, group.counts.merge()
+        counts = index.read(self.columns["counts"], rows).add_(added)
+        index.write(self.columns["counts"], rows, counts)
+        if not self._earned or (rule := self.ctr_rows) is None or rule.embedx_threshold is None:
+            return None
+        score = rule.show_coeff * (counts[:, 0] - counts[:, 1]) + rule.clk_coeff * counts[:, 1]
+        waiting = index.read(self.columns["has_vector"], rows).view(-1) == 0
+        return torch.where(waiting & (score.float() >= rule.embedx_threshold), rows, -1)
+
+    def grant_vectors(self, rows: Tensor) -> None:
+        self._init_rows(rows, self._earned)
+        self.index.write(self.columns["has_vector"], rows, torch.ones_like(rows))
+
+    @uninterrupted
     def erase(self, keys: Tensor, space: int) -> None:
         rows = self.index.erase(self.index.ids(keys, space))
         for group in self.pending:
             group.forget(rows)
 
-    def set(self, keys: Tensor, space: int, values: Tensor) -> None:
-        """Insert or overwrite distinct keys."""
-        values = values.detach().to(self.index.device, self.vectors.dtype)
-        rows, _ = self.index.insert(self.index.ids(keys, space))
-        self.index.write(self.vectors, rows, values)
+    @uninterrupted
+    def set(self, keys: Tensor, space: int, fields: Mapping[str, Tensor]) -> None:
+        """Insert distinct keys, and overwrite the columns that `fields` names."""
+        index, columns = self.index, self.columns
+        given = {
+            n: fields[n].detach().to(index.device, c.dtype)
+            for n, c in columns.items()
+            if n in fields
+        }
+        if self._earned:
+            given.setdefault("has_vector", torch.ones_like(keys, dtype=torch.int16))
+        rows = self.insert_sparingly(keys, space)
+        for name, values in given.items():
+            index.write(columns[name], rows, values)
         self.version += 1
 
     def export(self, space: int) -> dict[str, Tensor]:
         keys, rows = self.index.items(space)
-        seed = keys.new_tensor(self.seeds[space])
-        return {"keys": keys, "vectors": self.index.read(self.vectors, rows), "seed": seed}
+        fields = {name: self.index.read(column, rows) for name, column in self.columns.items()}
+        return {"keys": keys, **fields, "seed": keys.new_tensor(self.seeds[space])}
 
+    @uninterrupted
     def restore(self, tables: Mapping[int, Mapping[str, Tensor]]) -> None:
         """Replace tables by checked exports. A key that stays keeps its optimiser state."""
         seeds, index = list(self.seeds), self.index
@@ -123,7 +182,7 @@ class Store:
         missing = (index.find(index.ids(keys, space)) < 0 for space, keys in wanted.items())
         index.reserve(sum(int(flags.sum()) for flags in missing))
         for space, keys in wanted.items():
-            self.set(keys, space, tables[space]["vectors"])
+            self.set(keys, space, tables[space])
             seeds[space] = int(tables[space]["seed"])
         for space, keys in wanted.items():
             present = index.read(index.keys, index.rows_of(space)).view(-1)
@@ -132,13 +191,13 @@ class Store:
         self._set_seeds(seeds)
         index.epoch += 1
 
+    @uninterrupted
     def move(self, device: torch.device, dtype: torch.dtype) -> None:
         if (device, dtype) != (self.index.device, self.vectors.dtype):
-            for group in self.pending:
-                group.merge()
+            held = self._merged()
             self.index.move(device, {self.vectors: dtype})
             self._set_seeds(self.seeds)
-            self._regroup([group.spaces for group in self.pending])
+            self._regroup([group.spaces for group in self.pending], held)
 
     def __getstate__(self) -> dict[str, Any]:
         """By key, so that pickles hold no addresses and outlive changes to the layout."""
@@ -146,6 +205,8 @@ class Store:
             "names": self.names,
             "init": self.init,
             "out_dtype": self.out_dtype,
+            "counters": self.counters,
+            "rows": self.ctr_rows and dataclasses.asdict(self.ctr_rows),
             "fixed": sorted(self.fixed),
             "tables": [self.export(space) for space in range(len(self.names))],
         }
@@ -153,8 +214,8 @@ class Store:
     def __setstate__(self, state: dict[str, Any]) -> None:
         like = state["tables"][0]["vectors"]
         size = sum(len(table["keys"]) for table in state["tables"])
-        Store.__init__(
-            self, state["names"], like.shape[1], 0, state["init"], size, like.dtype, like.device
-        )
+        shape = (state["names"], like.shape[1], 0, state["init"], size, like.dtype, like.device)
+        rows = CTRRows(**state["rows"]) if state.get("rows") else None
+        Store.__init__(self, *shape, state.get("counters", ()), rows)
         self.out_dtype, self.fixed = state["out_dtype"], frozenset(state["fixed"])
         self.restore(dict(enumerate(state["tables"])))

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .layout import Blocks, Ids, Index, Update
+from .layout import Blocks, CtrUpdate, Cvm, History, Ids, Index, TableRows, Update
 
 
 class Backend(Protocol):
@@ -34,9 +34,9 @@ class Backend(Protocol):
         """Fill empty entries from the live rows below `num_rows`."""
 
     def init_rows(
-        self, index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale: float
+        self, index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale: float, part: range
     ) -> None:
-        """Write each row's first vector, a function of its key and its space's seed."""
+        """Write part of each row's first vector, a function of its key and its space's seed."""
 
     def read_rows(self, column: Blocks, rows: Tensor, out: Tensor) -> None:
         """Copy rows to `out`, bit for bit. Row -1 reads zeros."""
@@ -59,7 +59,8 @@ class Backend(Protocol):
     ) -> int:
         """Sum the gradient of `pool` for each distinct row of the learning slots.
 
-        The outputs have room for one entry an id. Returns how many entries to use: the sums,
+        Sums are float32 or float64, as `upstream` is. The outputs have room for one entry an
+        id. Returns how many entries to use: the sums,
         then any padding. Padding has row -1 and zero gradient, and an entry that has row -1
         beforehand must already be zero.
         """
@@ -68,6 +69,44 @@ class Backend(Protocol):
         self, vectors: Blocks, state: list[Blocks], rows: Tensor, gradients: Tensor, how: Update
     ) -> None:
         """Apply one optimiser step to distinct rows."""
+
+    def ctr_update(
+        self,
+        vectors: Blocks,
+        sums: Blocks,
+        rows: Tensor,
+        gradients: Tensor,
+        shows: Tensor,
+        how: CtrUpdate,
+    ) -> None:
+        """`update` by PaddleBox's rule, for rows whose float32 `shows` in this step are above 0."""
+
+    def cvm_pool(
+        self, source: Tensor | TableRows, ids: Ids, how: Cvm, thresholds: Tensor, out: Tensor
+    ) -> None:
+        """Pool float32 rows `[n, counters + values]`, or a table's, into `out[sample, column]`.
+
+        `thresholds` go by column. If there are `ids.places`, each id's position is written
+        there, or -1 if it has none.
+        """
+
+    def cvm_spread(
+        self, ids: Ids, how: Cvm, upstream: Tensor, counts: Tensor | None, out: Tensor
+    ) -> None:
+        """Give each row its sample's `counts`, or zeros, then the gradient of its position."""
+
+    def attend(self, shape: History, history: Tensor, ads: Tensor, outs: list[Tensor]) -> None:
+        """Fill the attention input, mask, side slots and ad slots, each led by `[G, B, T]`."""
+
+    def attend_backward(
+        self,
+        shape: History,
+        history: Tensor,
+        ads: Tensor,
+        upstream: list[Tensor],
+        outs: list[Tensor],
+    ) -> None:
+        """From the gradients of all but the mask, fill those of `history` and `ads`."""
 
 
 def backend_for(device: torch.device) -> Backend:

@@ -34,6 +34,16 @@ SPACE, COLUMN, POOLING, LEARNS = range(4)
 PLAN_WIDTH = 4
 SUM, MEAN, SQRTN = range(3)
 
+# What stands before a pooled vector, with L = log(1 + x) of the pooled counters.
+NO_HEAD = 0
+SHOW = 1  # L(show)
+SHOW_RATE = 2  # L(show), L(click) - L(show)
+SHOW_CLICK = 3  # L(show), L(click)
+CLICK_CONVERSION = 4  # L(click), L(conversion) - L(click)
+SHOW_CLICK_CONVERSION = 5  # L(show), then the same
+HEAD_WIDTHS = (0, 1, 2, 2, 2, 3)
+EXACT, TRUNCATE, FLOOR = range(3)
+
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
 
 
@@ -69,6 +79,7 @@ class Ids(NamedTuple):
     offsets: Tensor | None = None  # int64 [slots * batch_size + 1]; kernels clamp them to n
     weights: Tensor | None = None  # float32 [n]
     mask: Tensor | None = None  # bool [n]; False ids have row -1
+    places: Tensor | None = None  # int32 [n]; in backward, added to an id's output column
 
     @property
     def batch_size(self) -> int:
@@ -87,6 +98,61 @@ class Update(NamedTuple):
     initial: float = 0.0  # added to an Adagrad sum when it is read, so that new state is zero
     rate1: float = 0.0  # 1 - beta1
     rate2: float = 0.0  # 1 - beta2
+
+
+class CtrUpdate(NamedTuple):
+    """PaddleBox's Adagrad on rows of `share` weights followed by `share` equal vectors."""
+
+    share: int
+    batch_size: float
+    lr: float
+    g2sum: float
+    bound: float
+    vector_lr: float
+    vector_g2sum: float
+    vector_bound: float
+
+
+class Cvm(NamedTuple):
+    """How rows of counters and values are filtered, pooled and headed."""
+
+    counters: int  # 2, or 3 with conversions
+    head: int
+    skip: int  # leading values left out of the output
+    filtered: bool  # by score, against each slot's threshold
+    magnitude: int  # leading values in the magnitude filter, or 0 for no such filter
+    rounding: int
+    positions: int  # output blocks a bag; 1 sums the bag
+    close_up: bool  # a filtered row gives up its position
+    spill: bool  # the last position sums all the rows that remain
+    show_coeff: float
+    clk_coeff: float
+    min_magnitude: float
+    ratio: float  # quantising steps a unit
+    pad: float
+
+    def block_width(self, values: int) -> int:
+        return HEAD_WIDTHS[self.head] + values - self.skip
+
+
+class TableRows(NamedTuple):
+    """Each id's counters and values, where they lie in a table. Row -1 reads zeros."""
+
+    vectors: Blocks
+    counts: Blocks  # float64
+    rows: Tensor
+
+
+class History(NamedTuple):
+    """Histories `[batch, groups, slots, steps, dim]`, and ads `[batch, groups, ad_slots, dim]`."""
+
+    batch: int
+    groups: int
+    slots: int
+    steps: int
+    dim: int
+    ad_slots: int
+    first_ad: int
 
 
 def dtype_name(dtype: torch.dtype) -> str:

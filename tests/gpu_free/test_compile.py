@@ -41,8 +41,8 @@ def launches():
     with pytest.MonkeyPatch.context() as patch:
         use_interpreter(patch)
         with tour.around_launches(record):
-            for stop in tour.STOPS:
-                tour.visit(*stop)
+            for visit in tour.VISITS.values():
+                visit()
     # Each kernel once more with sizes of 2^31, which Triton passes as 64-bit.
     last = {launch["name"]: launch for launch in distinct.values()}.values()
     huge = [
@@ -88,6 +88,6 @@ def test_kernels_compile_well(launches, triton, architecture):
             assert options["num_warps"] == 1 and report["barriers"] <= BARRIERS[name], report
         if name not in ("_find_kernel", "_claim_kernel", "_rebuild_kernel"):
             assert report["atomics"] == 0, report
-        if options.get("WIDTH") in (16, 128):
+        if options.get("WIDTH") in (16, 128) and not options.get("START") and options.get("STOP", 16) >= 16:
             assert report["wide_loads"] or name == "_init_rows_kernel", report
             assert report["wide_stores"] or name == "_weight_gradients_kernel", report

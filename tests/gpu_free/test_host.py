@@ -100,6 +100,29 @@ def test_a_step_never_stalls_and_launches_do_not_grow_with_slots(
         assert len(launches) == 8 if not sequence else len(launches) <= 16, launches
 
 
+def make_counting_step(device):
+    with torch.device("cpu"):
+        batch = reference.random_batch(random.Random(0), ["movie", "history"], 4, range(9))
+        batch = ek.Batch(batch, None, torch.ones(4)).to(device)
+    cvm = ek.CVM(need_filter=True, embedx_concate_size=2)
+    model = ek.models.DIN(batch.sparse.slots, 4, cvm=cvm, rows=ek.CTRRows(), capacity=5000, device=device)
+    update = ek.optim.CTRAdagrad(model)
+
+    def step():
+        model(batch).sum().backward()
+        update.step()
+
+    step()
+    return step
+
+
+def test_nor_does_one_with_counters_and_attention(interpreter, monkeypatch):
+    step = make_counting_step("cpu")
+    with watched(monkeypatch) as (stalls, _):
+        step()
+    assert stalls == []
+
+
 def test_the_watcher_sees_stalls(interpreter, monkeypatch):
     bag, _ = make_step(2, ek.optim.SGD, "cpu")
     for stalling in (
@@ -115,10 +138,12 @@ def test_the_watcher_sees_stalls(interpreter, monkeypatch):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_step_never_synchronises_cuda():
     _, step = make_step(3, ek.optim.Adam, "cuda", sequence=True)
+    counting_step = make_counting_step("cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(20):
             step()
+            counting_step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
@@ -133,5 +158,8 @@ def test_nothing_lands_on_the_default_device(device):
         table.erase(keys[::2])
         bag.load_state_dict(bag.state_dict())
         step()
+        make_counting_step(device)
+        rows = torch.ones(3, 4, device=device, requires_grad=True)
+        ek.ops.cvm(rows).sum().backward()
         bag.half()
         assert bag.eval().table("s0")(keys[1::2]).min() > 0.9

@@ -5,17 +5,17 @@ import torch
 
 from tests.gpu_free import tour
 from tests.gpu_free.tracer import traced
-from tests.library import test_bag, test_hashmap
+from tests.library import test_bag, test_hashmap, test_seqpool
 
 triton = pytest.importorskip("triton")
 tl = triton.language
 pytestmark = pytest.mark.usefixtures("interpreter")
 
 
-@pytest.mark.parametrize("stop", tour.STOPS, ids=lambda stop: f"{stop[0]}-{stop[2].__name__}")
+@pytest.mark.parametrize("stop", tour.VISITS)
 def test_the_tour_is_clean(stop):
     with traced():
-        tour.visit(*stop)
+        tour.VISITS[stop]()
 
 
 def test_results_hold_in_any_program_order():
@@ -23,6 +23,7 @@ def test_results_hold_in_any_program_order():
     with traced():
         test_hashmap.test_follows_a_dict(cpu, seed=5)
         test_bag.compare_with_dense(cpu, 4, 9, 40, weighted=True)
+        test_seqpool.compare(cpu, seed=7, values=4, size=37, max_ids=4)
 
 
 def test_bad_offsets_are_clean():

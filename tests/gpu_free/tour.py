@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from functools import partial
 
 import torch
 
@@ -40,6 +41,36 @@ def visit(dim, dtype, optimizer, max_ids):
     table(torch.tensor(keys[:1] * 70 + keys)).sum().backward()
     step.step()
     table.set(batch.keys, table.get(batch.keys))
+
+
+FILTERS = {"need_filter": True, "embed_threshold_filter": True, "embed_threshold": 0.01}
+POSITIONS = {"embedx_concate_size": 3, "embedx_concate_filter": True, "fill_zero": False}
+COUNTING_STOPS = [
+    (9, 1, F32, {"need_filter": True}),
+    (16, 2, F32, {"cvm_offset": 3, "show_filter": True, "need_filter": True} | POSITIONS),
+    (3, 3, BF16, {"clk_filter": True, "rounding": "nearest", "overflow": "add"} | FILTERS | POSITIONS),
+    (130, 1, F16, {"use_cvm": False, "embed_thres_size": 2} | FILTERS),
+]
+
+
+def visit_with_counters(dim, share, dtype, options):
+    rows, counters = ek.CTRRows(share=share, embedx_threshold=2), options.get("cvm_offset", 2)
+    bag = ek.HashEmbeddingBag(["a", "b"], dim, cvm=ek.CVM(**options), rows=rows, dtype=dtype)
+    step, batch = ek.optim.CTRAdagrad(bag), reference.random_batch(random.Random(0), ["a", "x", "b"], 5, range(9), 6)
+    labels = dict.fromkeys(["clicks", "conversions"][: counters - 1], torch.ones(5))
+    for _ in range(2):
+        bag(batch, **labels).sum().backward()
+        step.step()
+    matrix = torch.rand(len(batch.keys), counters + dim).mul(3).requires_grad_()
+    counts = torch.ones(5, counters)
+    ek.ops.fused_seqpool_cvm(matrix, batch.offsets, 5, cvm=counts, **options).sum().backward()
+    history, ads = torch.rand(2, 2, 3, 7, dim, requires_grad=True), torch.rand(2, 2, 2, dim)
+    ek.ops.fused_seq_tensor(history, ads, 2, 7, 3, dim, 2, dim % 2)[0].sum().backward()
+
+
+VISITS = {f"{stop[0]}-{stop[2].__name__}": partial(visit, *stop) for stop in STOPS} | {
+    f"{stop[0]}-counters": partial(visit_with_counters, *stop) for stop in COUNTING_STOPS
+}
 
 
 @contextlib.contextmanager

@@ -44,6 +44,7 @@ def test_a_pytree_is_rebuilt_without_validation():
         ((["a"], tensor([1]), tensor([0, 2])), ValueError, "0 to 2; expected 0 to 1"),
         ((["a"], tensor([1, 2]), tensor([1, 2])), ValueError, "from 1 to 2"),
         ((["a"], tensor([1, 2]), tensor([0, 2, 1, 2])), ValueError, r"not decrease, got \[2, 1\]"),
+        ((["a"], tensor([1]), tensor([0])), ValueError, "no bags"),
         ((["a", "b"], tensor([1]), tensor([0, 1])), ValueError, "2 slots"),
         ((["a", "a"], tensor([1]), tensor([0, 1, 1])), ValueError, "repeats"),
         (([], tensor([1]), tensor([0, 1])), ValueError, "slots is empty"),

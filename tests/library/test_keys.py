@@ -89,3 +89,21 @@ def test_an_empty_id_is_an_empty_bag_and_has_no_key(value):
 def test_other_types_are_refused(values):
     with pytest.raises(TypeError):
         ek.to_keys(values)
+
+
+def test_float32_that_lost_digits_is_refused_in_any_container():
+    arrow, pandas = pytest.importorskip("pyarrow"), pytest.importorskip("pandas")
+    ids = np.array([2**24 + 1, 2**24], np.float32)
+    flat = [
+        pandas.Series(ids),
+        pandas.Series(ids, dtype="Float32"),
+        arrow.array(ids),
+        torch.tensor(ids),
+    ]
+    for column in [*flat, [ids, ids], arrow.array([ids, ids]), list(torch.tensor(ids))]:
+        with pytest.raises(ValueError, match="lost digits"):
+            ek.SparseBatch.from_lists({"a": column})
+    for column in [*flat, [ids, ids]]:
+        with pytest.raises(ValueError, match="lost digits"):
+            ek.to_keys(column)
+    assert ek.SparseBatch.from_lists({"a": torch.tensor([torch.nan, 3])}).keys.tolist() == [3]

@@ -1,3 +1,4 @@
+import copy
 import random
 import warnings
 
@@ -190,8 +191,10 @@ def test_gradients_piling_up_warn_and_stay_bounded(device):
         (table(keys) + table(keys)).sum().backward()
     with pytest.warns(UserWarning, match=r"embkit\.optim\.Adagrad"):
         for _ in range(12):
-            table(keys).sum().backward()
-    assert len(table._store.pending[0]._buffer.rows) < 40
+            out = table(keys)
+            assert table.num_keys() == 8  # on a GPU, this also brings the size bound up to date
+            out.sum().backward()
+    assert table._store.pending[0].gradients._buffer.size < 40
 
 
 def test_training_on_several_ranks_warns(monkeypatch):
@@ -219,4 +222,10 @@ def test_bad_arguments_and_states():
     ):
         with pytest.raises((TypeError, ValueError), match=r"lacks|sum"):
             optimizer.load_state_dict(other.state_dict())
-    assert optimizer.param_groups[0]["lr"] == 0.5
+    saved = optimizer.state_dict()
+    for _ in range(2):
+        optimizer.load_state_dict(saved)
+    saved["param_groups"][0]["lr"] = "x"
+    with pytest.raises(TypeError, match="lr must be a number"):
+        optimizer.load_state_dict(saved)
+    assert copy.deepcopy(copy.deepcopy(optimizer)).param_groups[0]["lr"] == 0.5

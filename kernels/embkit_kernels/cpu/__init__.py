@@ -1,12 +1,19 @@
 """The Numba back end. `embkit_kernels.Backend` says what each function does."""
 
+from .attention import attend, attend_backward
+from .cvm import cvm_pool, cvm_spread
 from .gradients import reduce_gradients, weight_gradients
 from .hashmap import erase, find, insert, rebuild
-from .optim import update
+from .optim import ctr_update, update
 from .pooling import pool
 from .rows import init_rows, read_rows, write_rows
 
 __all__ = [
+    "attend",
+    "attend_backward",
+    "ctr_update",
+    "cvm_pool",
+    "cvm_spread",
     "erase",
     "find",
     "init_rows",

@@ -14,7 +14,18 @@ from ..layout import COLUMN, GOLDEN, LEARNS, POOLING, SPACE, Blocks, Ids
 from .ids import RawIds, bag_scale, bag_share, bag_start, planned, raw_ids, slot_end, weight
 from .memory import Pointer, cell, pointer, prefetch_span
 from .runtime import AHEAD, Kernel, helper, tasks_for
-from .simd import Kind, float_bytes, kind_of, load, load_row, row_bytes, store, total, zeros
+from .simd import (
+    Kind,
+    float_bytes,
+    kind_of,
+    load,
+    load_exact,
+    load_row,
+    row_bytes,
+    store_row,
+    total,
+    zeros,
+)
 
 
 @helper
@@ -99,7 +110,7 @@ def _sum_gradients(
     out_rows: int,
     out: int,
 ) -> None:
-    ids, size = RawIds(*lookup), float_bytes(kind)
+    ids, size = RawIds(*lookup), row_bytes(kind)
     numbers, counts = pointer(numbering[0], int32), pointer(numbering[2], int64)
     bounds, starts, first, following = _group_by_space(ids)
     done = 0
@@ -114,7 +125,7 @@ def _sum_gradients(
         for number in range(counts[space]):
             if not shared or _part(number, tasks) == task:
                 listed[number] = distinct[number]
-                store(kind, sums + number * size, zeros(kind))
+                store_row(kind, sums + number * size, zeros(kind))
         slot = first[space]
         while slot >= 0:
             plan, i, limit = planned(ids, slot), bounds[slot], bounds[slot + 1]
@@ -122,14 +133,20 @@ def _sum_gradients(
             for bag in range(slot * ids.batch_size, (slot + 1) * ids.batch_size):
                 end = min(bag_start(ids, bag + 1), limit)
                 prefetch_span(source + AHEAD * columns * size, size)
-                gradient = load(kind, source) * bag_scale(pooling, end - i)
-                source += columns * size
+                gradient = load_exact(kind, source) * bag_scale(pooling, end - i)
                 while i < end:
                     number = numbers[i]
                     if number >= 0 and (not shared or _part(number, tasks) == task):
+                        if ids.places:
+                            gradient = load_exact(
+                                kind, source + pointer(ids.places, int32)[i] * size
+                            )
                         target = sums + number * size
-                        store(kind, target, load(kind, target) + gradient * weight(ids, i))
+                        store_row(
+                            kind, target, load_exact(kind, target) + gradient * weight(ids, i)
+                        )
                     i += 1
+                source += columns * size
             slot = following[slot]
 
 
@@ -170,7 +187,7 @@ def reduce_gradients(
     _number_rows(min(tasks_for(length), ids.num_spaces), lookup, rows.data_ptr(), *numbering)
     _sum_gradients(
         tasks_for(length, width),
-        kind_of(width),
+        kind_of(width, out.dtype),
         lookup,
         numbering,
         upstream.data_ptr(),

@@ -18,6 +18,7 @@ class RawIds(NamedTuple):
     offsets: int
     weights: int
     mask: int
+    places: int
     length: int
     slots: int
     batch_size: int
@@ -32,6 +33,7 @@ def raw_ids(ids: Ids) -> tuple[int, ...]:
         address(ids.offsets),
         address(ids.weights),
         address(ids.mask),
+        address(ids.places),
         ids.keys.shape[0],
         ids.plan.shape[0],
         ids.batch_size,

@@ -5,9 +5,9 @@ import math
 from numba import float32, int32
 from torch import Tensor
 
-from ..layout import ADAGRAD, ADAM, ROWWISE_ADAGRAD, SGD, Blocks, Update
-from .memory import cell, pointer, prefetch, prefetch_span
-from .runtime import AHEAD, Kernel, share, tasks_for
+from ..layout import ADAGRAD, ADAM, ROWWISE_ADAGRAD, SGD, Blocks, CtrUpdate, Update
+from .memory import Pointer, cell, pointer, prefetch, prefetch_span
+from .runtime import AHEAD, Kernel, helper, share, tasks_for
 from .simd import (
     Kind,
     float_bytes,
@@ -15,6 +15,7 @@ from .simd import (
     load,
     load_row,
     row_bytes,
+    scratch,
     sqrt,
     store,
     store_row,
@@ -69,6 +70,56 @@ def _update(
             store(kind, cell(second, row, size), square)
             step = mean / (sqrt(square) + eps)
         store_row(kind, place, vector - step * lr)
+
+
+@helper
+def _ctr_block(values: Pointer, steps: Pointer, block: range, old: float, settings: tuple) -> float:
+    """Update part of a row, and return its new sum."""
+    lr, g2sum, bound = settings
+    rate, squares = float32(lr) * math.sqrt(float32(g2sum) / (float32(g2sum) + old)), float32(0)
+    for j in block:
+        value = values[j] + rate * steps[j]
+        values[j] = bound if value > bound else -bound if value < -bound else value
+        squares += steps[j] * steps[j]
+    return old + squares / float32(max(len(block), 1))
+
+
+@Kernel
+def _ctr_update(
+    task: int, tasks: int, kind: Kind, columns: tuple, inputs: tuple, count: int, how: tuple
+) -> None:
+    (vectors, sums), (chosen, gradients, shown), (blocks, batch_size) = columns, inputs, how[:2]
+    rows, shows, size = pointer(chosen, int32), pointer(shown, float32), float_bytes(kind)
+    staged, stepped, each = scratch(kind), scratch(kind), size // 4 // blocks - 1
+    values, steps = pointer(staged, float32), pointer(stepped, float32)
+    for i in range(*share(task, tasks, count)):
+        ahead = max(rows[min(i + AHEAD, count - 1)], 0)
+        prefetch_span(cell(vectors, ahead, row_bytes(kind)), row_bytes(kind))
+        prefetch(cell(sums, ahead, 8 * blocks))
+        if rows[i] < 0 or not shows[i] > 0:
+            continue
+        place = cell(vectors, rows[i], row_bytes(kind))
+        old = pointer(cell(sums, rows[i], 8 * blocks), float32)
+        store(kind, staged, load_row(kind, place))
+        store(kind, stepped, load(kind, gradients + i * size) * (-batch_size / shows[i]))
+        for j in range(blocks):
+            vector = range(blocks + j * each, blocks + (j + 1) * each)
+            old[j] = _ctr_block(values, steps, range(j, j + 1), old[j], how[2:5])
+            old[blocks + j] = _ctr_block(values, steps, vector, old[blocks + j], how[5:])
+        store_row(kind, place, load(kind, staged))
+
+
+def ctr_update(
+    vectors: Blocks, sums: Blocks, rows: Tensor, gradients: Tensor, shows: Tensor, how: CtrUpdate
+) -> None:
+    _ctr_update(
+        tasks_for(rows.shape[0], vectors.width),
+        kind_of(vectors.width, vectors.dtype),
+        (vectors.addresses.data_ptr(), sums.addresses.data_ptr()),
+        (rows.data_ptr(), gradients.data_ptr(), shows.data_ptr()),
+        rows.shape[0],
+        tuple(how),
+    )
 
 
 def update(

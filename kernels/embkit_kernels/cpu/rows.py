@@ -7,7 +7,7 @@ from ..layout import GOLDEN, Blocks, Index
 from .hashmap import RawIndex, mix, raw_index, stored_key, stored_space
 from .memory import cell, copy_bytes, pointer, prefetch_span
 from .runtime import AHEAD, Kernel, share, tasks_for
-from .simd import Kind, float_bytes, kind_of, load, row_bytes, scratch, store_row
+from .simd import Kind, kind_of, load, load_row, row_bytes, scratch, store, store_row
 
 
 @Kernel
@@ -21,8 +21,9 @@ def _init_rows(
     count: int,
     seeds: int,
     scale: float,
+    part: tuple,
 ) -> None:
-    index, width = RawIndex(*raw), float_bytes(kind) // 4
+    index = RawIndex(*raw)
     staged = scratch(kind)
     values = pointer(staged, float32)
     for i in range(*share(task, tasks, count)):
@@ -31,10 +32,12 @@ def _init_rows(
             continue
         seed = pointer(seeds, int64)[stored_space(index, row)[0] - 1]
         stream = mix(stored_key(index, row)[0] ^ seed)
-        for column in range(width):
+        place = cell(vectors, row, row_bytes(kind))
+        store(kind, staged, load_row(kind, place))
+        for column in range(part[0], part[1]):
             bits = int32(mix(stream + uint64(column + 1) * uint64(GOLDEN)) >> uint64(40))
             values[column] = float32(2 * bits + 1 - (1 << 24)) * float32(scale / (1 << 24))
-        store_row(kind, cell(vectors, row, row_bytes(kind)), load(kind, staged))
+        store_row(kind, place, load(kind, staged))
 
 
 @Kernel
@@ -53,7 +56,9 @@ def _copy_rows(
                 pointer(dense, uint8)[byte] = 0
 
 
-def init_rows(index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale: float) -> None:
+def init_rows(
+    index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale: float, part: range
+) -> None:
     _init_rows(
         tasks_for(rows.shape[0], vectors.width),
         kind_of(vectors.width, vectors.dtype),
@@ -63,6 +68,7 @@ def init_rows(index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale:
         rows.shape[0],
         seeds.data_ptr(),
         scale,
+        (part.start, part.stop),
     )
 
 

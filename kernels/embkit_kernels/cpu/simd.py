@@ -1,4 +1,4 @@
-"""A whole row as one float32 LLVM vector, so that kernels do SIMD arithmetic in registers.
+"""A whole row as one LLVM vector, so that kernels do SIMD arithmetic in registers.
 
 Kernels are specialised through their `kind` argument: an empty array whose *type* spells out the
 rows' width and storage dtype. Numba compiles, and caches, one version for each kind.
@@ -34,15 +34,16 @@ def kind_of(width: int, dtype: torch.dtype = torch.float32) -> Kind:
 
 
 class _VectorType(types.Type):
-    def __init__(self, width: int) -> None:
-        self.width = width
-        super().__init__(f"embkit_vector{width}")
+    def __init__(self, width: int, double: bool = False) -> None:
+        self.width, self.element = width, types.float64 if double else types.float32
+        super().__init__(f"embkit_vector_{width}_{self.element}")
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: _VectorType) -> None:
-        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.width))
+        element = _STORED[str(vector.element)][0]
+        super().__init__(manager, vector, ir.VectorType(element, vector.width))
 
 
 def _describe(kind: Any) -> tuple[str, int]:
@@ -74,7 +75,7 @@ def _narrow(builder: Any, value: Any, dtype: str, width: int) -> Any:
     return builder.trunc(builder.select(is_nan, nan, rounded), stored)
 
 
-def _loader(fixed_dtype: str | None) -> Any:
+def _loader(fixed_dtype: str | None, exact: bool = False) -> Any:
     @intrinsic
     def load(typing: Any, kind: Any, address: Any) -> Any:
         dtype, width = _describe(kind)
@@ -83,9 +84,9 @@ def _loader(fixed_dtype: str | None) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             stored = ir.VectorType(_STORED[dtype][0], width)
             value = builder.load(builder.inttoptr(args[1], stored.as_pointer()), align=1)
-            return _widen(builder, value, dtype, width)
+            return value if exact else _widen(builder, value, dtype, width)
 
-        return _VectorType(width)(kind, types.int64), generate
+        return _VectorType(width, exact and dtype == "float64")(kind, types.int64), generate
 
     return load
 
@@ -99,7 +100,7 @@ def _storer(fixed_dtype: str | None) -> Any:
             stored = _narrow(builder, args[2], fixed_dtype or dtype, width)
             builder.store(stored, builder.inttoptr(args[1], stored.type.as_pointer()), align=1)
 
-        return types.void(kind, types.int64, _VectorType(width)), generate
+        return types.void(kind, types.int64, value), generate
 
     return store
 
@@ -117,6 +118,7 @@ def _sizer(fixed_dtype: str | None) -> Any:
 # Each takes the kind first. The `row` ones use its storage dtype, the others float32.
 load_row, store_row, row_bytes = _loader(None), _storer(None), _sizer(None)
 load, store, float_bytes = _loader("float32"), _storer("float32"), _sizer("float32")
+load_exact = _loader(None, exact=True)  # float32 or float64 rows, in their own precision
 
 
 @intrinsic
@@ -127,8 +129,8 @@ def zeros(typing: Any, kind: Any) -> Any:
 
 @intrinsic
 def scratch(typing: Any, kind: Any) -> Any:
-    """The address of one float32 row on the stack, for work done element by element."""
-    row = ir.ArrayType(_FLOAT, _describe(kind)[1])
+    """The address of stack space for one row of up to 8 bytes an element."""
+    row = ir.ArrayType(ir.DoubleType(), _describe(kind)[1])
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.ptrtoint(cgutils.alloca_once(builder, row), ir.IntType(64))
@@ -143,12 +145,24 @@ def _call(builder: Any, name: str, result: Any, args: list[Any], flags: Any = ()
     return builder.call(function, args, fastmath=flags)
 
 
-@intrinsic
-def sqrt(typing: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "sqrt", args[0].type, [args[0]])
+def _elementwise(name: str) -> Any:
+    @intrinsic
+    def apply(typing: Any, value: Any) -> Any:
+        return value(value), lambda _, builder, __, args: _call(
+            builder, name, args[0].type, list(args)
+        )
 
-    return value(value), generate
+    return apply
+
+
+sqrt, floor, trunc = _elementwise("sqrt"), _elementwise("floor"), _elementwise("trunc")
+
+
+@intrinsic
+def doubled(typing: Any, value: Any) -> Any:
+    """A float32 vector as float64."""
+    result = ir.VectorType(ir.DoubleType(), value.width)
+    return _VectorType(value.width, True)(value), lambda _, b, __, args: b.fpext(args[0], result)
 
 
 @intrinsic
@@ -168,9 +182,9 @@ def _define(symbol: Any, instruction: str) -> None:
     def apply(typing: Any, left: Any, right: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             other = args[1] if right == left else splat(builder, args[1], left.width)
-            return getattr(builder, instruction)(args[0], other, flags=["contract"])
+            return getattr(builder, instruction)(args[0], other)
 
-        return left(left, left if right == left else types.float32), generate
+        return left(left, left if right == left else left.element), generate
 
     @overload(symbol, jit_options={"forceinline": True}, strict=False)
     def choose(left: Any, right: Any) -> Any:

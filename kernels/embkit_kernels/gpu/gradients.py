@@ -48,6 +48,7 @@ def _origins_kernel(
     batch_size: tl.tensor,
     columns: tl.tensor,
     weights: tl.tensor,
+    places: tl.tensor,
     learning_rows: tl.tensor,
     sources: tl.tensor,
     scales: tl.tensor,
@@ -58,6 +59,8 @@ def _origins_kernel(
     slot, source, scale = _origin(plan, offsets, position, length, slots, batch_size, columns)
     if weights is not None:
         scale *= tl.load(weights + position, mask=inside, other=0.0)
+    if places is not None:
+        source += tl.load(places + position, mask=inside, other=0)
     learns = inside & (planned(plan, slot, LEARNS) != 0)
     tl.store(learning_rows + position, tl.load(rows + position, mask=learns, other=-1), mask=inside)
     tl.store(sources + position, source, mask=inside)
@@ -124,7 +127,7 @@ def _sum_segments_kernel(
     inherited = tl.load(numbers + start - 1, mask=(start > 0) & (start < length), other=-1)
     inputs = (rows, order, numbers, length, sources, scales, upstream)
     outputs = (out_rows, out, carries + segment * WIDTH, inherited)
-    total = tl.zeros([SEGMENTS, COLUMNS], tl.float32)
+    total = tl.zeros([SEGMENTS, COLUMNS], out.dtype.element_ty)
     for step in range(0, RUN, 4):  # four rows in flight for each thread before any store
         first = _fetch(inputs, start + step, column, WIDTH)
         second = _fetch(inputs, start + step + 1, column, WIDTH)
@@ -154,7 +157,7 @@ def _add_carries_kernel(
     if continues & (earlier == 0):  # the first segment with a carry for this row adds them all
         for first in range(0, WIDTH, COLUMNS):
             column = first + tl.arange(0, COLUMNS)
-            total = tl.zeros([RUN, COLUMNS], tl.float32)
+            total = tl.zeros([RUN, COLUMNS], out.dtype.element_ty)
             at = segment
             while tl.load(numbers + at * RUN, mask=at * RUN < length, other=-1) == number:
                 later = (at + lane)[:, None]
@@ -229,7 +232,17 @@ def reduce_gradients(
         rows, sources = torch.empty_like(rows), torch.empty_like(rows, dtype=torch.int64)
         scales = torch.empty_like(rows, dtype=torch.float32)
         grid = (programs(length, 256),)
-        launch(_origins_kernel, grid, *arguments, ids.weights, rows, sources, scales, COUNT=256)
+        launch(
+            _origins_kernel,
+            grid,
+            *arguments,
+            ids.weights,
+            ids.places,
+            rows,
+            sources,
+            scales,
+            COUNT=256,
+        )
 
     # Row -1 sorts first, and if present becomes one entry of padding.
     rows, order = torch.sort(rows, stable=True)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .. import layout
 from ..layout import Ids, Index
-from .ids import LEARNS, SPACE, lanes, planned, search, unmasked
+from .ids import LEARNS, SPACE, any_lane, lanes, planned, search, unmasked
 from .memory import cells
 from .runtime import WARP, kernel, launch, programs
 
@@ -49,11 +49,6 @@ def _hash(key: tl.tensor, space: tl.tensor, capacity: tl.tensor) -> tuple[tl.ten
 
 
 @triton.jit
-def _any(flags: tl.tensor) -> tl.tensor:
-    return tl.max(flags.to(tl.int32), 0) > 0
-
-
-@triton.jit
 def _advance(at: tl.tensor, moving: tl.tensor, capacity: tl.tensor) -> tl.tensor:
     at += moving.to(tl.int64)
     return tl.where(at == capacity, 0, at)
@@ -65,7 +60,7 @@ def _scan(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Walk to the next entry that is empty or has the tag. The index is never full."""
     entry = tl.load(entries + at, mask=live, other=EMPTY)
-    while _any((entry != EMPTY) & ((entry ^ tag) >> 32 != 0)):
+    while any_lane((entry != EMPTY) & ((entry ^ tag) >> 32 != 0)):
         moving = (entry != EMPTY) & ((entry ^ tag) >> 32 != 0)
         at = _advance(at, moving, capacity)
         entry = tl.where(moving, tl.load(entries + at, mask=moving, other=EMPTY), entry)
@@ -86,7 +81,7 @@ def probe(
     found = tl.full(key.shape, -1, tl.int32)
     # Lanes scan tags until all have a candidate, then wait for their keys together.
     # A second round needs two keys with the same 32-bit tag.
-    while _any(live):
+    while any_lane(live):
         at, entry = _scan(entries, capacity, at, tag, live)
         row = ((entry & LOW) - FIRST_ROW).to(tl.int32)
         candidate = row >= 0
@@ -167,10 +162,10 @@ def _claim_kernel(
     row = tl.full([KEYS], -1, tl.int32)
     # A link is the entry that a lane claimed, or -2 - the position of its duplicate that did.
     link = tl.full([KEYS], -1, tl.int64)
-    while _any(live):
+    while any_lane(live):
         at, entry = _scan(entries, capacity, at, tag, live)
         trying = live & learns & (entry == EMPTY)
-        if _any(trying):
+        if any_lane(trying):
             idle = tl.minimum(position, capacity - 1)
             before = _swap(entries, at, idle, entry, tag | (position + CLAIMED), trying)
             entry = tl.where(trying, before, entry)
@@ -232,7 +227,7 @@ def _rebuild_kernel(
     key = tl.load(cells(stored_keys, row, live, 1, tl.int64), mask=live, other=0)
     at, tag = _hash(key, space, capacity)
     idle, empty = tl.minimum(row, capacity - 1), tl.full([KEYS], EMPTY, tl.int64)
-    while _any(live):
+    while any_lane(live):
         live = live & (_swap(entries, at, idle, empty, tag | (row + FIRST_ROW), live) != EMPTY)
         at = _advance(at, live, capacity)
 

@@ -21,6 +21,11 @@ def lanes(COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def any_lane(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32), 0) > 0
+
+
+@triton.jit
 def planned(plan: tl.tensor, slot: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     return tl.load(plan + slot * PLAN_WIDTH + FIELD)
 

@@ -5,10 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import layout
-from ..layout import Blocks, Update, dtype_name
+from ..layout import Blocks, CtrUpdate, Update, dtype_name
 from .ids import lanes
 from .memory import cells, load_rows, row_cells, store_rows
-from .runtime import kernel, launch, programs, tile
+from .runtime import WARP, kernel, launch, programs, tile
 
 ADAGRAD = tl.constexpr(layout.ADAGRAD)
 ROWWISE_ADAGRAD = tl.constexpr(layout.ROWWISE_ADAGRAD)
@@ -90,6 +90,91 @@ def _update_kernel(
     if RULE == ROWWISE_ADAGRAD:
         tl.debug_barrier()  # many threads have read each sum, and one stores it
         tl.store(sum_at, row_sum, mask=live)
+
+
+@triton.jit
+def _ctr_block(
+    rows: tl.tuple,
+    settings: tl.tuple,
+    block: tl.tensor,
+    start: tl.tensor,
+    SIZE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Update SIZE values of each row from `start`, and their sum."""
+    vector_at, gradient_at, sums_at, factor, live = rows
+    lr, g2sum, bound = settings
+    old = tl.load(sums_at + block, mask=live, other=0.0)
+    rate, squares = lr * tl.sqrt(g2sum / (g2sum + old)), tl.zeros(old.shape, tl.float32)
+    for first in range(0, SIZE, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        mask = live & (column < SIZE)
+        step = tl.load(gradient_at + start + column, mask=mask, other=0.0) * factor
+        value = load_rows(vector_at + start + column, mask, DTYPE) + rate * step
+        value = tl.where(value > bound, bound, tl.where(value < -bound, -bound, value))
+        squares += tl.sum(step * step, 1, keep_dims=True)
+        tl.debug_barrier()  # a tile this narrow may be held by several threads
+        store_rows(vector_at + start + column, value, mask, DTYPE)
+    tl.store(sums_at + block, old + squares / SIZE, mask=live)
+
+
+@kernel("count")
+def _ctr_update_kernel(
+    rows: tl.tensor,
+    count: tl.tensor,
+    gradients: tl.tensor,
+    shows: tl.tensor,
+    vectors: tl.tensor,
+    sums: tl.tensor,
+    batch_size: tl.tensor,
+    lr: tl.tensor,
+    g2sum: tl.tensor,
+    bound: tl.tensor,
+    vector_lr: tl.tensor,
+    vector_g2sum: tl.tensor,
+    vector_bound: tl.tensor,
+    SHARE: tl.constexpr,
+    EACH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = SHARE * (1 + EACH)
+    position = lanes(ROWS)
+    row = tl.load(rows + position, mask=position < count, other=-1)
+    shown = tl.load(shows + position, mask=row >= 0, other=0.0)
+    live = shown > 0
+    tiles = (
+        row_cells(vectors, row, live, WIDTH, DTYPE)[:, None],
+        gradients + position[:, None] * WIDTH,
+        cells(sums, row, live, 2 * SHARE, tl.float32)[:, None],
+        (-batch_size / tl.where(live, shown, 1.0))[:, None],
+        live[:, None],
+    )
+    for block in range(SHARE):
+        _ctr_block(tiles, (lr, g2sum, bound), block, block, 1, DTYPE, 1)
+        if EACH > 0:
+            settings = (vector_lr, vector_g2sum, vector_bound)
+            _ctr_block(tiles, settings, SHARE + block, SHARE + block * EACH, EACH, DTYPE, COLUMNS)
+
+
+def ctr_update(
+    vectors: Blocks, sums: Blocks, rows: Tensor, gradients: Tensor, shows: Tensor, how: CtrUpdate
+) -> None:
+    values = vectors.width // how.share - 1
+    each, columns = tile(max(values, 1), 256, WARP)
+    launch(
+        _ctr_update_kernel,
+        (programs(rows.shape[0], each),),
+        *(rows, rows.shape[0], gradients, shows, vectors.addresses, sums.addresses, *how[1:]),
+        SHARE=how.share,
+        EACH=values,
+        DTYPE=dtype_name(vectors.dtype),
+        ROWS=each,
+        COLUMNS=columns,
+        num_warps=1,
+    )
 
 
 def update(

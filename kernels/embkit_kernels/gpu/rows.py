@@ -22,6 +22,8 @@ def _init_rows_kernel(
     seeds: tl.tensor,
     vectors: tl.tensor,
     unit: tl.tensor,
+    START: tl.constexpr,
+    STOP: tl.constexpr,
     WIDTH: tl.constexpr,
     DTYPE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -35,11 +37,11 @@ def _init_rows_kernel(
         space = tl.load(cells(stored_spaces, row, live, 1, tl.int16), mask=live, other=1) - 1
         stream = mix(key ^ tl.load(seeds + space))
         start = row_cells(vectors, row, live, WIDTH, DTYPE)
-        for first in range(0, WIDTH, COLUMNS):
+        for first in range(START, STOP, COLUMNS):
             column = first + tl.arange(0, COLUMNS)[None, :]
             bits = (mix(stream[:, None] + (column + 1).to(tl.uint64) * GOLDEN) >> 40).to(tl.int32)
             values = (2 * bits + 1 - (1 << 24)).to(tl.float32) * unit
-            store_rows(start[:, None] + column, values, live[:, None] & (column < WIDTH), DTYPE)
+            store_rows(start[:, None] + column, values, live[:, None] & (column < STOP), DTYPE)
 
 
 @kernel("count")
@@ -66,13 +68,17 @@ def _copy_rows_kernel(
         tl.store(outside, tl.load(stored, mask=live, other=0), mask=inside)
 
 
-def init_rows(index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale: float) -> None:
-    each, columns = tile(vectors.width, 2048, 128)
+def init_rows(
+    index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale: float, part: range
+) -> None:
+    each, columns = tile(vectors.width, 1024, 128)
     launch(
         _init_rows_kernel,
         (programs(rows.shape[0], each),),
         *(rows, rows.shape[0], index.keys.addresses, index.spaces.addresses, seeds),
         *(vectors.addresses, scale / (1 << 24)),
+        START=part.start,
+        STOP=part.stop,
         WIDTH=vectors.width,
         DTYPE=dtype_name(vectors.dtype),
         ROWS=each,

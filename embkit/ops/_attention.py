@@ -1,0 +1,109 @@
+"""The inputs of attention over a behaviour history."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from embkit_kernels import backend_for
+from embkit_kernels.layout import History
+
+from .. import _checks as check
+from .._guards import eager
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, history: Tensor, ads: Tensor, shape: History) -> tuple[Tensor, ...]:
+        lead, ad_width = (shape.groups, shape.batch, shape.steps), shape.ad_slots * shape.dim
+        widths = [(4 * ad_width,), (), (shape.slots * shape.dim - ad_width,), (ad_width,)]
+        outs = [history.new_empty(lead + width) for width in widths]
+        backend_for(history.device).attend(shape, history, ads, outs)
+        ctx.save_for_backward(history, ads)
+        ctx.mark_non_differentiable(outs[1])
+        ctx.shape = shape
+        return tuple(outs)
+
+    @staticmethod
+    @eager
+    @once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        history, ads = ctx.saved_tensors
+        outs = [torch.empty_like(history), torch.empty_like(ads)]
+        gradients = [check.plain(upstream[i]) for i in (0, 2, 3)]
+        backend_for(history.device).attend_backward(ctx.shape, history, ads, gradients, outs)
+        return *outs, None
+
+
+def _flat(name: str, value: Tensor, size: int, shape: tuple[int, ...]) -> Tensor:
+    flat = (size, torch.Size(shape).numel())
+    if value.shape not in (flat, (size, *shape)):
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}; expected {flat} or {(size, *shape)}"
+        )
+    return value.reshape(flat).float().contiguous()
+
+
+@eager
+def fused_seq_tensor(
+    input: Tensor,
+    ad_input: Tensor,
+    batch_count: int,
+    max_length: int,
+    slot_num: int,
+    fea_emb_dim: int,
+    ad_slot_num: int,
+    ad_slot_offset: int = 0,
+    *,
+    lengths: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Lay out a history h and a candidate a for attention, in one launch, with true gradients.
+
+    Args:
+        input: histories, `[B, G, S, T, D]` or flattened to `[B, G*S*T*D]`.
+        ad_input: candidates, `[B, G, A, D]` or flattened likewise.
+        batch_count, max_length, slot_num, fea_emb_dim, ad_slot_num: G, T, S, D and A, with A < S.
+        ad_slot_offset: where the A slots that match the candidate start: 0, or S - A.
+        lengths: `[B]` or `[B, G]`, for the mask. Without it, a step counts if any value is not 0.
+
+    Returns:
+        The attention input (h, a, h - a, h * a) `[B, T, 4AD]`; a 0/1 mask `[B, T]`; the other
+        slots `[B, T, (S-A)D]`; and h `[B, T, AD]`. None is multiplied by the mask. For G > 1 they
+        are `[G, B*T, 4AD]`, `[G, B, T]`, `[G, B*T, (S-A)D]` and `[G, B*T, A, D]`.
+    """
+    device = check.floats("input", input).device
+    size = len(input) if input.ndim else 0
+    groups, steps = (
+        check.integer("batch_count", batch_count, 1),
+        check.integer("max_length", max_length, 1),
+    )
+    slots, dim = (
+        check.integer("slot_num", slot_num, 2),
+        check.integer("fea_emb_dim", fea_emb_dim, 1, check.MAX_DIM),
+    )
+    ads = check.integer("ad_slot_num, which must be below slot_num,", ad_slot_num, 1, slots - 1)
+    check.choice("ad_slot_offset", ad_slot_offset, (0, slots - ads))
+    history = _flat("input", input, size, (groups, slots, steps, dim))
+    candidates = _flat(
+        "ad_input", check.floats("ad_input", ad_input, None, device), size, (groups, ads, dim)
+    )
+    if lengths is not None:
+        lengths = check.int64s("lengths", lengths, device)
+        check.shaped("lengths", lengths, (size,) if lengths.ndim == 1 else (size, groups))
+
+    shape = History(size, groups, slots, steps, dim, ads, int(ad_slot_offset))
+    attention, mask, side, seen = (
+        o.to(input.dtype) for o in _Attend.apply(history, candidates, shape)
+    )
+    if lengths is not None:
+        limits = (lengths[None] if lengths.ndim == 1 else lengths.T)[..., None]
+        mask = (torch.arange(steps, device=device) < limits.expand(groups, size, 1)).to(input.dtype)
+    if groups == 1:
+        return attention.squeeze(0), mask.squeeze(0), side.squeeze(0), seen.squeeze(0)
+    return (
+        attention.flatten(1, 2),
+        mask,
+        side.flatten(1, 2),
+        seen.view(groups, size * steps, ads, dim),
+    )

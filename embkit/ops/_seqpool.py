@@ -1,0 +1,117 @@
+"""Pooling with counters, on a matrix of rows."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from embkit_kernels import backend_for
+from embkit_kernels.layout import SUM, Cvm, Ids
+
+from .. import _checks as check
+from .._batch import check_offsets
+from .._cvm import CVM, masked, on_device, sample_mask
+from .._guards import eager
+
+
+@functools.lru_cache(maxsize=64)
+def _plan(slots: int, device: torch.device) -> Tensor:
+    fields = [(0, column, SUM, 1) for column in range(slots)]
+    return torch.tensor(fields, dtype=torch.int32, device=device)
+
+
+class _Seqpool(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        offsets: Tensor,
+        counts: Tensor | None,
+        mask: Tensor | None,
+        how: Cvm,
+        thresholds: tuple[float, ...],
+    ) -> Tensor:
+        places = None
+        if how.positions > 1 and ctx.needs_input_grad[0]:
+            places = rows.new_full(rows.shape[:1], -1, dtype=torch.int32)
+        ids = Ids(rows, _plan(len(thresholds), rows.device), 1, offsets, places=places)
+        width = how.positions * how.block_width(rows.shape[1] - how.counters)
+        out = rows.new_empty(ids.batch_size, len(thresholds), width)
+        backend_for(rows.device).cvm_pool(rows, ids, how, on_device(thresholds, rows.device), out)
+        ctx.save_for_backward(offsets, places, counts, mask)
+        ctx.how, ctx.shape = how, rows.shape
+        return out
+
+    @staticmethod
+    @eager
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        offsets, places, counts, mask = ctx.saved_tensors
+        out = upstream.new_empty(ctx.shape)
+        ids = Ids(out, _plan(upstream.shape[1], out.device), 1, offsets, places=places)
+        counts = None if counts is None else masked(counts.float(), mask)
+        backend_for(out.device).cvm_spread(ids, ctx.how, masked(upstream, mask), counts, out)
+        return out, None, None, None, None, None
+
+
+@eager
+def fused_seqpool_cvm(
+    rows: Tensor,
+    offsets: Tensor,
+    batch_size: int,
+    *,
+    cvm: Tensor | None = None,
+    grad_mask: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """Filter, quantise and sum the bags of all slots in one launch, giving `[B, slots, width]`.
+
+    In backward, a row's values get the gradient of the position that the row went to, as if it
+    had been neither filtered nor quantised. Its counters get zeros.
+
+    Args:
+        rows: `[n, counters + values]`, slot-major: show, click, perhaps conversion, then values.
+        offsets: `[slots * B + 1]`, as in `SparseBatch`. Their values are checked on the CPU only.
+        batch_size: B.
+        cvm: `[B, counters]`. If given, a row's counters get its sample's `cvm` as their "gradient",
+            which is how PaddleBox carries counts to its table.
+        grad_mask: `[B]`. Samples where it is 0 give no gradient and no counts.
+        **options: those of `embkit.CVM`.
+    """
+    settings, device = CVM(**options), check.floats("rows", rows).device
+    size, counters = check.integer("batch_size", batch_size), settings.cvm_offset
+    if rows.ndim != 2 or not counters < rows.shape[1] <= counters + check.MAX_DIM:
+        raise ValueError(
+            f"rows has shape {tuple(rows.shape)}; expected [n, {counters} counters + values], "
+            f"with 1 to {check.MAX_DIM} values"
+        )
+    offsets = check.int64s("offsets", offsets, device)
+    bags = offsets.numel() - 1
+    if offsets.ndim != 1 or (bags != 0 if size == 0 else bags < size or bags % size):
+        raise ValueError(
+            f"offsets has shape {tuple(offsets.shape)}; expected [slots * batch_size + 1] "
+            f"for batch_size={size}"
+        )
+    if offsets.is_cpu:
+        check_offsets("offsets", offsets, rows.shape[0])
+    slots = bags // size if size else len(settings.threshold_vec or [0])
+    how, thresholds = settings._resolve(slots, rows.shape[1] - counters)
+    if cvm is not None:
+        check.shaped("cvm", check.tensor("cvm", cvm, device), (size, counters))
+        cvm = None if how.skip else cvm.detach()
+    mask = sample_mask(grad_mask, size, device)
+    return _Seqpool.apply(rows.float().contiguous(), offsets, cvm, mask, how, thresholds).to(
+        rows.dtype
+    )
+
+
+def cvm(rows: Tensor, cvm: Tensor | None = None, use_cvm: bool = True) -> Tensor:
+    """Turn each row's show and click into L(show), L(click) - L(show), or drop them.
+
+    `rows` is `[n, 2 + values]`. `cvm`, `[n, 2]`, is as in `fused_seqpool_cvm`.
+    """
+    count = len(check.floats("rows", rows)) if rows.ndim else 0
+    offsets = torch.arange(count + 1, device=rows.device)
+    return fused_seqpool_cvm(rows, offsets, count, cvm=cvm, use_cvm=use_cvm).squeeze(1)

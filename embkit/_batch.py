@@ -15,11 +15,11 @@ def check_offsets(name: str, offsets: Tensor, length: int) -> None:
     """Offsets must run from 0 to `length` and never fall. On a GPU this stalls once."""
     if offsets.ndim != 1 or not offsets.shape[0]:
         raise ValueError(f"{name} must be 1-D and not empty, got {check.describe(offsets)}")
-    falls = offsets[1:] < offsets[:-1]
-    first, last, falling = torch.stack([offsets[0], offsets[-1], falls.any()]).tolist()
-    if falling:
-        at = int(falls.nonzero()[0])
-        raise ValueError(f"{name} must not decrease, got {offsets[at : at + 2].tolist()} at {at}")
+    values = offsets.cpu().numpy()
+    first, last, falls = values[0], values[-1], values[1:] < values[:-1]
+    if falls.any():
+        at = falls.argmax()
+        raise ValueError(f"{name} must not decrease, got {values[at : at + 2].tolist()} at {at}")
     if first != 0 or last != length:
         raise ValueError(f"{name} run from {first} to {last}; expected 0 to {length}, the id count")
 

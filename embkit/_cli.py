@@ -13,6 +13,7 @@ from . import bench, datasets, models
 from ._training import evaluate, fit
 from .bench import _records
 from .bench._contenders import CONTENDERS
+from .bench._cvm import CVM_CONTENDERS
 from .bench._run import copy_ceiling
 from .bench._workloads import MAIN, SWEEPS, WORKLOADS
 
@@ -22,6 +23,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+_CONTENDERS = [*{**CONTENDERS, **CVM_CONTENDERS}]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda. By default a GPU if there is one.")]
 
 
@@ -54,26 +56,29 @@ def benchmark(
     ] = None,
     contender: Annotated[
         list[str] | None,
-        typer.Option("--contender", "-c", help=f"Repeatable: {', '.join(CONTENDERS)}."),
+        typer.Option("--contender", "-c", help=f"Repeatable: {', '.join(_CONTENDERS)}."),
     ] = None,
     sweeps: Annotated[bool, typer.Option(help="Also vary width, skew and sizes.")] = False,
     device: Device = None,
     rounds: Annotated[int, typer.Option(help="Timed turns of 12 batches each.")] = 5,
     out: Annotated[Path, typer.Option(help="The folder for the records.")] = Path("data/results"),
 ) -> None:
-    """Time embkit beside its peers, on small, large and ragged unless told otherwise."""
+    """Time embkit beside its peers, on small, large, ragged and cvm unless told otherwise."""
     where, names = (
         _device(device),
         dict.fromkeys([*(workload or MAIN), *(SWEEPS if sweeps else ())]),
     )
     for name in names:
         check.choice("--workload", name, WORKLOADS)
+    for name in contender or ():
+        check.choice("--contender", name, _CONTENDERS)
     print(f"{_records.hardware(where)}, {torch.get_num_threads()} CPU threads")
     for name in [*names, "copy"]:
         if name == "copy":
             records = [copy_ceiling(where)]
         else:
-            chosen = contender or list(CONTENDERS)
+            known = CVM_CONTENDERS if WORKLOADS[name].cvm else CONTENDERS
+            chosen = [each for each in contender or known if each in known] or None
             records = bench.run(
                 name, chosen, device=where, rounds=rounds, progress=sys.stderr.isatty()
             )

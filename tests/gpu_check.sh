@@ -33,5 +33,5 @@ done >"$out/gpu-tests.txt"
 cat "$out/gpu-tests.txt"
 
 timeout 170 "$python" -m embkit bench --device cuda --out "$out" \
-  -w small -w large -w ragged -w sequence || status=1
+  -w small -w large -w ragged -w cvm -w sequence || status=1
 exit $status

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._contenders import EPS, Contender
+from ._cvm import gather
 from ._workloads import Sample
 
 
@@ -29,6 +30,18 @@ def _expected(
     return torch.stack(pooled, 1).float()
 
 
+def _expected_cvm(sample: Sample, vectors: Sequence[Tensor]) -> Tensor:
+    rows, offsets = gather(sample, vectors).double(), sample.batch.offsets
+    keep = rows[:, 0] + 4 * rows[:, 1] >= 5  # the filter, for whole counts
+    rows[:, 2:] = (rows[:, 2:].float() * 128 + 0.5).trunc() / 128
+    totals = torch.nn.functional.pad((rows * keep[:, None]).cumsum(0), (0, 0, 1, 0))[offsets].diff(
+        dim=0
+    )
+    totals[:, :2] = totals[:, :2].log1p()
+    totals[:, 1] -= totals[:, 0]
+    return totals.view(len(vectors), -1, rows.shape[1]).transpose(0, 1).float()
+
+
 def check_answer(
     name: str, contender: Contender, sample: Sample, vectors: Sequence[Tensor], upstream: Tensor
 ) -> None:
@@ -42,7 +55,10 @@ def check_answer(
         if not found.isfinite().all():
             raise ValueError(f"{name} gave NaN or infinity {when}")
         if contender.exact:
-            expected = _expected(sample, vectors, upstream, rule, contender.lr)
+            if contender.workload.cvm:
+                expected = _expected_cvm(sample, vectors)
+            else:
+                expected = _expected(sample, vectors, upstream, rule, contender.lr)
             if not torch.allclose(found.float(), expected, rtol=1e-3, atol=1e-4):
                 error = (found - expected).abs().max().item()
                 raise ValueError(f"{name} gave a wrong answer {when}, off by up to {error:.3g}")

@@ -15,6 +15,7 @@ from .. import _checks as check
 from .._batch import SparseBatch
 from ._check import check_answer
 from ._contenders import CONTENDERS, Contender
+from ._cvm import CVM_CONTENDERS, plant_counters
 from ._records import Record, environment
 from ._workloads import Sample, Workload, resolve
 
@@ -48,21 +49,22 @@ def _renamed(sample: Sample, shift: int) -> Sample:
     return Sample(SparseBatch(batch.slots, batch.keys + shift, batch.offsets), sample.rows)
 
 
-def _kinds(contenders: Sequence[str | type[Contender]]) -> dict[str, type[Contender]]:
+def _kinds(spec: Workload, contenders: Any) -> dict[str, type[Contender]]:
+    known: dict[str, Any] = CVM_CONTENDERS if spec.cvm else CONTENDERS
     if isinstance(contenders, str):
         raise TypeError(f"contenders must be a list, got {contenders!r}")
     kinds = []
-    for kind in contenders:
+    for kind in known if contenders is None else contenders:
         if not (isinstance(kind, type) and issubclass(kind, Contender)):
-            check.choice("each contender that is not a Contender class", kind, CONTENDERS)
-        kinds.append(CONTENDERS[kind] if isinstance(kind, str) else kind)
+            check.choice("each contender that is not a Contender class", kind, known)
+        kinds.append(known[kind] if isinstance(kind, str) else kind)
     names = check.names("contenders", [vars(kind).get("name") or kind.__name__ for kind in kinds])
     return dict(zip(names, kinds, strict=True))
 
 
 def run(
     workload: str | Workload,
-    contenders: Sequence[str | type[Contender]] = tuple(CONTENDERS),
+    contenders: Sequence[str | type[Contender]] | None = None,
     *,
     device: torch.device | str | None = None,
     rounds: int = 5,
@@ -77,21 +79,22 @@ def run(
     Args:
         workload: "small", "large", "ragged", another name in `embkit bench --help`, or your own.
         contenders: "embkit", "fbgemm", "nn.EmbeddingBag", "torchrec-mch", or `Contender` classes.
+            For "cvm" they are "embkit", "torch-batched", "torch-tuned" and "torch-per-slot".
+            By default, all.
         device: where to run; by default torch's default device.
         rounds: how many timed turns each contender has.
         progress: whether to show a progress bar.
         **changes: fields of the workload to replace, such as `dim=32`.
     """
-    spec, kinds, where = (
-        resolve(workload, changes),
-        _kinds(contenders),
-        check.resolve_device(device),
-    )
+    spec, where = resolve(workload, changes), check.resolve_device(device)
+    kinds = _kinds(spec, contenders)
     check.integer("rounds", rounds, 1)
     random, seeded = np.random.default_rng(0), torch.Generator(where).manual_seed(0)
     samples = [spec._sample(random, where) for _ in range(BATCHES)]
     draw = partial(torch.rand, generator=seeded, device=where)
     vectors = [draw(spec.ids_per_slot, spec.dim).sub_(0.5) for _ in range(spec.slots)]
+    if spec.cvm:
+        plant_counters(vectors)
     # Positive, so that no sum of gradients cancels to a value whose sign rounding could decide.
     upstream = draw(spec.batch_size, spec.slots, spec.dim).add_(0.5).mul_(0.01)
 

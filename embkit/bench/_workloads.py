@@ -36,11 +36,14 @@ class Workload:
     optimizer: str = "rowwise_adagrad"
     new_ids: bool = False
     """Whether every timed batch brings raw ids that were never seen before."""
+    cvm: bool = False
+    """Whether this times `ops.fused_seqpool_cvm` on gathered rows, rather than a table."""
 
     def __post_init__(self) -> None:
         for field in ("batch_size", "slots", "ids_per_slot", "dim"):
             check.integer(field, getattr(self, field), 1)
         check.integer("max_ids", self.max_ids, max(1, check.integer("min_ids", self.min_ids)))
+        check.integer("dim", self.dim, 3 if self.cvm else 1)
         check.number("skew", self.skew)
         check.choice("optimizer", self.optimizer, ["rowwise_adagrad", "sgd"])
 
@@ -69,6 +72,7 @@ MAIN = _named(
     Workload("small"),
     Workload("large", batch_size=8192),
     Workload("ragged", min_ids=0, max_ids=20),
+    Workload("cvm", 1024, 0, 6, slots=100, ids_per_slot=4096, skew=0, dim=11, cvm=True),
 )
 SWEEPS = _named(
     *(Workload(f"width-{dim}", dim=dim) for dim in (8, 24, 64, 128)),

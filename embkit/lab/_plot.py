@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 RESERVED = ("series", "progress")
 _DASHES = ["-", "--", ":", "-."]  # the latest run first
@@ -108,6 +108,8 @@ class Plot:
                 text = f"{label}\n{x_name}: {_plain(x)}\n{y_name}: {y:.5g}".strip()
                 self._points[axes].append((position, y, text))
 
+        if all(isinstance(x, int) for x in groups):
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if bars:
             axes.set_xticks(range(len(groups)), [_plain(group) for group in groups])
         for part, axis, scale in (

@@ -88,6 +88,10 @@ def test_kernels_compile_well(launches, triton, architecture):
             assert options["num_warps"] == 1 and report["barriers"] <= BARRIERS[name], report
         if name not in ("_find_kernel", "_claim_kernel", "_rebuild_kernel"):
             assert report["atomics"] == 0, report
-        if options.get("WIDTH") in (16, 128) and not options.get("START") and options.get("STOP", 16) >= 16:
+        if (
+            options.get("WIDTH") in (16, 128)
+            and not options.get("START")
+            and options.get("STOP", 16) >= 16
+        ):
             assert report["wide_loads"] or name == "_init_rows_kernel", report
             assert report["wide_stores"] or name == "_weight_gradients_kernel", report

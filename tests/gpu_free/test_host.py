@@ -105,7 +105,9 @@ def make_counting_step(device):
         batch = reference.random_batch(random.Random(0), ["movie", "history"], 4, range(9))
         batch = ek.Batch(batch, None, torch.ones(4)).to(device)
     cvm = ek.CVM(need_filter=True, embedx_concate_size=2)
-    model = ek.models.DIN(batch.sparse.slots, 4, cvm=cvm, rows=ek.CTRRows(), capacity=5000, device=device)
+    model = ek.models.DIN(
+        batch.sparse.slots, 4, cvm=cvm, rows=ek.CTRRows(), capacity=5000, device=device
+    )
     update = ek.optim.CTRAdagrad(model)
 
     def step():

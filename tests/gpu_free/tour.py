@@ -48,7 +48,12 @@ POSITIONS = {"embedx_concate_size": 3, "embedx_concate_filter": True, "fill_zero
 COUNTING_STOPS = [
     (9, 1, F32, {"need_filter": True}),
     (16, 2, F32, {"cvm_offset": 3, "show_filter": True, "need_filter": True} | POSITIONS),
-    (3, 3, BF16, {"clk_filter": True, "rounding": "nearest", "overflow": "add"} | FILTERS | POSITIONS),
+    (
+        3,
+        3,
+        BF16,
+        {"clk_filter": True, "rounding": "nearest", "overflow": "add"} | FILTERS | POSITIONS,
+    ),
     (130, 1, F16, {"use_cvm": False, "embed_thres_size": 2} | FILTERS),
 ]
 
@@ -56,7 +61,10 @@ COUNTING_STOPS = [
 def visit_with_counters(dim, share, dtype, options):
     rows, counters = ek.CTRRows(share=share, embedx_threshold=2), options.get("cvm_offset", 2)
     bag = ek.HashEmbeddingBag(["a", "b"], dim, cvm=ek.CVM(**options), rows=rows, dtype=dtype)
-    step, batch = ek.optim.CTRAdagrad(bag), reference.random_batch(random.Random(0), ["a", "x", "b"], 5, range(9), 6)
+    step, batch = (
+        ek.optim.CTRAdagrad(bag),
+        reference.random_batch(random.Random(0), ["a", "x", "b"], 5, range(9), 6),
+    )
     labels = dict.fromkeys(["clicks", "conversions"][: counters - 1], torch.ones(5))
     for _ in range(2):
         bag(batch, **labels).sum().backward()

@@ -1,18 +1,21 @@
 """Pooling with show and click counters, from a matrix of rows or straight from a table.
 
-A task owns a range of bags, and sums each in float64 registers. Options are run-time branches,
-which never change within a launch and so cost next to nothing; compiling takes seconds.
+Bag lengths and filters are unpredictable, and a mispredicted branch costs more than a row. So a
+task takes its bags in chunks, through four flat loops: judge each row, give it an output block,
+keep a running float64 sum that restarts at each block, and finish the blocks. Options pick among
+whole loops, so only the source and the width are compiled in.
 """
 
 import math
 
+import numpy as np
 from numba import float32, float64, int32, int64
 from torch import Tensor
 
 from .. import layout
 from ..layout import COLUMN, FLOOR, SPACE, TRUNCATE, Cvm, Ids, TableRows
 from .ids import RawIds, bag_share, bag_start, planned, raw_ids
-from .memory import Pointer, cell, copy_bytes, pointer, prefetch, prefetch_span
+from .memory import Pointer, cell, copy_bytes, from_bits, pointer, prefetch, prefetch_span, to_bits
 from .runtime import AHEAD, Kernel, address, helper, tasks_for
 from .simd import (
     Kind,
@@ -21,55 +24,153 @@ from .simd import (
     floor,
     kind_of,
     load,
+    load_double,
     load_row,
+    masked,
     row_bytes,
     scratch,
     store,
+    store_double,
     trunc,
     zeros,
 )
 
-
-@helper
-def _read(kind: Kind, source: tuple, i: int, how: Cvm, length: int, blank: int) -> tuple:
-    """An id's three counters, and the address of its values."""
-    matrix, vectors, counts, stride, rows = source
-    if matrix:
-        start = matrix + i * stride
-        own = pointer(start, float32)
-        return own[0], own[1], own[how.counters - 1], start + 4 * how.counters
-    ahead = max(pointer(rows, int32)[min(i + AHEAD, length - 1)], 0)
-    prefetch_span(cell(vectors, ahead, row_bytes(kind)), row_bytes(kind))
-    prefetch(cell(counts, ahead, stride))
-    row = pointer(rows, int32)[i]
-    if row < 0:
-        return float32(0), float32(0), float32(0), blank
-    kept, values = pointer(cell(counts, row, stride), float64), cell(vectors, row, row_bytes(kind))
-    return float32(kept[0]), float32(kept[1]), float32(kept[how.counters - 1]), values
+_BLOCKS = 128  # output blocks in a chunk
+_TALLY = kind_of(4)  # show, click, conversion, and 1 for the row itself
 
 
 @helper
-def _magnitude(kind: Kind, values: int, size: int, staged: int) -> float:
-    store(kind, staged, load_row(kind, values))
-    own, squares = pointer(staged, float32), float32(0)
-    for j in range(1, size):
-        squares += own[j] * own[j]
-    return abs(own[0]) + math.sqrt(squares)
+def _read(kind: Kind, source: tuple, start: int, count: int, how: Cvm, work: tuple) -> None:
+    """Copy each row's counters to its tally, and note where its values are."""
+    places, tallies, blank = work
+    counts, stride = source[0], source[1]
+    for i in range(count):
+        tally = pointer(tallies + 16 * i, float32)
+        if len(source) == 2:  # a matrix
+            own = pointer(counts + (start + i) * stride, float32)
+            tally[0], tally[1], tally[2], tally[3] = own[0], own[1], own[how.counters - 1], 1
+            places[i] = counts + (start + i) * stride + 4 * how.counters
+            continue
+        rows = pointer(source[-1] + 4 * start, int32)
+        prefetch(cell(counts, max(rows[min(i + AHEAD, count - 1)], 0), stride))
+        if rows[i] < 0:
+            places[i], tally[0], tally[1], tally[2], tally[3] = blank, 0, 0, 0, 1
+        else:
+            kept = pointer(cell(counts, rows[i], stride), float64)
+            tally[0], tally[1], tally[2], tally[3] = kept[0], kept[1], kept[how.counters - 1], 1
+            places[i] = cell(source[-2], rows[i], row_bytes(kind))
+            prefetch_span(places[i], row_bytes(kind))
 
 
 @helper
-def _write_head(out: Pointer, head: int, show: float, click: float, conversion: float) -> None:
-    shows, clicks = math.log(float32(1 + show)), math.log(float32(1 + click))
-    if head == layout.SHOW:
-        out[0] = shows
-    elif head == layout.SHOW_RATE:
-        out[0], out[1] = shows, clicks - shows
-    elif head == layout.SHOW_CLICK:
-        out[0], out[1] = shows, clicks
-    elif head == layout.CLICK_CONVERSION:
-        out[0], out[1] = clicks, math.log(float32(1 + conversion)) - clicks
-    else:
-        out[0], out[1], out[2] = shows, clicks, math.log(float32(1 + conversion)) - clicks
+def _judge(kind: Kind, count: int, how: Cvm, threshold: float, work: tuple, keep: Pointer) -> None:
+    """Set `keep` to -1 for the rows that pass the filters, and to 0 for the rest."""
+    places, tally, staged = work[0], pointer(work[1], float32), scratch(kind)
+    show_coeff, clk_coeff, values = (
+        float32(how.show_coeff),
+        float32(how.clk_coeff),
+        pointer(staged, float32),
+    )
+    for i in range(count):
+        show, click = tally[4 * i], tally[4 * i + 1]
+        keep[i] = (how.filtered & (show_coeff * (show - click) + clk_coeff * click < threshold)) - 1
+    for i in range(count if how.magnitude else 0):
+        store(kind, staged, load_row(kind, places[i]))
+        squares = float32(0)
+        for j in range(1, how.magnitude):
+            squares += values[j] * values[j]
+        keep[i] &= (abs(values[0]) + math.sqrt(squares) < float32(how.min_magnitude)) - 1
+
+
+@helper
+def _place(ids: RawIds, bags: range, count: int, how: Cvm, keep: Pointer, steps: Pointer) -> None:
+    """Say by how many output blocks each row lies after the one before."""
+    start, block = bag_start(ids, bags.start), 0
+    for i in range(count + 1):
+        steps[i] = 0
+    if how.positions == 1:
+        for bag in range(bags.start + 1, bags.stop):
+            steps[min(max(bag_start(ids, bag) - start, 0), count)] += 1
+        return
+    i = 0
+    for bag in bags:
+        taken, end = 0, min(bag_start(ids, bag + 1) - start, count)
+        while i < end:
+            position = min(taken, how.positions - 1)
+            if (how.close_up and not keep[i]) or (taken > position and not how.spill):
+                position, keep[i] = -1, 0
+            else:
+                steps[i] = (bag - bags.start) * how.positions + position - block
+                block, taken = block + steps[i], taken + 1
+            if ids.places:
+                pointer(ids.places, int32)[start + i] = position
+            i += 1
+
+
+@helper
+def _sum(kind: Kind, count: int, how: Cvm, work: tuple, flags: tuple, sums: int) -> None:
+    """Leave each block's tally and values in `sums`, as float64."""
+    (places, tallies, _), (keep, steps, onward) = work, flags
+    pooled, tally = doubled(zeros(kind)), doubled(zeros(_TALLY))
+    for i in range(count):
+        vector = load_row(kind, places[i])
+        prefetch_span(places[i] + onward, row_bytes(kind) if onward else 0)
+        if how.rounding == TRUNCATE:
+            vector = trunc(vector * how.ratio + 0.5)
+        elif how.rounding == FLOOR:
+            vector = floor(vector * how.ratio + 0.5)
+        going_on = (steps[i] - 1) >> 31
+        pooled = masked(pooled, going_on) + doubled(masked(vector, keep[i]))
+        tally = masked(tally, going_on) + doubled(masked(load(_TALLY, tallies + 16 * i), keep[i]))
+        sums += steps[i] * (32 + 2 * float_bytes(kind))
+        store_double(_TALLY, sums, tally)
+        store_double(kind, sums + 32, pooled)
+
+
+@helper
+def _log(x: float) -> float:
+    """A float32 logarithm that vectorises, as libm's does not. x is 1 + a count."""
+    exponent = int32(to_bits(x) - 0x3F3504F3) >> 23  # leaves a mantissa around 1
+    mantissa = from_bits(to_bits(x) - (exponent << 23))
+    z = (mantissa - float32(1)) / (mantissa + float32(1))
+    series = float32(2 / 9)
+    for coefficient in (2 / 7, 2 / 5, 2 / 3, 2.0):  # of 2 atanh(z)
+        series = series * z * z + float32(coefficient)
+    result = float32(int32(exponent)) * float32(math.log(2)) + series * z
+    unusual = float32(-np.inf) if x == 0 else float32(np.nan) if x < 0 else x
+    return result if (x > 0) & (x < np.inf) else unusual
+
+
+@helper
+def _finish(kind: Kind, count: int, how: Cvm, sums: int, targets: Pointer, logs: Pointer) -> None:
+    """Write blocks to their targets, and zero their sums for the next chunk."""
+    head_bytes, staged, unit = 4 * layout.HEAD_WIDTHS[how.head], scratch(kind), 1 / how.ratio
+    for j in range(count):
+        tally = pointer(sums, float64)
+        pad = how.pad * (1 - min(tally[3], 1.0))
+        logs[j], logs[count + j] = 1 + pad + tally[0], 1 + pad + tally[1]
+        logs[2 * count + j] = 1 + pad + tally[2]
+        values = targets[j] + head_bytes
+        store(kind, staged if how.skip else values, load_double(kind, sums + 32) * unit + pad)
+        if how.skip:
+            copy_bytes(values, staged + 4 * how.skip, float_bytes(kind) - 4 * how.skip)
+        store_double(_TALLY, sums, zeros(_TALLY))
+        store_double(kind, sums + 32, zeros(kind))
+        sums += 32 + 2 * float_bytes(kind)
+    for j in range(how.counters * count if head_bytes else 0):
+        logs[j] = _log(logs[j])
+    for j in range(count if head_bytes else 0):
+        out, shows, clicks = pointer(targets[j], float32), logs[j], logs[count + j]
+        if how.head == layout.SHOW:
+            out[0] = shows
+        elif how.head == layout.SHOW_RATE:
+            out[0], out[1] = shows, clicks - shows
+        elif how.head == layout.SHOW_CLICK:
+            out[0], out[1] = shows, clicks
+        elif how.head == layout.CLICK_CONVERSION:
+            out[0], out[1] = clicks, logs[2 * count + j] - clicks
+        else:
+            out[0], out[1], out[2] = shows, clicks, logs[2 * count + j] - clicks
 
 
 @Kernel
@@ -85,64 +186,42 @@ def _cvm_pool(
     columns: int,
 ) -> None:
     ids, how = RawIds(*lookup), Cvm(*options)
-    head_bytes, value_bytes = 4 * layout.HEAD_WIDTHS[how.head], float_bytes(kind) - 4 * how.skip
-    block_bytes = head_bytes + value_bytes
-    stride, staged = columns * how.positions * block_bytes, scratch(kind)
-    blank = scratch(kind)  # zeros in any storage dtype
-    store(kind, blank, zeros(kind))
-    store(kind, blank + float_bytes(kind), zeros(kind))
-    show_coeff, clk_coeff, unit = float32(how.show_coeff), float32(how.clk_coeff), 1 / how.ratio
+    block_bytes = 4 * (layout.HEAD_WIDTHS[how.head] - how.skip) + float_bytes(kind)
+    stride, at_once = columns * how.positions * block_bytes, max(1, _BLOCKS // how.positions)
+    most, blank = at_once * how.positions, scratch(kind)
+    store_double(kind, blank, zeros(kind))
+    # Scratch for each block (sum, target, logarithms) and each row (place, tally, keep, step).
+    sum_bytes = 32 + 2 * float_bytes(kind)
+    by_block, by_row = np.zeros(most * (sum_bytes + 20), np.uint8), np.empty(0, np.uint8)
     first, last = bag_share(ids, task, tasks)
-    for slot in range(first // ids.batch_size, -(-last // ids.batch_size)):
-        plan, base = planned(ids, slot), slot * ids.batch_size
+    while first < last:  # being carried round this loop keeps both arrays alive
+        slot, sample = divmod(first, ids.batch_size)
+        bags = range(first, min(last, first + min(at_once, ids.batch_size - sample)))
+        plan, start, first = planned(ids, slot), bag_start(ids, first), bags.stop
         if plan[SPACE] < 0:
             continue
-        threshold = pointer(thresholds, float32)[plan[COLUMN]]
-        for bag in range(max(first, base), min(last, base + ids.batch_size)):
-            target = out + (bag - base) * stride + plan[COLUMN] * how.positions * block_bytes
-            prefetch_span(target + AHEAD * stride, block_bytes)
-            i, end = bag_start(ids, bag), bag_start(ids, bag + 1)
-            for position in range(how.positions):
-                takes_all = how.spill and position == how.positions - 1
-                pooled, shows, clicks, conversions, survivors = (
-                    doubled(zeros(kind)),
-                    0.0,
-                    0.0,
-                    0.0,
-                    0,
-                )
-                while i < end:
-                    show, click, conversion, values = _read(kind, source, i, how, ids.length, blank)
-                    score = show_coeff * (show - click) + clk_coeff * click
-                    keep = not (how.filtered & (score < threshold))
-                    if how.magnitude:
-                        size = _magnitude(kind, values, how.magnitude, staged)
-                        keep &= not size < float32(how.min_magnitude)
-                    # Whether a row passes is unpredictable, so one that fails adds zeros.
-                    vector = load_row(kind, blank + (values - blank) * int64(keep))
-                    if how.rounding == TRUNCATE:
-                        vector = trunc(vector * how.ratio + 0.5)
-                    elif how.rounding == FLOOR:
-                        vector = floor(vector * how.ratio + 0.5)
-                    pooled, survivors = pooled + doubled(vector), survivors + keep
-                    shows, clicks = shows + show * float32(keep), clicks + click * float32(keep)
-                    conversions += conversion * float32(keep)
-                    placed = keep | (not how.close_up)
-                    if ids.places:
-                        pointer(ids.places, int32)[i] = position if placed else -1
-                    i += 1
-                    if not takes_all and placed:
-                        break
-                pad = how.pad * (survivors == 0)
-                if how.head != layout.NO_HEAD:
-                    head = pointer(target, float32)
-                    _write_head(head, how.head, shows + pad, clicks + pad, conversions + pad)
-                store(kind, staged if how.skip else target + head_bytes, pooled * unit + pad)
-                if how.skip:
-                    copy_bytes(target + head_bytes, staged + 4 * how.skip, value_bytes)
-                target += block_bytes
-            for dropped in range(i, end if ids.places else i):
-                pointer(ids.places, int32)[dropped] = -1
+        count = max(bag_start(ids, bags.stop) - start, 0)
+        if len(by_row) < 32 * count + 4:
+            by_row = np.empty(48 * count + 4, np.uint8)
+        sums, rows = int64(by_block.ctypes.data), int64(by_row.ctypes.data)
+        targets, logs = (
+            pointer(sums + most * sum_bytes, int64),
+            pointer(sums + most * (sum_bytes + 8), float32),
+        )
+        work = (pointer(rows + 16 * count, int64), rows, blank)
+        keep, steps = pointer(rows + 24 * count, int32), pointer(rows + 28 * count, int32)
+
+        origin = out + sample * stride + plan[COLUMN] * how.positions * block_bytes
+        for position in range(how.positions):
+            for j in range(len(bags)):
+                targets[j * how.positions + position] = origin + j * stride + position * block_bytes
+                prefetch(origin + j * stride + (position + 1) * block_bytes - 1)
+        _read(kind, source, start, count, how, work)
+        _judge(kind, count, how, pointer(thresholds, float32)[plan[COLUMN]], work, keep)
+        _place(ids, bags, count, how, keep, steps)
+        onward = count * source[1] if len(source) == 2 else 0  # to a matrix's next chunk
+        _sum(kind, count, how, work, (keep, steps, onward), sums)
+        _finish(kind, len(bags) * how.positions, how, sums, targets, logs)
 
 
 @Kernel
@@ -186,13 +265,19 @@ def _cvm_spread(
 def cvm_pool(
     source: Tensor | TableRows, ids: Ids, how: Cvm, thresholds: Tensor, out: Tensor
 ) -> None:
+    where: tuple[int, ...]
     if isinstance(source, Tensor):
         width = source.shape[1] - how.counters
-        kind, where = kind_of(width), (source.data_ptr(), 0, 0, 4 * source.shape[1], 0)
+        kind, where = kind_of(width), (source.data_ptr(), 4 * source.shape[1])
     else:
         vectors, counts, rows = source
-        width, blocks = vectors.width, (vectors.addresses.data_ptr(), counts.addresses.data_ptr())
-        kind, where = kind_of(width, vectors.dtype), (0, *blocks, 8 * counts.width, rows.data_ptr())
+        width, kind = vectors.width, kind_of(vectors.width, vectors.dtype)
+        where = (
+            counts.addresses.data_ptr(),
+            8 * counts.width,
+            vectors.addresses.data_ptr(),
+            rows.data_ptr(),
+        )
     if out.numel():
         tasks = tasks_for(ids.keys.shape[0] + out.shape[0] * out.shape[1], width)
         arguments = (thresholds.data_ptr(), out.data_ptr(), out.shape[1])

@@ -60,6 +60,16 @@ def claim(typing: Any, address: Any, value: Any) -> Any:
     return types.boolean(types.int64, types.int64), generate
 
 
+@intrinsic
+def to_bits(typing: Any, value: Any) -> Any:
+    return types.int32(types.float32), lambda _, b, __, args: b.bitcast(args[0], ir.IntType(32))
+
+
+@intrinsic
+def from_bits(typing: Any, bits: Any) -> Any:
+    return types.float32(types.int32), lambda _, b, __, args: b.bitcast(args[0], ir.FloatType())
+
+
 @helper
 def prefetch_span(address: int, count: int) -> None:
     """Prefetch the start of a row. The hardware follows on from there in a wide one."""

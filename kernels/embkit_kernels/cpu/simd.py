@@ -1,11 +1,15 @@
-"""A whole row as one LLVM vector, so that kernels do SIMD arithmetic in registers.
+"""A whole row as one value, so that kernels do SIMD arithmetic in registers.
 
 Kernels are specialised through their `kind` argument: an empty array whose *type* spells out the
 rows' width and storage dtype. Numba compiles, and caches, one version for each kind.
+
+A row is held as LLVM vectors whose lengths are powers of two: 24 is 16 + 8. LLVM would take a
+vector of any other length apart, element by element, at every branch.
 """
 
 import functools
 import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,13 +22,12 @@ from numba.extending import intrinsic, models, overload, register_model
 from ..layout import dtype_name
 
 Kind = Any
-Vector = Any
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_FLOAT, _DOUBLE, _INT = ir.FloatType(), ir.DoubleType(), ir.IntType(32)
 _STORED = {
     "float16": (ir.HalfType(), 2),
     "bfloat16": (ir.IntType(16), 2),
     "float32": (_FLOAT, 4),
-    "float64": (ir.DoubleType(), 8),
+    "float64": (_DOUBLE, 8),
 }
 
 
@@ -33,21 +36,25 @@ def kind_of(width: int, dtype: torch.dtype = torch.float32) -> Kind:
     return np.empty(0, [(dtype_name(dtype), np.uint8, (width,))])
 
 
-class _VectorType(types.Type):
-    def __init__(self, width: int, double: bool = False) -> None:
-        self.width, self.element = width, types.float64 if double else types.float32
-        super().__init__(f"embkit_vector_{width}_{self.element}")
-
-
-@register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: _VectorType) -> None:
-        element = _STORED[str(vector.element)][0]
-        super().__init__(manager, vector, ir.VectorType(element, vector.width))
-
-
 def _describe(kind: Any) -> tuple[str, int]:
     return next(iter(kind.dtype.fields)), kind.dtype.size
+
+
+class _Row(types.Type):
+    def __init__(self, width: int, double: bool = False) -> None:
+        self.width, self.element = width, types.float64 if double else types.float32
+        self.lengths = [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
+        super().__init__(f"embkit_row_{width}_{self.element}")
+
+    def llvm(self) -> Any:
+        element = _STORED[str(self.element)][0]
+        return ir.LiteralStructType([ir.VectorType(element, length) for length in self.lengths])
+
+
+@register_model(_Row)
+class _RowModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, row: _Row) -> None:
+        super().__init__(manager, row, row.llvm())
 
 
 def splat(builder: Any, value: Any, width: int) -> Any:
@@ -55,7 +62,22 @@ def splat(builder: Any, value: Any, width: int) -> Any:
     return builder.shuffle_vector(single, single, ir.VectorType(_INT, width)(None))
 
 
-def _widen(builder: Any, stored: Any, dtype: str, width: int) -> Any:
+def _each(builder: Any, function: Callable[..., Any], *rows: Any) -> Any:
+    """Apply a function to the matching parts of rows."""
+    parts = zip(*(cgutils.unpack_tuple(builder, row) for row in rows), strict=True)
+    return cgutils.make_anonymous_struct(builder, [function(*matching) for matching in parts])
+
+
+def _places(builder: Any, address: Any, row: _Row, dtype: str) -> Iterator[Any]:
+    """A pointer to each part of a stored row."""
+    element, size = _STORED[dtype]
+    for length in row.lengths:
+        yield builder.inttoptr(address, ir.VectorType(element, length).as_pointer())
+        address = builder.add(address, address.type(length * size))
+
+
+def _widen(builder: Any, stored: Any, dtype: str) -> Any:
+    width = stored.type.count
     floats = ir.VectorType(_FLOAT, width)
     if dtype == "bfloat16":
         bits = builder.zext(stored, ir.VectorType(_INT, width))
@@ -63,7 +85,8 @@ def _widen(builder: Any, stored: Any, dtype: str, width: int) -> Any:
     return (builder.fptrunc if dtype == "float64" else builder.fpext)(stored, floats)
 
 
-def _narrow(builder: Any, value: Any, dtype: str, width: int) -> Any:
+def _narrow(builder: Any, value: Any, dtype: str) -> Any:
+    width = value.type.count
     stored = ir.VectorType(_STORED[dtype][0], width)
     if dtype != "bfloat16":
         return (builder.fpext if dtype == "float64" else builder.fptrunc)(value, stored)
@@ -80,27 +103,31 @@ def _loader(fixed_dtype: str | None, exact: bool = False) -> Any:
     def load(typing: Any, kind: Any, address: Any) -> Any:
         dtype, width = _describe(kind)
         dtype = fixed_dtype or dtype
+        row = _Row(width, exact and dtype == "float64")
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            stored = ir.VectorType(_STORED[dtype][0], width)
-            value = builder.load(builder.inttoptr(args[1], stored.as_pointer()), align=1)
-            return value if exact else _widen(builder, value, dtype, width)
+            parts = [
+                builder.load(place, align=1) for place in _places(builder, args[1], row, dtype)
+            ]
+            parts = parts if exact else [_widen(builder, part, dtype) for part in parts]
+            return cgutils.make_anonymous_struct(builder, parts)
 
-        return _VectorType(width, exact and dtype == "float64")(kind, types.int64), generate
+        return row(kind, types.int64), generate
 
     return load
 
 
 def _storer(fixed_dtype: str | None) -> Any:
     @intrinsic
-    def store(typing: Any, kind: Any, address: Any, value: Any) -> Any:
-        dtype, width = _describe(kind)
+    def store(typing: Any, kind: Any, address: Any, row: Any) -> Any:
+        dtype = fixed_dtype or _describe(kind)[0]
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            stored = _narrow(builder, args[2], fixed_dtype or dtype, width)
-            builder.store(stored, builder.inttoptr(args[1], stored.type.as_pointer()), align=1)
+            places = _places(builder, args[1], row, dtype)
+            for part, place in zip(cgutils.unpack_tuple(builder, args[2]), places, strict=True):
+                builder.store(_narrow(builder, part, dtype), place, align=1)
 
-        return types.void(kind, types.int64, value), generate
+        return types.void(kind, types.int64, row), generate
 
     return store
 
@@ -119,21 +146,22 @@ def _sizer(fixed_dtype: str | None) -> Any:
 load_row, store_row, row_bytes = _loader(None), _storer(None), _sizer(None)
 load, store, float_bytes = _loader("float32"), _storer("float32"), _sizer("float32")
 load_exact = _loader(None, exact=True)  # float32 or float64 rows, in their own precision
+load_double, store_double = _loader("float64", exact=True), _storer("float64")
 
 
 @intrinsic
 def zeros(typing: Any, kind: Any) -> Any:
-    width = _describe(kind)[1]
-    return _VectorType(width)(kind), lambda *_: ir.VectorType(_FLOAT, width)(None)
+    row = _Row(_describe(kind)[1])
+    return row(kind), lambda *_: row.llvm()(None)
 
 
 @intrinsic
 def scratch(typing: Any, kind: Any) -> Any:
     """The address of stack space for one row of up to 8 bytes an element."""
-    row = ir.ArrayType(ir.DoubleType(), _describe(kind)[1])
+    space = ir.ArrayType(_DOUBLE, _describe(kind)[1])
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once(builder, row), ir.IntType(64))
+        return builder.ptrtoint(cgutils.alloca_once(builder, space), ir.IntType(64))
 
     return types.int64(kind), generate
 
@@ -147,10 +175,11 @@ def _call(builder: Any, name: str, result: Any, args: list[Any], flags: Any = ()
 
 def _elementwise(name: str) -> Any:
     @intrinsic
-    def apply(typing: Any, value: Any) -> Any:
-        return value(value), lambda _, builder, __, args: _call(
-            builder, name, args[0].type, list(args)
-        )
+    def apply(typing: Any, row: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return _each(builder, lambda part: _call(builder, name, part.type, [part]), args[0])
+
+        return row(row), generate
 
     return apply
 
@@ -159,36 +188,60 @@ sqrt, floor, trunc = _elementwise("sqrt"), _elementwise("floor"), _elementwise("
 
 
 @intrinsic
-def doubled(typing: Any, value: Any) -> Any:
-    """A float32 vector as float64."""
-    result = ir.VectorType(ir.DoubleType(), value.width)
-    return _VectorType(value.width, True)(value), lambda _, b, __, args: b.fpext(args[0], result)
+def doubled(typing: Any, row: Any) -> Any:
+    """A float32 row as float64."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _each(builder, lambda part: _narrow(builder, part, "float64"), args[0])
+
+    return _Row(row.width, True)(row), generate
 
 
 @intrinsic
-def total(typing: Any, value: Any) -> Any:
-    """The sum of a vector's elements."""
+def masked(typing: Any, row: Any, mask: Any) -> Any:
+    """The row if `mask` is -1, and zeros if it is 0, with no branch."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "vector.reduce.fadd", _FLOAT, [_FLOAT(-0.0), args[0]], ["reassoc"])
+        def apply(part: Any) -> Any:
+            lanes = part.type.count * row.element.bitwidth // 32
+            bits = builder.bitcast(part, ir.VectorType(_INT, lanes))
+            return builder.bitcast(builder.and_(bits, splat(builder, args[1], lanes)), part.type)
 
-    return types.float32(value), generate
+        return _each(builder, apply, args[0])
+
+    return row(row, types.int32), generate
+
+
+@intrinsic
+def total(typing: Any, row: Any) -> Any:
+    """The sum of a row's elements."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = _FLOAT(-0.0)
+        for part in cgutils.unpack_tuple(builder, args[0]):
+            result = _call(builder, "vector.reduce.fadd", _FLOAT, [result, part], ["reassoc"])
+        return result
+
+    return types.float32(row), generate
 
 
 def _define(symbol: Any, instruction: str) -> None:
-    """Define `vector <symbol> other`, where the other is a vector or a number."""
+    """Define `row <symbol> other`, where the other is a row or a number."""
 
     @intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            other = args[1] if right == left else splat(builder, args[1], left.width)
-            return getattr(builder, instruction)(args[0], other)
+            other = args[1]
+            if right != left:
+                parts = [splat(builder, other, length) for length in left.lengths]
+                other = cgutils.make_anonymous_struct(builder, parts)
+            return _each(builder, getattr(builder, instruction), args[0], other)
 
         return left(left, left if right == left else left.element), generate
 
     @overload(symbol, jit_options={"forceinline": True}, strict=False)
     def choose(left: Any, right: Any) -> Any:
-        return (lambda left, right: apply(left, right)) if isinstance(left, _VectorType) else None
+        return (lambda left, right: apply(left, right)) if isinstance(left, _Row) else None
 
 
 _define(operator.add, "fadd")

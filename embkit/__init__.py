@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, Any
 from . import datasets, metrics, models, ops, optim
 from ._bag import HashEmbeddingBag
 from ._batch import Batch, SparseBatch
+from ._checkpoint.loading import load
+from ._checkpoint.saving import save, save_delta
 from ._clip import clip_grad_norm_
 from ._ctr_rows import CTRRows
 from ._cvm import CVM
 from ._dataset import Dataset
 from ._embedding import HashEmbedding
+from ._frozen.freeze import freeze
+from ._frozen.index import StaticHashMap
 from ._hashmap import HashMap
 from ._importance import slot_importance
 from ._keys import to_keys
@@ -30,14 +34,19 @@ __all__ = [
     "HashEmbeddingBag",
     "HashMap",
     "SparseBatch",
+    "StaticHashMap",
     "clip_grad_norm_",
     "datasets",
     "evaluate",
     "fit",
+    "freeze",
+    "load",
     "metrics",
     "models",
     "ops",
     "optim",
+    "save",
+    "save_delta",
     "slot_importance",
     "to_keys",
 ]

@@ -6,8 +6,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from embkit_kernels.layout import MEAN, SQRTN, SUM
-
 from . import _checks as check
 from ._batch import SparseBatch
 from ._ctr_rows import CTRRows
@@ -15,37 +13,11 @@ from ._cvm import CVM, sample_mask
 from ._embedding import HashEmbedding
 from ._guards import eager
 from ._lookup import Feedback, Route, lookup
-from ._module import TableModule, new_store
-
-_POOLINGS = {"sum": SUM, "mean": MEAN, "sqrtn": SQRTN}
-
-
-def _table_names(slots: tuple[str, ...], shared: Any) -> dict[str, str]:
-    """Each slot's table, following `shared` to its end."""
-    if not isinstance(shared, Mapping):
-        raise TypeError(f"shared must be a dict from slot to slot, got {check.describe(shared)}")
-    for name in (*shared, *shared.values()):
-        check.choice("each name in shared", name, slots)
-    tables = {}
-    for slot in slots:
-        chain = [slot]
-        while (target := shared.get(chain[-1], chain[-1])) != chain[-1]:
-            if target in chain:
-                raise ValueError(f"shared goes in a circle: {[*chain, target]}")
-            chain.append(target)
-        tables[slot] = chain[-1]
-    return tables
+from ._slots import Slotted, poolings_of, table_names
+from ._trainable import TrainableModule, new_store
 
 
-def _poolings(slots: tuple[str, ...], pooling: Any) -> dict[str, str]:
-    given = pooling if isinstance(pooling, Mapping) else dict.fromkeys(slots, pooling)
-    for slot, name in given.items():
-        check.choice("each slot in pooling", slot, slots)
-        check.choice("pooling", name, _POOLINGS)
-    return {slot: given.get(slot, "sum") for slot in slots}
-
-
-class HashEmbeddingBag(TableModule):
+class HashEmbeddingBag(TrainableModule, Slotted):
     """A table for each slot, with lookup and pooling fused over all of them.
 
     Args:
@@ -62,8 +34,6 @@ class HashEmbeddingBag(TableModule):
         >>> bag(SparseBatch.from_lists({"item": [[3], [4]], "history": [[4, 5], []]})).shape
         torch.Size([2, 2, 8])
     """
-
-    _cvm: CVM | None = None  # for pickles that were made without it
 
     def __init__(
         self,
@@ -82,8 +52,8 @@ class HashEmbeddingBag(TableModule):
         rows: CTRRows | None = None,
     ) -> None:
         slots = check.names("slots", slots)
-        tables = _table_names(slots, {} if shared is None else shared)
-        poolings = _poolings(slots, pooling)
+        tables = table_names(slots, {} if shared is None else shared)
+        poolings = poolings_of(slots, pooling)
         spaces = {name: space for space, name in enumerate(dict.fromkeys(tables.values()))}
         if cvm is not None:
             if not isinstance(cvm, CVM):
@@ -91,49 +61,26 @@ class HashEmbeddingBag(TableModule):
             if set(poolings.values()) != {"sum"}:
                 raise ValueError(f'cvm needs pooling="sum", got {pooling!r}')
             cvm._resolve(len(slots), check.integer("dim", dim, 1))
-        options = (
-            seed,
-            init,
-            capacity,
-            dtype,
-            device,
-            counters,
-            rows,
-            cvm.cvm_offset if cvm else 0,
+        least = cvm.cvm_offset if cvm else 0
+        store = new_store(
+            tuple(spaces), dim, seed, init, capacity, dtype, device, counters, rows, least
         )
-        store = new_store(tuple(spaces), dim, *options)
         super().__init__(store, {space: f"{name}." for name, space in spaces.items()})
         self._space_of = {slot: spaces[table] for slot, table in tables.items()}
         self._pooling, self._cvm = poolings, cvm
         self._views: dict[int, HashEmbedding] = {}
         self._routes: dict[tuple[str, ...], Route] = {}
 
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return tuple(self._space_of)
-
-    @property
-    def width(self) -> int:
-        """The output's last size: `dim`, unless `cvm` changes it."""
-        if self._cvm is None:
-            return self.dim
-        how, _ = self._cvm._resolve(len(self.slots), self.dim)
-        return how.positions * how.block_width(self.dim)
-
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_routes": {}}
 
-    def _route(self, batch: SparseBatch) -> Route:
-        _check_batch(batch, ())
-        if (route := self._routes.get(batch.slots)) is None:
-            _check_batch(batch, self.slots)
-            mine = {
-                slot: (space, column, _POOLINGS[self._pooling[slot]])
-                for column, (slot, space) in enumerate(self._space_of.items())
-            }
-            slots = tuple(mine.get(slot, (-1, 0, SUM)) for slot in batch.slots)
-            cvm = self._cvm._resolve(len(mine), self.dim) if self._cvm else (None, ())
-            route = self._routes[batch.slots] = Route(slots, len(mine), self._spaces, *cvm)
+    def _route(self, slots: tuple[str, ...]) -> Route:
+        if (route := self._routes.get(slots)) is None:
+            columns = len(self._space_of)
+            cvm = self._cvm._resolve(columns, self.dim) if self._cvm else (None, ())
+            route = self._routes[slots] = Route(
+                self._destinations(slots), columns, self._spaces, *cvm
+            )
         return route
 
     @eager
@@ -156,10 +103,8 @@ class HashEmbeddingBag(TableModule):
             conversions: the same for the conversion counter.
             grad_mask: `[B]`. Samples where it is 0 give the table no gradient and no counts.
         """
-        route, (keys, offsets, weights) = self._route(batch), batch._tensors(self.device)
-        if weights is not None and route.cvm is not None:
-            raise ValueError("the batch has weights, which pooling with cvm does not take")
-        size = batch.batch_size
+        keys, offsets, weights = self._tensors(batch)
+        route, size = self._route(batch.slots), batch.batch_size
         events = self._events(clicks, conversions, (size,))
         feedback = Feedback(events, size, sample_mask(grad_mask, size, self.device))
         return lookup(self._store, route, self.training, keys, offsets, weights, feedback=feedback)
@@ -179,29 +124,5 @@ class HashEmbeddingBag(TableModule):
         return self
 
     @eager
-    def sequence(self, batch: SparseBatch, slot: str, max_len: int) -> tuple[Tensor, Tensor]:
-        """The last `max_len` ids of a slot's bags, unpooled, unweighted and in order.
-
-        Returns vectors `[B, max_len, dim]` with zero padding at the end, and a boolean mask
-        `[B, max_len]` that is True where there is an id.
-        """
-        table, max_len = self.table(slot), check.integer("max_len", max_len, 1)
-        _check_batch(batch, [slot])
-        keys, offsets, _ = batch._tensors(self.device)
-        first, size = batch.slots.index(slot) * batch.batch_size, batch.batch_size
-        ends = offsets[first + 1 : first + size + 1, None]
-        starts = torch.maximum(offsets[first : first + size, None], ends - max_len)
-        positions = starts + torch.arange(max_len, device=self.device)
-        mask = positions < ends
-        chosen = keys[positions.clamp(0, len(keys) - 1)] if len(keys) else positions
-        return table(chosen, mask), mask
-
-    def extra_repr(self) -> str:
-        return f"slots={list(self.slots)}, dim={self.dim}, dtype={self.dtype}"
-
-
-def _check_batch(batch: Any, needed: Sequence[str]) -> None:
-    if not isinstance(batch, SparseBatch):
-        raise TypeError(f"batch must be a SparseBatch, got {type(batch).__name__}")
-    if missing := [slot for slot in needed if slot not in batch.slots]:
-        raise ValueError(f"batch lacks the slots {missing}; it has {list(batch.slots)}")
+    def _look_up(self, slot: str, keys: Tensor, mask: Tensor) -> Tensor:
+        return self.table(slot)(keys, mask)

@@ -219,3 +219,7 @@ class Batch(NamedTuple):
     def pin_memory(self) -> "Batch":
         pinned: list[Any] = [None if part is None else part.pin_memory() for part in self]
         return Batch(*pinned)
+
+
+pytree._register_namedtuple(Batch, serialized_type_name="embkit.Batch")
+torch.serialization.add_safe_globals([Batch, SparseBatch])  # an exported program keeps its example

@@ -78,6 +78,17 @@ def int64s(name: str, value: Any, device: torch.device | None = None) -> Tensor:
     return result.contiguous()
 
 
+def keys_and_mask(keys: Any, mask: Any, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """The arguments of an unpooled lookup, flattened."""
+    flat = int64s("keys", keys, device).view(-1)
+    if mask is None:
+        return flat, None
+    if tensor("mask", mask, device).dtype != torch.bool:
+        raise TypeError(f"mask must be a boolean tensor, got {describe(mask)}")
+    shaped("mask", mask, keys.shape)
+    return flat, mask.contiguous().view(-1)
+
+
 def floats(
     name: str, value: Any, shape: tuple[int, ...] | None = None, device: torch.device | None = None
 ) -> Tensor:

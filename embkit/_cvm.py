@@ -1,7 +1,6 @@
 """The options of pooling with counters, checked and turned into what kernels take."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -156,12 +155,6 @@ class CVM:
             pad=float(self.pad_value),
         )
         return how, tuple(thresholds)
-
-
-@functools.lru_cache(maxsize=64)
-def on_device(thresholds: tuple[float, ...], device: torch.device) -> Tensor:
-    """Cached, because a copy to a GPU would stall every call."""
-    return torch.tensor(thresholds, dtype=torch.float32, device=device)
 
 
 def sample_mask(grad_mask: Tensor | None, size: int, device: torch.device) -> Tensor | None:

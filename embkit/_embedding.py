@@ -11,11 +11,11 @@ from . import _checks as check
 from ._ctr_rows import CTRRows
 from ._guards import eager
 from ._lookup import Feedback, Route, lookup
-from ._module import TableModule, new_store
 from ._storage.store import Store
+from ._trainable import TrainableModule, new_store
 
 
-class HashEmbedding(TableModule):
+class HashEmbedding(TrainableModule):
     """`nn.Embedding` for any int64 ids: each key gets its own row when training first meets it.
 
     Rows are not parameters. Train them with an optimiser from `embkit.optim`.
@@ -50,7 +50,7 @@ class HashEmbedding(TableModule):
     @classmethod
     def _view(cls, store: Store, space: int) -> "HashEmbedding":
         view = cls.__new__(cls)
-        TableModule.__init__(view, store, {space: ""})
+        TrainableModule.__init__(view, store, {space: ""})
         return view
 
     @property
@@ -78,12 +78,7 @@ class HashEmbedding(TableModule):
         Where the boolean `mask` is False, the result is zeros and the table is left alone.
         `clicks` and `conversions` are as for a bag, with the shape of `keys` or its leading part.
         """
-        flat = self._flat(keys)
-        if mask is not None:
-            if check.tensor("mask", mask, self.device).dtype != torch.bool:
-                raise TypeError(f"mask must be a boolean tensor, got {check.describe(mask)}")
-            check.shaped("mask", mask, keys.shape)
-            mask = mask.contiguous().view(-1)
+        flat, mask = check.keys_and_mask(keys, mask, self.device)
         route = Route(((self._space, 0, SUM),), 1, self._spaces)
         events = self._events(clicks, conversions, keys.shape)
         feedback = Feedback(events, len(keys) if keys.ndim else 1)

@@ -10,7 +10,8 @@ from torch.autograd.function import once_differentiable
 from embkit_kernels.layout import HEAD_WIDTHS, MAX_ROWS, SUM, Cvm, Ids, TableRows
 
 from . import _checks as check
-from ._cvm import masked, on_device
+from ._constants import constant
+from ._cvm import masked
 from ._guards import eager
 from ._storage.index import Slots
 from ._storage.store import Store
@@ -52,7 +53,9 @@ class _Call(NamedTuple):
         else:
             rows = store.index.find(ids) if self.rows is None else self.rows
             source = TableRows(store.vectors.blocks, store.columns["counts"].blocks, rows)
-            kernels.cvm_pool(source, ids, how, on_device(self.route.thresholds, out.device), out)
+            kernels.cvm_pool(
+                source, ids, how, constant(self.route.thresholds, out.dtype, out.device), out
+            )
         return out
 
 

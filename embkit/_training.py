@@ -14,11 +14,13 @@ from . import optim
 from ._batch import Batch
 from ._dataset import Dataset
 from ._module import TableModule, stores_in
+from ._trainable import TrainableModule
 from .metrics import CTRMetrics
 
 
 def _device_of(model: nn.Module) -> torch.device:
-    devices = [store.index.device for store in stores_in(model)]
+    stores_in(model)  # checks that it is a module
+    devices = [child.device for child in model.modules() if isinstance(child, TableModule)]
     return next(iter([*devices, *(p.device for p in model.parameters())]), torch.device("cpu"))
 
 
@@ -119,7 +121,7 @@ def fit(
     with tqdm(desc="fit", total=epochs * steps, disable=not progress) as bar:
         for epoch in range(1, epochs + 1):
             for module in model.modules() if reset_counts and epoch > 1 else ():
-                if isinstance(module, TableModule):
+                if isinstance(module, TrainableModule):
                     module.reset_counts()
             total = torch.zeros((), dtype=torch.float64, device=device)
             for step, batch in enumerate(train.batches(batch_size, shuffle=True), 1):

@@ -122,6 +122,7 @@ class _SparseOptimizer(torch.optim.Optimizer):
                     gradients.div_(scale.to(gradients.device))
                 if (earned := self._apply(member, group, rows, gradients)) is not None:
                     member.store.grant_vectors(earned)
+                member.store.touch(rows)
                 group.clear()
             member.steps += bool(groups)
             member.store.version += bool(groups)

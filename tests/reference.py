@@ -98,9 +98,7 @@ class RowwiseAdagrad(torch.optim.Optimizer):
             table -= self.param_groups[0]["lr"] * gradient / (sums.sqrt() + self.eps)
 
 
-def colliding_keys():
-    """Pairs of keys with the same 32-bit tag, and the same home in a small index."""
-
+def keys_hashing_to(hashes):
     def unshift(value, bits):
         return value ^ value >> bits ^ value >> 2 * bits
 
@@ -108,12 +106,17 @@ def colliding_keys():
         value = unshift(value, 31) * pow(0x94D049BB133111EB, -1, 1 << 64) & M64
         return unshift(unshift(value, 27) * pow(0xBF58476D1CE4E5B9, -1, 1 << 64) & M64, 30)
 
-    # Tags 0 and 1 resemble empty and erased entries; the top home wraps round the index.
-    hashes = [
-        high - i << 32 | tag for tag in (0, 1, 77) for high in (9, M64 >> 32) for i in range(6)
-    ]
     assert all(splitmix(unmix(hashed)) == hashed for hashed in hashes)
     return np.array([unmix(hashed) for hashed in hashes], np.uint64).view(np.int64).tolist()
+
+
+def colliding_keys():
+    """Keys with the same 32-bit tag, and the same home in a small index.
+
+    Tags 0 and 1 resemble empty and erased entries, and the top home wraps round the index.
+    """
+    homes = [high - i for high in (9, M64 >> 32) for i in range(6)]
+    return keys_hashing_to([home << 32 | tag for tag in (0, 1, 77) for home in homes])
 
 
 def skip_to_row(table, row):

@@ -62,6 +62,37 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(example, page.name, "exec"), scope)
 
 
+def test_checkpoint_format_1_still_loads(device):
+    """The fixture is a base of keys -1, 5 and 6 at vectors of 1; then a delta that erases 5, after
+    a step of Adagrad and torch's Adam at lr 0.5 with gradients of 2.
+    It must never be regenerated."""
+    bag = ek.HashEmbeddingBag(["item"], 4, counters=["click"], device=device)
+    model = torch.nn.ModuleDict(
+        {"bag": bag, "layer": torch.nn.Linear(1, 1, bias=False, device=device)}
+    )
+    optimizers = ek.optim.Adagrad(model), torch.optim.Adam(model.parameters())
+    ek.load(ROOT / "tests/fixtures/checkpoint-1", model, *optimizers)
+    table, key = bag.table("item"), torch.tensor([-1], device=device)
+    assert table.keys().tolist() == [-1, 6] and table.counts(table.keys()).tolist() == [
+        [1, 1],
+        [0, 0],
+    ]
+    (2 * table(key).sum() + 2 * model["layer"].weight.sum()).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    assert table.get(table.keys())[:, 0].tolist() == pytest.approx([0.5 - 1 / 8**0.5, 1])
+    assert model["layer"].weight.item() == pytest.approx(0, abs=1e-6)
+
+
+def test_a_pickled_frozen_table_still_finds_its_keys(device):
+    """Pickles and exported programs hold the frozen layout itself: here, key k has the row [k]."""
+    frozen = torch.load(
+        ROOT / "tests/fixtures/frozen-0.1.pt", map_location=device, weights_only=False
+    )
+    batch = ek.SparseBatch.from_lists({"a": range(-1, 21)}).to(device)
+    assert frozen(batch).flatten().tolist() == pytest.approx([0, *range(20), 0])
+
+
 def test_what_version_0_1_stored_still_opens(device):
     """The fixture is a bag and its Adagrad at lr 0.5, after one step with gradients of 2 on
     vectors of 1, as state dicts and as pickled objects. It must never be regenerated."""

@@ -1,7 +1,7 @@
 """The growing map from (space, key) to row, and the columns that follow its rows."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -128,8 +128,22 @@ class KeyIndex:
         values = values.detach().to(self.device, column.dtype).contiguous()
         self.kernels.write_rows(column.blocks, rows, values)
 
+    def chunks(self, space: int, size: int, unless: Column | None = None) -> Iterator[Tensor]:
+        """A space's rows, at most `size` at a time, leaving out those marked in `unless`."""
+        found, start = self.raw.free[:0], 0
+        for slab in self.spaces.slabs:
+            for part in slab.view(-1).split(1 << 20):
+                rows = (part == space + 1).nonzero().view(-1).int().add_(start)
+                if unless is not None:
+                    rows = rows[self.read(unless, rows).view(-1) == 0]
+                found, start = torch.cat([found, rows]), start + len(part)
+                while len(found) >= size:
+                    yield found[:size].clone()
+                    found = found[size:]
+        yield found.clone()
+
     def rows_of(self, space: int) -> Tensor:
-        return (torch.cat(self.spaces.slabs).view(-1) == space + 1).nonzero().view(-1).int()
+        return torch.cat(list(self.chunks(space, 1 << 20)))
 
     def items(self, space: int) -> tuple[Tensor, Tensor]:
         """A space's keys in ascending order, and their rows."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from .. import _checks as check
 from .._ctr_rows import CTRRows
 from .._guards import uninterrupted
 from .._keys import signed
+from .changes import Changes
 from .column import Column
 from .index import KeyIndex
 from .pending import Pending
@@ -22,13 +23,15 @@ from .pending import Pending
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
-def checked_rows(name: str, saved: Mapping[str, Any], widths: Mapping[str, int]) -> Tensor:
+def checked_rows(
+    name: str, saved: Mapping[str, Any], widths: Mapping[str, int], distinct: bool = True
+) -> Tensor:
     """Check saved `keys` and the per-key tensors named in `widths`. Returns the keys."""
     keys = check.int64s(f"{name}keys", saved.get("keys"))
     check.shaped(f"{name}keys", keys, (keys.numel(),))
     for field, width in widths.items():
         check.shaped(name + field, check.tensor(name + field, saved.get(field)), (len(keys), width))
-    if not (keys[1:] > keys[:-1]).all() and len(keys.unique()) < len(keys):
+    if distinct and not (keys[1:] > keys[:-1]).all() and len(keys.unique()) < len(keys):
         raise ValueError(f"{name}keys holds a key twice; expected distinct keys")
     return keys
 
@@ -62,16 +65,17 @@ class Store:
             self.columns["has_vector"] = self.index.add_column(1, torch.int16)
         self.out_dtype = torch.float32
         self.fixed: frozenset[int] = frozenset()  # spaces with requires_grad off
+        self.changes: Changes | None = None
         self.version = 0  # goes up whenever vectors are overwritten
         self.optimizers: weakref.WeakKeyDictionary[Any, frozenset[int]]
         self.optimizers = weakref.WeakKeyDictionary()
-        self._set_seeds([seed] * len(names))
+        self.set_seeds([seed] * len(names))
         with torch.inference_mode(False):
             self.anchor = torch.empty(0, device="cpu", requires_grad=True)  # puts lookups in graphs
             self.handles = [torch.empty(0, dim, dtype=torch.float32, device=device) for _ in names]
         self.pending = [self._new_pending(frozenset(range(len(names))))]
 
-    def _set_seeds(self, seeds: list[int]) -> None:
+    def set_seeds(self, seeds: list[int]) -> None:
         streams = [
             signed(xxhash.xxh64_intdigest(name.encode(), seed % (1 << 64)))
             for name, seed in zip(self.names, seeds, strict=True)
@@ -105,6 +109,15 @@ class Store:
             self._regroup(parts, self._merged())
         return [group for group in self.pending if group.spaces <= spaces]
 
+    def track(self) -> Changes:
+        self.changes = self.changes or Changes(self.index)
+        return self.changes
+
+    def touch(self, rows: Tensor) -> None:
+        """Note that something of these rows has changed."""
+        if self.changes:
+            self.changes.touch(rows)
+
     def _init_rows(self, rows: Tensor, part: range) -> None:
         blocks = self.vectors.blocks
         self.index.kernels.init_rows(self.index.raw, blocks, rows, self._streams, self.init, part)
@@ -137,6 +150,7 @@ class Store:
         index, (rows, added) = self.index, group.counts.merge()
         counts = index.read(self.columns["counts"], rows).add_(added)
         index.write(self.columns["counts"], rows, counts)
+        self.touch(rows)
         if not self._earned or (rule := self.ctr_rows) is None or rule.embedx_threshold is None:
             return None
         score = rule.show_coeff * (counts[:, 0] - counts[:, 1]) + rule.clk_coeff * counts[:, 1]
@@ -149,13 +163,15 @@ class Store:
 
     @uninterrupted
     def erase(self, keys: Tensor, space: int) -> None:
+        if self.changes:
+            self.changes.erasing(keys, space)
         rows = self.index.erase(self.index.ids(keys, space))
         for group in self.pending:
             group.forget(rows)
 
     @uninterrupted
-    def set(self, keys: Tensor, space: int, fields: Mapping[str, Tensor]) -> None:
-        """Insert distinct keys, and overwrite the columns that `fields` names."""
+    def set(self, keys: Tensor, space: int, fields: Mapping[str, Tensor]) -> Tensor:
+        """Insert distinct keys, and overwrite the columns that `fields` names. Gives the rows."""
         index, columns = self.index, self.columns
         given = {
             n: fields[n].detach().to(index.device, c.dtype)
@@ -167,12 +183,23 @@ class Store:
         rows = self.insert_sparingly(keys, space)
         for name, values in given.items():
             index.write(columns[name], rows, values)
+        self.touch(rows)
         self.version += 1
+        return rows
+
+    def size(self, space: int) -> int:
+        return sum(map(len, self.chunks(space, 1 << 20)))
+
+    def chunks(self, space: int, size: int) -> Iterator[Tensor]:
+        return self.index.chunks(space, size)
+
+    def read(self, rows: Tensor) -> dict[str, Tensor]:
+        fields = {name: self.index.read(column, rows) for name, column in self.columns.items()}
+        return {"keys": self.index.read(self.index.keys, rows).view(-1), **fields}
 
     def export(self, space: int) -> dict[str, Tensor]:
         keys, rows = self.index.items(space)
-        fields = {name: self.index.read(column, rows) for name, column in self.columns.items()}
-        return {"keys": keys, **fields, "seed": keys.new_tensor(self.seeds[space])}
+        return self.read(rows) | {"seed": keys.new_tensor(self.seeds[space])}
 
     @uninterrupted
     def restore(self, tables: Mapping[int, Mapping[str, Tensor]]) -> None:
@@ -188,15 +215,17 @@ class Store:
             present = index.read(index.keys, index.rows_of(space)).view(-1)
             if len(present) > len(keys):
                 self.erase(present[~torch.isin(present, keys)], space)
-        self._set_seeds(seeds)
+        self.set_seeds(seeds)
         index.epoch += 1
 
     @uninterrupted
     def move(self, device: torch.device, dtype: torch.dtype) -> None:
         if (device, dtype) != (self.index.device, self.vectors.dtype):
             held = self._merged()
+            if self.changes and dtype != self.vectors.dtype:
+                self.changes = None  # every vector may round
             self.index.move(device, {self.vectors: dtype})
-            self._set_seeds(self.seeds)
+            self.set_seeds(self.seeds)
             self._regroup([group.spaces for group in self.pending], held)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -66,6 +66,8 @@ def check_answer(
     prepared = contender.prepare(sample)
     out = contender(prepared)
     compare(out.detach(), None, "in its first forward pass")
+    if not contender.trains:
+        return
     out.backward(upstream)
     contender.step()
     if contender.rule is not None:

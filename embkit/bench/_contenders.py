@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import optim
 from .._bag import HashEmbeddingBag
+from .._frozen.freeze import freeze
 from ._workloads import Sample, Workload
 
 LR, EPS = 0.05, 1e-8
@@ -23,11 +24,13 @@ class Contender(nn.Module):
     Attributes:
         name: its label in the records; by default the class's name.
         exact: whether `forward` must pool exactly those rows. If so, that is checked first.
+        trains: False times the forward pass alone.
         rule: "sgd", "adagrad" or "rowwise_adagrad", to have a step at `lr` checked too.
     """
 
     name = ""
     exact = True
+    trains = True
     rule: str | None = None
     lr = LR
 
@@ -68,6 +71,18 @@ class Embkit(Contender):
 
     def step(self) -> None:
         self.optimizer.step()
+
+
+class EmbkitFrozen(Contender):
+    name = "embkit-frozen"
+    trains = False
+
+    def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
+        super().__init__(workload, vectors)
+        self.bag = freeze(Embkit(workload, vectors).bag)
+
+    def forward(self, prepared: Any) -> Tensor:
+        return self.bag(prepared)
 
 
 class TorchBag(Contender):
@@ -169,4 +184,4 @@ class TorchRecMch(Fbgemm):
         return super().forward((rows, offsets))
 
 
-CONTENDERS = {kind.name: kind for kind in (Embkit, Fbgemm, TorchBag, TorchRecMch)}
+CONTENDERS = {kind.name: kind for kind in (Embkit, EmbkitFrozen, Fbgemm, TorchBag, TorchRecMch)}

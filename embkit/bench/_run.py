@@ -78,7 +78,8 @@ def run(
 
     Args:
         workload: "small", "large", "ragged", another name in `embkit bench --help`, or your own.
-        contenders: "embkit", "fbgemm", "nn.EmbeddingBag", "torchrec-mch", or `Contender` classes.
+        contenders: "embkit", "embkit-frozen", "fbgemm", "nn.EmbeddingBag", "torchrec-mch", or
+            `Contender` classes.
             For "cvm" they are "embkit", "torch-batched", "torch-tuned" and "torch-per-slot".
             By default, all.
         device: where to run; by default torch's default device.
@@ -115,6 +116,8 @@ def run(
         if spec.new_ids:
             current = [_renamed(s, count * BATCHES + i + 1) for i, s in enumerate(samples)]
         for name, contender in built.items():
+            if mode == "step" and not contender.trains:
+                continue
             contender.train(mode == "step")
             action = partial(_step, contender, upstream) if mode == "step" else contender
             inputs = [contender.prepare(sample) for sample in current]
@@ -135,7 +138,8 @@ def run(
         | shape
         | context
         for mode in ("step", "forward")
-        for name in kinds
+        for name, kind in kinds.items()
+        if kind.trains or mode == "forward"
     ]
 
 

@@ -1,5 +1,6 @@
 """The inputs of attention over a behaviour history."""
 
+import math
 from typing import Any
 
 import torch
@@ -36,16 +37,32 @@ class _Attend(torch.autograd.Function):
         return *outs, None
 
 
+def _traceable(history: Tensor, ads: Tensor, shape: History) -> tuple[Tensor, ...]:
+    """`_Attend` in torch's operators, for a compiler to fuse or for `torch.export`."""
+    first, last = shape.first_ad, shape.first_ad + shape.ad_slots
+    steps = history.unflatten(1, (shape.groups, shape.slots, shape.steps, -1)).permute(
+        1, 0, 3, 2, 4
+    )
+    seen, side = (
+        steps[:, :, :, first:last],
+        steps[:, :, :, :first] if first else steps[:, :, :, last:],
+    )
+    candidate = (
+        ads.unflatten(1, (shape.groups, 1, shape.ad_slots, -1)).transpose(0, 1).expand_as(seen)
+    )
+    attention = torch.cat([seen, candidate, seen - candidate, seen * candidate], 3).flatten(3)
+    return attention, (steps != 0).any((3, 4)).float(), side.flatten(3), seen.flatten(3)
+
+
 def _flat(name: str, value: Tensor, size: int, shape: tuple[int, ...]) -> Tensor:
-    flat = (size, torch.Size(shape).numel())
-    if value.shape not in (flat, (size, *shape)):
+    flat = (size, math.prod(shape))
+    if value.shape != (flat if value.ndim == 2 else (size, *shape)):
         raise ValueError(
             f"{name} has shape {tuple(value.shape)}; expected {flat} or {(size, *shape)}"
         )
     return value.reshape(flat).float().contiguous()
 
 
-@eager
 def fused_seq_tensor(
     input: Tensor,
     ad_input: Tensor,
@@ -73,7 +90,7 @@ def fused_seq_tensor(
         are `[G, B*T, 4AD]`, `[G, B, T]`, `[G, B*T, (S-A)D]` and `[G, B*T, A, D]`.
     """
     device = check.floats("input", input).device
-    size = len(input) if input.ndim else 0
+    size = input.shape[0] if input.ndim else 0
     groups, steps = (
         check.integer("batch_count", batch_count, 1),
         check.integer("max_length", max_length, 1),
@@ -92,10 +109,9 @@ def fused_seq_tensor(
         lengths = check.int64s("lengths", lengths, device)
         check.shaped("lengths", lengths, (size,) if lengths.ndim == 1 else (size, groups))
 
+    attend = _traceable if torch.compiler.is_compiling() else _Attend.apply
     shape = History(size, groups, slots, steps, dim, ads, int(ad_slot_offset))
-    attention, mask, side, seen = (
-        o.to(input.dtype) for o in _Attend.apply(history, candidates, shape)
-    )
+    attention, mask, side, seen = (o.to(input.dtype) for o in attend(history, candidates, shape))
     if lengths is not None:
         limits = (lengths[None] if lengths.ndim == 1 else lengths.T)[..., None]
         mask = (torch.arange(steps, device=device) < limits.expand(groups, size, 1)).to(input.dtype)
@@ -105,5 +121,5 @@ def fused_seq_tensor(
         attention.flatten(1, 2),
         mask,
         side.flatten(1, 2),
-        seen.view(groups, size * steps, ads, dim),
+        seen.reshape(groups, size * steps, ads, dim),
     )

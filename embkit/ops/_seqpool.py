@@ -12,11 +12,12 @@ from embkit_kernels.layout import SUM, Cvm, Ids
 
 from .. import _checks as check
 from .._batch import check_offsets
-from .._cvm import CVM, masked, on_device, sample_mask
+from .._constants import constant
+from .._cvm import CVM, masked, sample_mask
 from .._guards import eager
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache
 def _plan(slots: int, device: torch.device) -> Tensor:
     fields = [(0, column, SUM, 1) for column in range(slots)]
     return torch.tensor(fields, dtype=torch.int32, device=device)
@@ -39,7 +40,9 @@ class _Seqpool(torch.autograd.Function):
         ids = Ids(rows, _plan(len(thresholds), rows.device), 1, offsets, places=places)
         width = how.positions * how.block_width(rows.shape[1] - how.counters)
         out = rows.new_empty(ids.batch_size, len(thresholds), width)
-        backend_for(rows.device).cvm_pool(rows, ids, how, on_device(thresholds, rows.device), out)
+        backend_for(rows.device).cvm_pool(
+            rows, ids, how, constant(thresholds, rows.dtype, rows.device), out
+        )
         ctx.save_for_backward(offsets, places, counts, mask)
         ctx.how, ctx.shape = how, rows.shape
         return out

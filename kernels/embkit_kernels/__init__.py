@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .layout import Blocks, CtrUpdate, Cvm, History, Ids, Index, TableRows, Update
+from .layout import Blocks, CtrUpdate, Cvm, Frozen, History, Ids, Index, TableRows, Update
 
 
 class Backend(Protocol):
@@ -49,6 +49,12 @@ class Backend(Protocol):
     ) -> None:
         """Pool every bag into float32 `out[sample, column]`. Without `rows`, find them too."""
 
+    def frozen_find(self, table: Frozen, ids: Ids, rows: Tensor) -> None:
+        """`find` for one slot of unmasked ids. Vectors are not read."""
+
+    def frozen_pool(self, table: Frozen, ids: Ids, out: Tensor) -> None:
+        """`pool`, finding and dequantising in the same launch."""
+
     def weight_gradients(
         self, vectors: Blocks, ids: Ids, rows: Tensor, upstream: Tensor, out: Tensor
     ) -> None:
@@ -82,7 +88,12 @@ class Backend(Protocol):
         """`update` by PaddleBox's rule, for rows whose float32 `shows` in this step are above 0."""
 
     def cvm_pool(
-        self, source: Tensor | TableRows, ids: Ids, how: Cvm, thresholds: Tensor, out: Tensor
+        self,
+        source: Tensor | TableRows | Frozen,
+        ids: Ids,
+        how: Cvm,
+        thresholds: Tensor,
+        out: Tensor,
     ) -> None:
         """Pool float32 rows `[n, counters + values]`, or a table's, into `out[sample, column]`.
 

@@ -11,6 +11,15 @@ The index is open addressing with linear probing over 64-bit entries, `tag << 32
 
 `GOLDEN` is odd, so one key has a different tag in every space. An equal tag and an equal key
 therefore prove the space equal too, and a lookup never reads the space column. No key is reserved.
+
+The *frozen* layout has no probing. Each space has a perfect hash, after PTHash (Pibiri and Trani,
+2021): keys fall into small buckets, and a bucket's 16-bit pilot sends its keys to unshared rows.
+
+    hashed = mix(key + salt)
+    pilot  = pilots[(hashed >> 32) * buckets >> 32]
+    row    = ((hashed ^ pilot * GOLDEN) * MIX_1 >> 32) * capacity >> 32
+
+The key is stored if that row holds it. An unused row holds a key that belongs elsewhere.
 """
 
 from typing import NamedTuple
@@ -33,6 +42,10 @@ GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111E
 SPACE, COLUMN, POOLING, LEARNS = range(4)
 PLAN_WIDTH = 4
 SUM, MEAN, SQRTN = range(3)
+
+# The fields that describe a frozen space.
+FIRST, CAPACITY, FIRST_PILOT, BUCKETS, SALT, STORED = range(6)
+SPACE_FIELDS = 6
 
 # What stands before a pooled vector, with L = log(1 + x) of the pooled counters.
 NO_HEAD = 0
@@ -68,6 +81,22 @@ class Index(NamedTuple):
     size: Tensor  # int32 [1]
     free: Tensor  # int32
     top: int
+
+
+class Frozen(NamedTuple):
+    """Read-only spaces, one after another."""
+
+    keys: Tensor  # int64 [rows]
+    pilots: Tensor  # int16
+    spaces: Tensor  # int64 [spaces, SPACE_FIELDS]
+    vectors: Tensor  # [rows, width]; or int8 [rows, int8_row_bytes(width)]
+    width: int
+    counts: Tensor | None = None  # float32 [rows, counters]
+
+
+def int8_row_bytes(width: int) -> int:
+    """An int8 row is a float32 scale, then the values, padded to a multiple of 4 bytes."""
+    return 4 + -(-width // 4) * 4
 
 
 class Ids(NamedTuple):

@@ -93,5 +93,8 @@ def test_kernels_compile_well(launches, triton, architecture):
             and not options.get("START")
             and options.get("STOP", 16) >= 16
         ):
-            assert report["wide_loads"] or name == "_init_rows_kernel", report
+            narrow = (
+                name == "_init_rows_kernel" or options.get("DTYPE") == "int8"
+            )  # after its scale
+            assert report["wide_loads"] or narrow, report
             assert report["wide_stores"] or name == "_weight_gradients_kernel", report

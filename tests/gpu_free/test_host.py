@@ -125,6 +125,16 @@ def test_nor_does_one_with_counters_and_attention(interpreter, monkeypatch):
     assert stalls == []
 
 
+@pytest.mark.parametrize("cvm", [None, ek.CVM()])
+def test_a_frozen_lookup_is_one_launch_and_no_stall(interpreter, monkeypatch, cvm):
+    batch = reference.random_batch(random.Random(0), ["a", "b"], 4, range(9))
+    frozen = ek.freeze(ek.HashEmbeddingBag(["b", "a"], 4, cvm=cvm), torch.int8)
+    frozen(batch)
+    with watched(monkeypatch) as (stalls, launches):
+        frozen(batch)
+    assert stalls == [] and len(launches) == 1
+
+
 def test_the_watcher_sees_stalls(interpreter, monkeypatch):
     bag, _ = make_step(2, ek.optim.SGD, "cpu")
     for stalling in (
@@ -150,7 +160,7 @@ def test_a_step_never_synchronises_cuda():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_nothing_lands_on_the_default_device(device):
+def test_nothing_lands_on_the_default_device(device, tmp_path):
     keys = torch.arange(3000 if device.type == "cuda" else 90, device=device)
     with torch.device("meta"):
         bag, step = make_step(2, ek.optim.Adam, device, sequence=True)
@@ -163,5 +173,10 @@ def test_nothing_lands_on_the_default_device(device):
         make_counting_step(device)
         rows = torch.ones(3, 4, device=device, requires_grad=True)
         ek.ops.cvm(rows).sum().backward()
+        ek.save(tmp_path, bag)
+        for each in (bag, frozen := ek.freeze(bag, torch.int8)):
+            ek.load(tmp_path, each)
+        assert frozen.table("s0")(keys[1::2]).min() > 0.9
+        assert ek.StaticHashMap(keys).find(keys[3]) == 3
         bag.half()
         assert bag.eval().table("s0")(keys[1::2]).min() > 0.9

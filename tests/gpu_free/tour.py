@@ -41,6 +41,8 @@ def visit(dim, dtype, optimizer, max_ids):
     table(torch.tensor(keys[:1] * 70 + keys)).sum().backward()
     step.step()
     table.set(batch.keys, table.get(batch.keys))
+    frozen = ek.freeze(bag, torch.int8 if max_ids > 3 or dim == 11 else None)
+    frozen(batch), frozen.sequence(batch, "c", 3), frozen.table("a").contains(batch.keys)
 
 
 FILTERS = {"need_filter": True, "embed_threshold_filter": True, "embed_threshold": 0.01}
@@ -69,6 +71,7 @@ def visit_with_counters(dim, share, dtype, options):
     for _ in range(2):
         bag(batch, **labels).sum().backward()
         step.step()
+    ek.freeze(bag, torch.int8 if dim > 9 else None)(batch)
     matrix = torch.rand(len(batch.keys), counters + dim).mul(3).requires_grad_()
     counts = torch.ones(5, counters)
     ek.ops.fused_seqpool_cvm(matrix, batch.offsets, 5, cvm=counts, **options).sum().backward()

@@ -81,7 +81,8 @@ def traced():
         running[0].phase += 1
 
     def masked_load(builder, pointers, mask, other, *_):
-        if other is None and not mask.data.all():
+        # The interpreter itself drops a single `other` that is zero.
+        if other is None and mask.data.size > 1 and not mask.data.all():
             raise TraceError(f"{running[0].name} has a masked load without `other`")
         running[0].access(LOAD, pointers, mask)
 

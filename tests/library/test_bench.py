@@ -17,7 +17,7 @@ TOY = {"batch_size": 9, "slots": 2, "ids_per_slot": 50, "dim": 16}
 @pytest.mark.parametrize("workload", ["ragged", "new-ids", "sequence", "cvm"])
 def test_every_contender_gives_the_right_answer_or_is_absent(fast_device, workload):
     records = ek.bench.run(workload, device=fast_device, rounds=1, **TOY)
-    assert len(records) == 8
+    assert len(records) == (8 if workload == "cvm" else 9)
     for record in records:
         if record["status"] == "ok":
             assert 0 < record["p20_ms"] <= record["median_ms"] <= record["p80_ms"]

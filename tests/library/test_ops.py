@@ -56,6 +56,11 @@ def test_seq_tensor_and_its_gradients_match_plain_operators(
         for part, out in zip(plain_seq_tensor(*theirs, first), outs, strict=True)
     ]
     assert_close([out.cpu() for out in outs], expected)
+    if size:
+        compiled = torch.compile(
+            ek.ops.fused_seq_tensor, fullgraph=True, dynamic=False, backend="eager"
+        )
+        assert_close([out.cpu() for out in compiled(*ours, *sizes)], expected)
     for results in (outs, expected):
         sum(out.sin().sum() for out in results).backward()
     assert_close(

@@ -2,10 +2,11 @@
 
 from .attention import attend, attend_backward
 from .cvm import cvm_pool, cvm_spread
+from .frozen import frozen_find
 from .gradients import reduce_gradients, weight_gradients
 from .hashmap import erase, find, insert, rebuild
 from .optim import ctr_update, update
-from .pooling import pool
+from .pooling import frozen_pool, pool
 from .rows import init_rows, read_rows, write_rows
 
 __all__ = [
@@ -16,6 +17,8 @@ __all__ = [
     "cvm_spread",
     "erase",
     "find",
+    "frozen_find",
+    "frozen_pool",
     "init_rows",
     "insert",
     "pool",

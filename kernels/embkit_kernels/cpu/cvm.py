@@ -3,17 +3,19 @@
 Bag lengths and filters are unpredictable, and a mispredicted branch costs more than a row. So a
 task takes its bags in chunks, through four flat loops: judge each row, give it an output block,
 keep a running float64 sum that restarts at each block, and finish the blocks. Options pick among
-whole loops, so only the source and the width are compiled in.
+whole loops, so only the width and dtype are compiled in.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
-from numba import float32, float64, int32, int64
+from numba import float32, float64, int32, int64, uint64
 from torch import Tensor
 
 from .. import layout
-from ..layout import COLUMN, FLOOR, SPACE, TRUNCATE, Cvm, Ids, TableRows
+from ..layout import COLUMN, FLOOR, SPACE, TRUNCATE, Cvm, Frozen, Ids, TableRows
+from .frozen import NOT_FROZEN, RawFrozen, frozen_chunk, raw_frozen
 from .ids import RawIds, bag_share, bag_start, planned, raw_ids
 from .memory import Pointer, cell, copy_bytes, from_bits, pointer, prefetch, prefetch_span, to_bits
 from .runtime import AHEAD, Kernel, address, helper, tasks_for
@@ -39,27 +41,52 @@ _BLOCKS = 128  # output blocks in a chunk
 _TALLY = kind_of(4)  # show, click, conversion, and 1 for the row itself
 
 
+class _Source(NamedTuple):
+    """Where rows come from: a matrix, a training table's columns, or else a frozen table."""
+
+    stride: int  # between the counters of neighbouring rows
+    matrix: int
+    counts: int
+    vectors: int
+    rows: int
+
+
 @helper
-def _read(kind: Kind, source: tuple, start: int, count: int, how: Cvm, work: tuple) -> None:
+def _tally(tallies: int, i: int, own: Pointer, how: Cvm, known: bool) -> None:
+    tally = pointer(tallies + 16 * i, float32)
+    if known:
+        tally[0], tally[1], tally[2], tally[3] = own[0], own[1], own[how.counters - 1], 1
+    else:
+        tally[0], tally[1], tally[2], tally[3] = 0, 0, 0, 1
+
+
+@helper
+def _read(kind: Kind, source: _Source, start: int, count: int, how: Cvm, work: tuple) -> None:
     """Copy each row's counters to its tally, and note where its values are."""
+    (places, tallies, blank), rows = work, pointer(source.rows + 4 * start, int32)
+    for i in range(count if source.matrix else 0):
+        own = source.matrix + (start + i) * source.stride
+        _tally(tallies, i, pointer(own, float32), how, True)
+        places[i] = own + 4 * how.counters
+    for i in range(0 if source.matrix else count):
+        prefetch(cell(source.counts, max(rows[min(i + AHEAD, count - 1)], 0), source.stride))
+        kept = cell(source.counts, max(rows[i], 0), source.stride)
+        _tally(tallies, i, pointer(kept, float64), how, rows[i] >= 0)
+        places[i] = cell(source.vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else blank
+        prefetch_span(places[i], row_bytes(kind))
+
+
+@helper
+def _read_frozen(
+    kind: Kind, frozen: RawFrozen, stride: int, count: int, how: Cvm, work: tuple
+) -> None:
+    """The same, where the places hold rows to begin with."""
     places, tallies, blank = work
-    counts, stride = source[0], source[1]
     for i in range(count):
-        tally = pointer(tallies + 16 * i, float32)
-        if len(source) == 2:  # a matrix
-            own = pointer(counts + (start + i) * stride, float32)
-            tally[0], tally[1], tally[2], tally[3] = own[0], own[1], own[how.counters - 1], 1
-            places[i] = counts + (start + i) * stride + 4 * how.counters
-            continue
-        rows = pointer(source[-1] + 4 * start, int32)
-        prefetch(cell(counts, max(rows[min(i + AHEAD, count - 1)], 0), stride))
-        if rows[i] < 0:
-            places[i], tally[0], tally[1], tally[2], tally[3] = blank, 0, 0, 0, 1
-        else:
-            kept = pointer(cell(counts, rows[i], stride), float64)
-            tally[0], tally[1], tally[2], tally[3] = kept[0], kept[1], kept[how.counters - 1], 1
-            places[i] = cell(source[-2], rows[i], row_bytes(kind))
-            prefetch_span(places[i], row_bytes(kind))
+        prefetch(frozen.counts + places[min(i + AHEAD, count - 1)] * stride)
+        row = places[i]
+        _tally(tallies, i, pointer(frozen.counts + row * stride, float32), how, row >= 0)
+        places[i] = frozen.vectors + row * row_bytes(kind) if row >= 0 else blank
 
 
 @helper
@@ -178,14 +205,15 @@ def _cvm_pool(
     task: int,
     tasks: int,
     kind: Kind,
-    source: tuple,
+    where: tuple,
+    fixed: tuple,
     lookup: tuple,
     options: tuple,
     thresholds: int,
     out: int,
     columns: int,
 ) -> None:
-    ids, how = RawIds(*lookup), Cvm(*options)
+    source, frozen, ids, how = _Source(*where), RawFrozen(*fixed), RawIds(*lookup), Cvm(*options)
     block_bytes = 4 * (layout.HEAD_WIDTHS[how.head] - how.skip) + float_bytes(kind)
     stride, at_once = columns * how.positions * block_bytes, max(1, _BLOCKS // how.positions)
     most, blank = at_once * how.positions, scratch(kind)
@@ -216,10 +244,15 @@ def _cvm_pool(
             for j in range(len(bags)):
                 targets[j * how.positions + position] = origin + j * stride + position * block_bytes
                 prefetch(origin + j * stride + (position + 1) * block_bytes - 1)
-        _read(kind, source, start, count, how, work)
+        if frozen.keys:
+            keys, found = pointer(ids.keys + 8 * start, int64), pointer(rows + 16 * count, uint64)
+            frozen_chunk(frozen, keys, count, plan[SPACE], found, row_bytes(kind))
+            _read_frozen(kind, frozen, source.stride, count, how, work)
+        else:
+            _read(kind, source, start, count, how, work)
         _judge(kind, count, how, pointer(thresholds, float32)[plan[COLUMN]], work, keep)
         _place(ids, bags, count, how, keep, steps)
-        onward = count * source[1] if len(source) == 2 else 0  # to a matrix's next chunk
+        onward = count * source.stride if source.matrix else 0  # to a matrix's next chunk
         _sum(kind, count, how, work, (keep, steps, onward), sums)
         _finish(kind, len(bags) * how.positions, how, sums, targets, logs)
 
@@ -263,25 +296,29 @@ def _cvm_spread(
 
 
 def cvm_pool(
-    source: Tensor | TableRows, ids: Ids, how: Cvm, thresholds: Tensor, out: Tensor
+    source: Tensor | TableRows | Frozen, ids: Ids, how: Cvm, thresholds: Tensor, out: Tensor
 ) -> None:
-    where: tuple[int, ...]
+    fixed = NOT_FROZEN
     if isinstance(source, Tensor):
-        width = source.shape[1] - how.counters
-        kind, where = kind_of(width), (source.data_ptr(), 4 * source.shape[1])
+        width, dtype = source.shape[1] - how.counters, source.dtype
+        where = (4 * source.shape[1], source.data_ptr(), 0, 0, 0)
+    elif isinstance(source, Frozen):
+        assert source.counts is not None
+        width, dtype, fixed = source.width, source.vectors.dtype, raw_frozen(source)
+        where = (4 * source.counts.shape[1], 0, 0, 0, 0)
     else:
-        vectors, counts, rows = source
-        width, kind = vectors.width, kind_of(vectors.width, vectors.dtype)
+        (vectors, width, dtype), counts, rows = source
         where = (
-            counts.addresses.data_ptr(),
             8 * counts.width,
-            vectors.addresses.data_ptr(),
+            0,
+            counts.addresses.data_ptr(),
+            vectors.data_ptr(),
             rows.data_ptr(),
         )
     if out.numel():
         tasks = tasks_for(ids.keys.shape[0] + out.shape[0] * out.shape[1], width)
         arguments = (thresholds.data_ptr(), out.data_ptr(), out.shape[1])
-        _cvm_pool(tasks, kind, where, raw_ids(ids), tuple(how), *arguments)
+        _cvm_pool(tasks, kind_of(width, dtype), where, fixed, raw_ids(ids), tuple(how), *arguments)
 
 
 def cvm_spread(ids: Ids, how: Cvm, upstream: Tensor, counts: Tensor | None, out: Tensor) -> None:

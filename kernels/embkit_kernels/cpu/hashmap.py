@@ -38,6 +38,9 @@ class RawIndex(NamedTuple):
     top: int
 
 
+NO_INDEX = (0,) * len(RawIndex._fields)
+
+
 def raw_index(index: Index) -> tuple[int, ...]:
     return (
         index.entries.data_ptr(),

@@ -8,8 +8,9 @@ import numpy as np
 from numba import int32, int64
 from torch import Tensor
 
-from ..layout import COLUMN, POOLING, SPACE, Blocks, Ids, Index
-from .hashmap import CHUNK, RawIndex, find_chunk, raw_index
+from ..layout import COLUMN, POOLING, SPACE, Blocks, Frozen, Ids, Index
+from .frozen import NOT_FROZEN, RawFrozen, frozen_chunk, raw_frozen
+from .hashmap import CHUNK, NO_INDEX, RawIndex, find_chunk, raw_index
 from .ids import RawIds, bag_scale, bag_share, bag_start, is_masked, planned, raw_ids, weight
 from .memory import Pointer, cell, pointer, prefetch_span
 from .runtime import AHEAD, Kernel, address, helper, tasks_for
@@ -32,12 +33,13 @@ def _pool(
     kind: Kind,
     raw: tuple,
     vectors: int,
+    fixed: tuple,
     lookup: tuple,
     known: int,
     out: int,
     columns: int,
 ) -> None:
-    index, ids = RawIndex(*raw), RawIds(*lookup)
+    index, frozen, ids = RawIndex(*raw), RawFrozen(*fixed), RawIds(*lookup)
     hashes, found = np.empty(CHUNK, np.uint64), np.empty(CHUNK, np.int32)
     places = np.zeros(CHUNK + AHEAD, np.int64)
     first, last = bag_share(ids, task, tasks)
@@ -58,14 +60,19 @@ def _pool(
                 if i == chunk_end:
                     count = min(CHUNK, limit - i)
                     chunk_start, chunk_end = i, i + count
-                    if known:
+                    keys = pointer(ids.keys + 8 * i, int64)
+                    if frozen.keys:
+                        frozen_chunk(frozen, keys, count, plan[SPACE], hashes, row_bytes(kind))
+                        for j in range(count):
+                            row = int64(hashes[j])
+                            places[j] = (frozen.vectors + row * row_bytes(kind)) & ~(row >> 63)
+                    elif known:
                         _locate(kind, vectors, pointer(known + 4 * i, int32), count, places)
                     else:
-                        keys = pointer(ids.keys + 8 * i, int64)
                         find_chunk(index, keys, count, plan[SPACE], hashes, found)
-                        for j in range(count if ids.mask else 0):
-                            found[j] = -1 if is_masked(ids, i + j) else found[j]
                         _locate(kind, vectors, found, count, places)
+                    for j in range(count if ids.mask else 0):
+                        places[j] = 0 if is_masked(ids, i + j) else places[j]
                 prefetch_span(places[np.uint64(i - chunk_start + AHEAD)], row_bytes(kind))
                 place = places[np.uint64(i - chunk_start)]
                 if place:
@@ -75,15 +82,18 @@ def _pool(
             target += stride
 
 
-def pool(index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
+def _launch(kind: Kind, source: tuple, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
     if out.numel():
-        _pool(
-            tasks_for(max(ids.keys.shape[0], out.shape[0] * out.shape[1]), vectors.width),
-            kind_of(vectors.width, vectors.dtype),
-            raw_index(index),
-            vectors.addresses.data_ptr(),
-            raw_ids(ids),
-            address(rows),
-            out.data_ptr(),
-            out.shape[1],
-        )
+        tasks = tasks_for(max(ids.keys.shape[0], out.shape[0] * out.shape[1]), out.shape[2])
+        _pool(tasks, kind, *source, raw_ids(ids), address(rows), out.data_ptr(), out.shape[1])
+
+
+def pool(index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
+    source = (raw_index(index), vectors.addresses.data_ptr(), NOT_FROZEN)
+    _launch(kind_of(vectors.width, vectors.dtype), source, ids, rows, out)
+
+
+def frozen_pool(table: Frozen, ids: Ids, out: Tensor) -> None:
+    _launch(
+        kind_of(table.width, table.vectors.dtype), (NO_INDEX, 0, raw_frozen(table)), ids, None, out
+    )

@@ -19,11 +19,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from ..layout import dtype_name
+from ..layout import dtype_name, int8_row_bytes
 
 Kind = Any
 _FLOAT, _DOUBLE, _INT = ir.FloatType(), ir.DoubleType(), ir.IntType(32)
 _STORED = {
+    "int8": (ir.IntType(8), 1),
     "float16": (ir.HalfType(), 2),
     "bfloat16": (ir.IntType(16), 2),
     "float32": (_FLOAT, 4),
@@ -82,6 +83,8 @@ def _widen(builder: Any, stored: Any, dtype: str) -> Any:
     if dtype == "bfloat16":
         bits = builder.zext(stored, ir.VectorType(_INT, width))
         return builder.bitcast(builder.shl(bits, splat(builder, _INT(16), width)), floats)
+    if dtype == "int8":
+        return builder.sitofp(stored, floats)
     return (builder.fptrunc if dtype == "float64" else builder.fpext)(stored, floats)
 
 
@@ -106,10 +109,12 @@ def _loader(fixed_dtype: str | None, exact: bool = False) -> Any:
         row = _Row(width, exact and dtype == "float64")
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            parts = [
-                builder.load(place, align=1) for place in _places(builder, args[1], row, dtype)
-            ]
+            start = builder.add(args[1], args[1].type(4)) if dtype == "int8" else args[1]
+            parts = [builder.load(place, align=1) for place in _places(builder, start, row, dtype)]
             parts = parts if exact else [_widen(builder, part, dtype) for part in parts]
+            if dtype == "int8":
+                scale = builder.load(builder.inttoptr(args[1], _FLOAT.as_pointer()))
+                parts = [builder.fmul(p, splat(builder, scale, p.type.count)) for p in parts]
             return cgutils.make_anonymous_struct(builder, parts)
 
         return row(kind, types.int64), generate
@@ -136,7 +141,8 @@ def _sizer(fixed_dtype: str | None) -> Any:
     @intrinsic
     def size(typing: Any, kind: Any) -> Any:
         dtype, width = _describe(kind)
-        count = width * _STORED[fixed_dtype or dtype][1]
+        dtype = fixed_dtype or dtype
+        count = int8_row_bytes(width) if dtype == "int8" else width * _STORED[dtype][1]
         return types.int64(kind), lambda context, *_: context.get_constant(types.int64, count)
 
     return size

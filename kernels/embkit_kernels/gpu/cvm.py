@@ -11,9 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import layout
-from ..layout import HEAD_WIDTHS, Cvm, Ids, TableRows, dtype_name
+from ..layout import HEAD_WIDTHS, Cvm, Frozen, Ids, TableRows, dtype_name
+from .frozen import frozen_rows
 from .ids import COLUMN, SPACE, any_lane, bag_range, lanes, planned, search
-from .memory import cells, load_rows, row_cells
+from .memory import cells, frozen_cells, load_tile, row_cells
 from .runtime import WARP, kernel, launch, programs, tile
 
 NO_HEAD = tl.constexpr(layout.NO_HEAD)
@@ -49,12 +50,13 @@ def _magnitude(
     DTYPE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    squares = tl.zeros(live.shape, tl.float32)
+    squares, lead = tl.zeros(live.shape, tl.float32), tl.zeros(live.shape, tl.float32)
     for first in range(0, SIZE, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
-        values = load_rows(start[:, None] + column, live[:, None] & (column < SIZE), DTYPE)
+        values = load_tile(start, column, live, SIZE, DTYPE)
         squares += tl.sum(tl.where(column > 0, values * values, 0.0), 1)
-    return tl.abs(load_rows(start, live, DTYPE)) + tl.sqrt_rn(squares)
+        lead += tl.sum(tl.where(column == 0, tl.abs(values), 0.0), 1)
+    return lead + tl.sqrt_rn(squares)
 
 
 @kernel("length", "batch_size", "out_columns")
@@ -70,6 +72,10 @@ def _cvm_pool_kernel(
     vectors: tl.tensor,
     counts: tl.tensor,
     rows: tl.tensor,
+    keys: tl.tensor,
+    stored_keys: tl.tensor,
+    pilots: tl.tensor,
+    spaces: tl.tensor,
     thresholds: tl.tensor,
     show_coeff: tl.tensor,
     clk_coeff: tl.tensor,
@@ -109,7 +115,12 @@ def _cvm_pool_kernel(
             conversions, survived = tl.zeros([BAGS], tl.float64), tl.zeros([BAGS], tl.int1)
             live = inside & (at < end)
             while any_lane(live):
-                if matrix is None:
+                if pilots is not None:
+                    key, space = tl.load(keys + at, mask=live, other=0), planned(plan, slot, SPACE)
+                    row = frozen_rows(stored_keys, pilots, spaces, key, space, live)
+                    stored, own = row >= 0, counts + row.to(tl.int64) * STORED_COUNTERS
+                    start = frozen_cells(vectors, row, VALUES, DTYPE)
+                elif matrix is None:
                     row = tl.load(rows + at, mask=live, other=-1)
                     stored = row >= 0
                     own = cells(counts, row, stored, STORED_COUNTERS, tl.float64)
@@ -120,9 +131,7 @@ def _cvm_pool_kernel(
                 show = tl.load(own, mask=stored, other=0.0).to(tl.float32)
                 click = tl.load(own + 1, mask=stored, other=0.0).to(tl.float32)
                 # Fetched alongside the counters: waiting for the filter would double the latency.
-                values = load_rows(
-                    start[:, None] + column, stored[:, None] & (column < VALUES), DTYPE
-                )
+                values = load_tile(start, column, stored, VALUES, DTYPE)
                 keep = live
                 if FILTERED:
                     keep &= (show_coeff * (show - click) + clk_coeff * click < threshold) == 0
@@ -202,12 +211,17 @@ def _cvm_spread_kernel(
 
 
 def cvm_pool(
-    source: Tensor | TableRows, ids: Ids, how: Cvm, thresholds: Tensor, out: Tensor
+    source: Tensor | TableRows | Frozen, ids: Ids, how: Cvm, thresholds: Tensor, out: Tensor
 ) -> None:
     where: tuple[Tensor | None, ...]
+    finder: tuple[Tensor | None, ...] = (None,) * 4
     if isinstance(source, Tensor):
         where, stored = (source, None, None, None), how.counters
         values, dtype = source.shape[1] - how.counters, source.dtype
+    elif isinstance(source, Frozen):
+        assert source.counts is not None
+        where, finder = (None, source.vectors, source.counts, None), (ids.keys, *source[:3])
+        values, dtype, stored = source.width, source.vectors.dtype, source.counts.shape[1]
     else:
         where = (None, source.vectors.addresses, source.counts.addresses, source.rows)
         values, dtype, stored = source.vectors.width, source.vectors.dtype, source.counts.width
@@ -217,7 +231,7 @@ def cvm_pool(
         _cvm_pool_kernel,
         (ids.plan.shape[0] * programs(ids.batch_size, bags), programs(values, columns)),
         *(out, out.shape[1], ids.plan, ids.offsets, ids.places, ids.keys.shape[0], ids.batch_size),
-        *(*where, thresholds, *how[9:]),
+        *(*where, *finder, thresholds, *how[9:]),
         **options,
         HEAD_WIDTH=HEAD_WIDTHS[how.head],
         STORED_COUNTERS=stored,

@@ -232,7 +232,7 @@ def _rebuild_kernel(
         at = _advance(at, live, capacity)
 
 
-def probe_arguments(index: Index, ids: Ids) -> tuple:
+def _probe_arguments(index: Index, ids: Ids) -> tuple:
     """The leading arguments of every kernel that looks ids up."""
     return (
         *(index.entries, index.entries.shape[0], index.keys.addresses),
@@ -243,7 +243,7 @@ def probe_arguments(index: Index, ids: Ids) -> tuple:
 
 def find(index: Index, ids: Ids, rows: Tensor) -> None:
     grid = (programs(rows.shape[0], WARP),)
-    launch(_find_kernel, grid, *probe_arguments(index, ids), rows, ERASE=False, num_warps=1)
+    launch(_find_kernel, grid, *_probe_arguments(index, ids), rows, ERASE=False, num_warps=1)
 
 
 def insert(index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]) -> Tensor:
@@ -253,7 +253,7 @@ def insert(index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]
     launch(
         _claim_kernel,
         (programs(length, WARP),),
-        *probe_arguments(index, ids),
+        *_probe_arguments(index, ids),
         *(rows, index.spaces.addresses, index.size, index.free, index.top, links),
         num_warps=1,
     )
@@ -264,7 +264,7 @@ def insert(index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]
 
 def erase(index: Index, ids: Ids, rows: Tensor) -> None:
     grid = (programs(rows.shape[0], WARP),)
-    launch(_find_kernel, grid, *probe_arguments(index, ids), rows, ERASE=True, num_warps=1)
+    launch(_find_kernel, grid, *_probe_arguments(index, ids), rows, ERASE=True, num_warps=1)
 
 
 def rebuild(index: Index, num_rows: int) -> None:

@@ -36,6 +36,33 @@ def row_cells(
 
 
 @triton.jit
+def frozen_cells(
+    vectors: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """`row_cells` in one contiguous array. An int8 row's scale lies just before its values."""
+    if DTYPE == "int8":
+        start = vectors + row.to(tl.int64) * (4 + (WIDTH + 3) // 4 * 4) + 4
+    elif DTYPE == "bfloat16":
+        start = vectors.to(tl.pointer_type(tl.uint16)) + row.to(tl.int64) * WIDTH
+    else:
+        start = vectors + row.to(tl.int64) * WIDTH
+    return start
+
+
+@triton.jit
+def load_tile(
+    start: tl.tensor, column: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Columns below WIDTH of the live rows, dequantised."""
+    values = load_rows(start[:, None] + column, live[:, None] & (column < WIDTH), DTYPE)
+    if DTYPE == "int8":
+        values *= tl.load((start - 4).to(tl.pointer_type(tl.float32)), mask=live, other=0.0)[
+            :, None
+        ]
+    return values
+
+
+@triton.jit
 def load_rows(pointers: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     stored = tl.load(pointers, mask=mask, other=0)
     if DTYPE == "bfloat16":

@@ -8,24 +8,26 @@ flight. Bytes moved: one row an id and one output row a bag.
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import Blocks, Ids, Index, dtype_name
-from .hashmap import probe, probe_arguments
+from ..layout import Blocks, Frozen, Ids, Index, dtype_name
+from .frozen import frozen_rows
+from .hashmap import probe
 from .ids import COLUMN, POOLING, SPACE, bag_range, bag_scale, planned, unmasked
-from .memory import load_rows, row_cells
+from .memory import frozen_cells, load_tile, row_cells
 from .runtime import WARP, kernel, launch, programs, tile
 
 
-@kernel("capacity", "length", "slots", "batch_size", "out_columns")
+@kernel("capacity", "length", "batch_size", "out_columns")
 def _pool_kernel(
+    stored_keys: tl.tensor,
     entries: tl.tensor,
     capacity: tl.tensor,
-    stored_keys: tl.tensor,
+    pilots: tl.tensor,
+    spaces: tl.tensor,
     keys: tl.tensor,
     plan: tl.tensor,
     offsets: tl.tensor,
     mask: tl.tensor,
     length: tl.tensor,
-    slots: tl.tensor,
     batch_size: tl.tensor,
     weights: tl.tensor,
     rows: tl.tensor,
@@ -58,11 +60,17 @@ def _pool_kernel(
             if rows is None:
                 key = tl.load(keys + position, mask=live, other=0)
                 wanted = unmasked(mask, position, live)
-                row, _ = probe(entries, capacity, stored_keys, key, space, wanted)
+                if pilots is None:
+                    row, _ = probe(entries, capacity, stored_keys, key, space, wanted)
+                else:
+                    row = frozen_rows(stored_keys, pilots, spaces, key, space, wanted)
             else:
                 row = tl.load(rows + position, mask=live, other=-1)
-            source = row_cells(vectors, row, row >= 0, WIDTH, DTYPE)[:, None] + column
-            values = load_rows(source, (row >= 0)[:, None] & (column < WIDTH), DTYPE)
+            if pilots is None:
+                source = row_cells(vectors, row, row >= 0, WIDTH, DTYPE)
+            else:
+                source = frozen_cells(vectors, row, WIDTH, DTYPE)
+            values = load_tile(source, column, row >= 0, WIDTH, DTYPE)
             if weights is not None:
                 values *= tl.load(weights + position, mask=row >= 0, other=0.0)[:, None]
             pooled += values
@@ -75,7 +83,7 @@ def _pool_kernel(
         tl.store(target, pooled, mask=(samples < batch_size) & (column < WIDTH))
 
 
-def pool(index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
+def _launch(finder: tuple, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
     lanes, columns = tile(vectors.width, 4096 // max(vectors.dtype.itemsize, 4), WARP)
     slots, batch_size = ids.plan.shape[0], ids.batch_size
     mean = ids.keys.shape[0] / max(slots * batch_size, 1)
@@ -83,7 +91,8 @@ def pool(index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tens
     launch(
         _pool_kernel,
         (slots * programs(batch_size, lanes // at_once), programs(vectors.width, columns)),
-        *probe_arguments(index, ids),
+        *finder,
+        *(ids.keys, ids.plan, ids.offsets, ids.mask, ids.keys.shape[0], batch_size),
         *(ids.weights, rows, vectors.addresses, out, out.shape[1]),
         WIDTH=vectors.width,
         DTYPE=dtype_name(vectors.dtype),
@@ -92,3 +101,13 @@ def pool(index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tens
         COLUMNS=columns,
         num_warps=1,
     )
+
+
+def pool(index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
+    finder = (index.keys.addresses, index.entries, index.entries.shape[0], None, None)
+    _launch(finder, vectors, ids, rows, out)
+
+
+def frozen_pool(table: Frozen, ids: Ids, out: Tensor) -> None:
+    finder = (table.keys, None, 0, table.pilots, table.spaces)
+    _launch(finder, Blocks(table.vectors, table.width, table.vectors.dtype), ids, None, out)

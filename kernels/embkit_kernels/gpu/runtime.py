@@ -22,6 +22,7 @@ def launch(function: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **op
     """Run a kernel on the device of its first argument. An empty grid does nothing."""
     if 0 in grid:
         return
+    options["maxnreg"] = 168  # with no stated limit, ptxas may spill to reach its own
     if first.is_cuda and first.device.index != torch.cuda.current_device():
         with torch.cuda.device(first.device):
             function[grid](first, *rest, **options)

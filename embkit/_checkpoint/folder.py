@@ -1,0 +1,161 @@
+"""A checkpoint's files: checked on reading, and replaced all at once on writing."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import xxhash
+from torch import Tensor
+
+VERSION = 1
+MANIFEST = "embkit.json"
+SEGMENT_BYTES = 32 << 20
+_SEGMENT = re.compile(r"embkit-[0-9a-f]{32}-[0-9]+\.safetensors")
+_JOURNAL = re.compile(r"embkit-[0-9a-f]{32}\.saving")
+
+Segment = dict[str, Any]
+Content = dict[str, Any]
+
+
+@contextlib.contextmanager
+def locked(folder: Path, writing: bool) -> Iterator[None]:
+    """One writer or many readers, so that no save removes what a load is about to read."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems have no such lock
+            fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _sync(folder: Path) -> None:
+    if sys.platform != "win32":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _write(path: Path, data: bytes) -> None:
+    try:
+        with path.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
+def _checksum(content: Content) -> str:
+    return xxhash.xxh64_hexdigest(
+        json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
+    )
+
+
+def files_of(content: Content | None) -> set[str]:
+    parts = [content["dense"], *content["tables"].values()] if content else []
+    return {segment["file"] for part in parts for segment in part["segments"]}
+
+
+def read_manifest(folder: Path) -> Content:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != "embkit":
+        raise ValueError(f"{path} is not an embkit manifest")
+    if (version := manifest.get("version")) not in range(1, VERSION + 1):
+        raise ValueError(f"{path} has format version {version}; this embkit reads up to {VERSION}")
+    content: Any = manifest.get("content")
+    if manifest.get("checksum") != _checksum(content):
+        raise ValueError(f"{path} is damaged: it does not match its checksum")
+    for name in files_of(content):
+        if not _SEGMENT.fullmatch(name):
+            raise ValueError(f"{path} names {name!r}, which is not a segment in its folder")
+    return content
+
+
+def read_segment(folder: Path, segment: Segment) -> dict[str, Tensor]:
+    path = folder / segment["file"]
+    if (size := path.stat().st_size) != segment["bytes"]:
+        raise ValueError(f"{path} is damaged: it has {size:,} bytes; expected {segment['bytes']:,}")
+    data = path.read_bytes()
+    if xxhash.xxh64_hexdigest(data) != segment["xxh64"]:
+        raise ValueError(f"{path} is damaged: it does not match its checksum")
+    try:
+        return safetensors.torch.load(data)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a safetensors file: {error}") from None
+
+
+class Writer:
+    """One save. Until `commit`, the folder still holds the checkpoint that it held before.
+
+    A journal, written first, names this save and the files that it may outdate. Whatever a journal
+    covers and the manifest does not is deleted afterwards: by this save, or else by the next.
+    """
+
+    def __init__(self, folder: Path, previous: Content | None) -> None:
+        self.id, self._folder, self._previous, self._count = uuid.uuid4().hex, folder, previous, 0
+        self._stem = f"embkit-{self.id}"
+
+    def __enter__(self) -> "Writer":
+        self._tidy()
+        try:
+            _write(
+                self._folder / f"{self._stem}.saving", "\n".join(files_of(self._previous)).encode()
+            )
+            _sync(self._folder)
+        except BaseException:
+            self._tidy()
+            raise
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._tidy()
+
+    def _tidy(self) -> None:
+        folder = self._folder
+        keep = files_of(read_manifest(folder) if (folder / MANIFEST).exists() else None)
+        names = {path.name for path in folder.iterdir()}
+        for journal in filter(_JOURNAL.fullmatch, names):
+            stem, outdated = (
+                journal.removesuffix(".saving"),
+                (folder / journal).read_text(errors="replace").split(),
+            )
+            for name in filter(_SEGMENT.fullmatch, names - keep):
+                if name.startswith(stem) or name in outdated:
+                    (folder / name).unlink(missing_ok=True)
+            (folder / f"{stem}.json").unlink(missing_ok=True)
+            (folder / journal).unlink()
+
+    def add(self, tensors: Mapping[str, Tensor]) -> Segment:
+        data = safetensors.torch.save({name: t.cpu().contiguous() for name, t in tensors.items()})
+        name, self._count = f"{self._stem}-{self._count:05}.safetensors", self._count + 1
+        _write(self._folder / name, data)
+        return {"file": name, "bytes": len(data), "xxh64": xxhash.xxh64_hexdigest(data)}
+
+    def commit(self, content: Content) -> None:
+        content = {"id": self.id, **content}
+        manifest = {"format": "embkit", "version": VERSION, "checksum": _checksum(content)}
+        staged = self._folder / f"{self._stem}.json"
+        _write(staged, json.dumps(manifest | {"content": content}, indent=1).encode())
+        _sync(self._folder)
+        os.replace(staged, self._folder / MANIFEST)
+        _sync(self._folder)

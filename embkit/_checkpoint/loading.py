@@ -1,0 +1,178 @@
+"""Reading checkpoints: check everything, and only then change anything."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._frozen.store import Fields, FrozenStore, decoded
+from .._guards import uninterrupted
+from .._module import dense_only
+from .._storage.store import Store, checked_rows
+from ..optim import _SparseOptimizer
+from .folder import Content, locked, read_manifest, read_segment
+from .parts import Table, as_folder, describe_optimizer, tables_of, unwrapped
+from .tree import decode
+
+
+def _same_names(folder: Path, what: str, saved: Any, own: Any) -> None:
+    lacking, extra = sorted(set(own) - set(saved)), sorted(set(saved) - set(own))
+    if lacking or extra:
+        raise ValueError(
+            f"{folder} does not fit the module: of the {what}, it lacks {lacking} and adds {extra}"
+        )
+
+
+def _check_table(folder: Path, name: str, table: Table, saved: Content) -> None:
+    widths, module = {field: spec["width"] for field, spec in saved["fields"].items()}, table.module
+    needed = {"vectors": module.dim} | {field: c.width for field, c in table.state.items()}
+    if module.counters or isinstance(module._store, Store):  # a frozen table may do without
+        needed["counts"] = len(module.counters)
+    if isinstance(module._store, Store) and saved["seed"] is not None:
+        needed["has_vector"] = int("has_vector" in module._store.columns)
+    for field, width in needed.items():
+        if (found := widths.get(field, 0)) != width:
+            raise ValueError(
+                f"table {name!r} in {folder} has {field} of width {found}; expected {width}"
+            )
+
+
+def _segments(folder: Path, saved: Content) -> Iterator[tuple[bool, Fields]]:
+    """In order, whether each segment erases, and its checked tensors."""
+    for segment in saved["segments"]:
+        fields, erases = read_segment(folder, segment), segment["holds"] == "erased"
+        widths = {} if erases else {field: spec["width"] for field, spec in saved["fields"].items()}
+        checked_rows(f"in {folder / segment['file']}, ", fields, widths, distinct=False)
+        yield erases, fields
+
+
+def _latest(folder: Path, name: str, store: FrozenStore, saved: Content) -> Fields:
+    """A table as its last delta left it, converted for a frozen store."""
+    parts = [store.converted(name, store.read(store.keys.new_empty(0)))]
+    keys, present = [parts[0]["keys"]], [parts[0]["keys"].bool()]
+    for erases, fields in _segments(folder, saved):
+        keys.append(fields["keys"])
+        present.append(torch.full_like(fields["keys"], not erases, dtype=torch.bool))
+        parts += [] if erases else [store.converted(name, fields)]
+    (ordered, order), is_row = torch.cat(keys).sort(stable=True), torch.cat(present)
+    is_last = torch.ones_like(is_row)
+    is_last[:-1] = ordered[:-1] != ordered[1:]
+    chosen = (is_row.cumsum(0) - 1)[order[is_last & is_row[order]]]
+    return {
+        field: torch.cat([part.pop(field) for part in parts])[chosen] for field in list(parts[0])
+    }
+
+
+def _check_dense(folder: Path, module: nn.Module, saved: dict[str, Any]) -> None:
+    with dense_only():
+        own = module.state_dict()
+    _same_names(folder, "dense state", saved, own)
+    for name, value in own.items():
+        lazy = nn.parameter.is_lazy(value)
+        if (
+            isinstance(value, Tensor)
+            and not lazy
+            and value.shape != getattr(saved[name], "shape", None)
+        ):
+            found = tuple(getattr(saved[name], "shape", ()))
+            raise ValueError(
+                f"{name!r} in {folder} has shape {found}; expected {tuple(value.shape)}"
+            )
+
+
+def _fill(folder: Path, table: Table, saved: Content) -> None:
+    store, space, index = table.module._store, table.space, table.module._store.index
+    store.track().erased.pop(space, None)
+    for rows in list(index.chunks(space, 1 << 22)):
+        store.erase(index.read(index.keys, rows).view(-1), space)
+    for erases, fields in _segments(folder, saved):
+        keys = fields["keys"].to(index.device, torch.int64)
+        if erases:
+            store.erase(keys, space)
+            continue
+        rows = store.set(keys, space, fields | {"vectors": decoded(fields)})
+        for name, column in table.state.items():
+            index.write(column, rows, fields[name])
+    if saved["seed"] is not None:
+        store.set_seeds([saved["seed"] if s == space else old for s, old in enumerate(store.seeds)])
+    index.epoch += 1
+
+
+@uninterrupted
+def _apply(
+    folder: Path,
+    content: Content,
+    module: nn.Module,
+    optimizers: Sequence[Any],
+    state: dict[str, Any],
+    rebuilt: dict[FrozenStore, Fields],
+) -> None:
+    tables = tables_of(module, optimizers)
+    with dense_only():
+        module.load_state_dict(state["module"])
+    for optimizer, saved in zip(optimizers, state["optimizers"], strict=False):
+        if isinstance(optimizer, _SparseOptimizer):
+            for member, steps in zip(optimizer._members, saved.pop("steps"), strict=True):
+                member.steps = steps
+            torch.optim.Optimizer.load_state_dict(optimizer, saved)
+        else:
+            optimizer.load_state_dict(saved)
+    for store, buffers in rebuilt.items():
+        store.adopt(buffers)
+    for name, table in tables.items():
+        if isinstance(table.module._store, Store):
+            _fill(folder, table, content["tables"][name])
+            table.module.zero_grad()
+            table.settle(content["id"])
+
+
+def load(
+    path: str | os.PathLike[str], module: nn.Module, *optimizers: torch.optim.Optimizer
+) -> None:
+    """Replace what a module and its optimisers hold by a checkpoint, with all its deltas.
+
+    Give the optimisers in the order that they were saved, or none. A frozen module can load a
+    training checkpoint, and keeps its own dtype and `min_count`. If a file is damaged or the
+    module does not fit, the error names it and nothing has changed. No other thread may be
+    using the module.
+    """
+    folder, module = as_folder(path), unwrapped(module)
+    tables = tables_of(module, optimizers)
+    with locked(folder, writing=False):
+        content = read_manifest(folder)
+        saved_tables = content["tables"]
+        _same_names(folder, "tables", saved_tables, tables)
+        found = [each["class"] for each in content["optimizers"]]
+        if (given := [type(optimizer).__name__ for optimizer in optimizers]) not in ([], found):
+            raise ValueError(f"{folder} has the optimisers {found}, not {given}")
+        for name, table in tables.items():
+            _check_table(folder, name, table, saved_tables[name])
+
+        pieces = {
+            k: v for s in content["dense"]["segments"] for k, v in read_segment(folder, s).items()
+        }
+        state = decode(content["dense"]["state"], pieces)
+        _check_dense(folder, module, state["module"])
+        for place, (optimizer, saved) in enumerate(
+            zip(optimizers, content["optimizers"], strict=False)
+        ):
+            if describe_optimizer(optimizer, tables) != saved:
+                raise ValueError(f"optimizers[{place}] covers other parameters than in {folder}")
+        frozen: dict[FrozenStore, dict[int, Fields]] = {}
+        growth: dict[Store, int] = {}
+        for name, table in tables.items():
+            store, saved = table.module._store, saved_tables[name]
+            if isinstance(store, FrozenStore):
+                frozen.setdefault(store, {})[table.space] = _latest(folder, name, store, saved)
+                continue
+            for _ in _segments(folder, saved):  # read twice, so as never to hold a second copy
+                pass
+            growth[store] = growth.get(store, 0) + max(saved["keys"] - store.size(table.space), 0)
+        rebuilt = {store: store.replaced(spaces) for store, spaces in frozen.items()}
+        for store, count in growth.items():
+            store.track()
+            store.index.reserve(count)
+        _apply(folder, content, module, optimizers, state, rebuilt)

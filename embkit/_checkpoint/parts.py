@@ -1,0 +1,81 @@
+"""What a module and its optimisers put in a checkpoint, under which names."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .. import _checks as check
+from .._module import TableModule, stores_in
+from .._storage.column import Column
+from .._storage.store import Store
+from ..optim import _SparseOptimizer
+
+
+class Table(NamedTuple):
+    module: TableModule
+    space: int
+    state: dict[str, Column]  # the optimisers' columns, by their name in a segment
+
+    def columns(self) -> dict[str, Column]:
+        return {**self.module._store.columns, **self.state}
+
+    def settle(self, checkpoint: str) -> None:
+        """From now on, note what differs from that checkpoint."""
+        if isinstance(store := self.module._store, Store):
+            store.track().settle(self.space, checkpoint, self.columns().values())
+
+
+def as_folder(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a folder's path, got {type(path).__name__}")
+    return Path(path)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Without `torch.compile`'s or DDP's wrapper, which would rename everything."""
+    stores_in(module)
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    return unwrapped(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
+
+
+def tables_of(module: nn.Module, optimizers: Sequence[Any]) -> dict[str, Table]:
+    """Each table once, named by its first place in the module."""
+    found: dict[tuple[Any, int], Table] = {}
+    tables: dict[str, Table] = {}
+    for path, child in module.named_modules():
+        for space, prefix in child._prefixes.items() if isinstance(child, TableModule) else ():
+            if (child._store, space) not in found:
+                name = ".".join(part for part in (path, prefix[:-1]) if part)
+                if name in tables:
+                    raise ValueError(f"module has two tables named {name!r}; rename a slot")
+                tables[name] = found[child._store, space] = Table(child, space, {})
+    for place, optimizer in enumerate(optimizers):
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(
+                f"optimizers[{place}] must be an optimiser, got {check.describe(optimizer)}"
+            )
+        for member in optimizer._members if isinstance(optimizer, _SparseOptimizer) else ():
+            for space in member.spaces:
+                if (table := found.get((member.store, space))) is None:
+                    raise ValueError(f"optimizers[{place}] covers a table that is not in module")
+                table.state.update({f"optimizer{place}.{k}": c for k, c in member.state.items()})
+    return tables
+
+
+def describe_optimizer(
+    optimizer: torch.optim.Optimizer, tables: dict[str, Table]
+) -> dict[str, Any]:
+    """What must be the same for saved state to fit an optimiser."""
+    if isinstance(optimizer, _SparseOptimizer):
+        names = {(table.module._store, table.space): name for name, table in tables.items()}
+        covers: list[Any] = [
+            sorted(names[m.store, s] for s in m.spaces) for m in optimizer._members
+        ]
+    else:
+        covers = [[list(p.shape) for p in group["params"]] for group in optimizer.param_groups]
+    return {"class": type(optimizer).__name__, "covers": covers}

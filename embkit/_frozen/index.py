@@ -1,0 +1,84 @@
+"""Building the perfect hash, and `StaticHashMap` on top of it."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from embkit_kernels import backend_for
+from embkit_kernels.layout import MAX_ROWS, SUM, Frozen, Ids
+
+from .. import _checks as check
+from .._constants import constant
+from .._guards import eager
+
+LOAD, KEYS_A_BUCKET = 0.97, 2.5  # so keys and pilots cost 9.05 bytes a key
+
+
+def build_index(key_sets: Sequence[Tensor]) -> tuple[tuple[Tensor, Tensor, Tensor], list[Tensor]]:
+    """For each space's distinct host keys: a `Frozen`'s keys, pilots and spaces; and their rows."""
+    from embkit_kernels.cpu.frozen import build
+
+    check.integer("the number of keys", sum(map(len, key_sets)), 0, int(MAX_ROWS * LOAD))
+    stored, all_pilots, spaces, all_rows = [], [], [], []
+    first = first_pilot = 0
+    for keys in key_sets:
+        keys, capacity = keys.contiguous(), int(len(keys) / LOAD) + 2
+        pilots = keys.new_zeros(int(len(keys) / KEYS_A_BUCKET) + 1, dtype=torch.int16)
+        rows = torch.empty_like(keys)
+        salt = next(s for s in itertools.count() if build(keys, capacity, s, pilots, rows))
+        stored.append(
+            keys.new_full((capacity,), int(keys[0]) if len(keys) else 0).index_copy_(0, rows, keys)
+        )
+        spaces.append((first, capacity, first_pilot, len(pilots), salt, len(keys)))
+        all_pilots.append(pilots)
+        all_rows.append(rows.add_(first))
+        first, first_pilot = first + capacity, first_pilot + len(pilots)
+    described = torch.tensor(spaces, dtype=torch.int64, device="cpu")
+    return (torch.cat(stored), torch.cat(all_pilots), described), all_rows
+
+
+def find_rows(table: Frozen, keys: Tensor, space: int) -> Tensor:
+    """The int32 rows of flat keys, -1 where absent."""
+    plan = constant((space, 0, SUM, 0), torch.int32, keys.device).view(1, -1)
+    rows = torch.empty_like(keys, dtype=torch.int32)
+    backend_for(keys.device).frozen_find(table, Ids(keys, plan, space + 1), rows)
+    return rows
+
+
+class StaticHashMap:
+    """A map from keys to their positions, built once and then only read, from any thread.
+
+    It is a perfect hash of about 13 bytes a key, and lives on the keys' device.
+
+    Args:
+        keys: distinct integers, 1-D. Every int64 is a key.
+    """
+
+    def __init__(self, keys: Tensor) -> None:
+        keys = check.int64s("keys", keys)
+        check.shaped("keys", keys, (keys.numel(),))
+        backend_for(keys.device)
+        ordered = keys.sort().values
+        if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+            raise ValueError(f"keys holds {int(repeated[0])} twice; expected distinct keys")
+        index, (rows,) = build_index([keys.cpu()])
+        # Row -1 reads the extra last element.
+        positions = rows.new_full((len(index[0]) + 1,), -1, dtype=torch.int32)
+        positions[rows] = torch.arange(len(keys), dtype=torch.int32, device="cpu")
+        stored, pilots, spaces, self._positions = (p.to(keys.device) for p in (*index, positions))
+        self._index, self._size = (stored, pilots, spaces), len(keys)
+
+    @eager
+    def find(self, keys: Tensor) -> Tensor:
+        """Each key's position, or -1, as int64 of the same shape."""
+        flat = check.int64s("keys", keys, self._positions.device).view(-1)
+        rows = find_rows(Frozen(*self._index, self._positions, 1), flat, 0)
+        return self._positions[rows].long().view(keys.shape)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __repr__(self) -> str:
+        return f"StaticHashMap({self._size} keys, device='{self._positions.device}')"

@@ -1,0 +1,145 @@
+"""Frozen counterparts of the training modules. Their lookups can be traced whole."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from embkit_kernels.layout import SUM
+
+from .. import _checks as check
+from .._batch import SparseBatch
+from .._guards import eager
+from .._module import TableModule
+from .._slots import Slotted
+from .operator import frozen_lookup
+from .store import FrozenStore, decoded
+
+
+class FrozenModule(TableModule):
+    """Some tables of a frozen store."""
+
+    _store: FrozenStore
+
+    @property
+    def device(self) -> torch.device:
+        return self._store.keys.device
+
+    def _widths(self) -> dict[str, int]:
+        widths = {
+            "vectors": self.dim,
+            "scales": self.dtype == torch.int8,
+            "counts": len(self.counters),
+        }
+        return {field: int(width) for field, width in widths.items() if width}
+
+    def _restore(self, tables: Mapping[int, dict[str, Tensor]]) -> None:
+        store = self._store
+        for space, table in tables.items():
+            if lacking := [self._prefixes[space] + f for f in self._widths() if f not in table]:
+                raise ValueError(f"state_dict lacks {lacking}")
+        converted = {
+            s: store.converted(self._prefixes[s][:-1], table) for s, table in tables.items()
+        }
+        store.adopt(store.replaced(converted))
+
+    def _pool(
+        self, ids: tuple[Any, ...], plan: list[int], shape: list[int], cvm: list[float]
+    ) -> Tensor:
+        store = self._store
+        table = [store.keys, store.pilots, store.spaces, store.vectors, store.counts]
+        return frozen_lookup(*ids, table, store.dim, plan, shape, cvm).to(store.output.dtype)
+
+    def _unpooled(self, space: int, keys: Tensor, mask: Tensor | None) -> Tensor:
+        flat, mask = check.keys_and_mask(keys, mask, self.device)
+        out = self._pool((flat, None, None, mask), [space, 0, SUM, 0], [1, self.dim], [])
+        return out.view(*keys.shape, self.dim)
+
+
+class FrozenEmbedding(FrozenModule):
+    """A read-only `HashEmbedding`, made by `freeze`. Unknown keys read zeros."""
+
+    def __init__(self, store: FrozenStore, space: int) -> None:
+        super().__init__(store, {space: ""})
+        self._space = space
+
+    def forward(
+        self, keys: Tensor, mask: Tensor | None = None, **feedback: Tensor | None
+    ) -> Tensor:
+        """Vectors of shape `keys.shape + (dim,)`. Labels are accepted and ignored."""
+        _check_feedback(feedback)
+        return self._unpooled(self._space, keys, mask)
+
+    def _find(self, keys: Tensor) -> Tensor:
+        return self._store.find(check.int64s("keys", keys, self.device).view(-1), self._space)
+
+    def _read(self, keys: Tensor, field: str) -> Tensor:
+        rows = self._find(keys)
+        fields = self._store.read(rows)
+        values = decoded(fields) if field == "vectors" else fields[field].double()
+        return torch.where(rows[:, None] >= 0, values, 0).view(*keys.shape, values.shape[1])
+
+    @eager
+    def get(self, keys: Tensor) -> Tensor:
+        """A copy of the vectors as stored, or as float32 for int8; zeros for an absent key."""
+        return self._read(keys, "vectors")
+
+    @eager
+    def counts(self, keys: Tensor) -> Tensor:
+        """As for `HashEmbedding`, but rounded to float32."""
+        if not self.counters:
+            raise ValueError("this table has no counters")
+        return self._read(keys, "counts")
+
+    @eager
+    def contains(self, keys: Tensor) -> Tensor:
+        return (self._find(keys) >= 0).view(keys.shape)
+
+    @eager
+    def keys(self) -> Tensor:
+        """The stored keys, in ascending order."""
+        rows = torch.cat(list(self._store.chunks(self._space, 1 << 22)))
+        return self._store.keys[rows].sort().values
+
+
+class FrozenEmbeddingBag(FrozenModule, Slotted):
+    """A read-only `HashEmbeddingBag`, made by `freeze`. Unknown keys read zeros."""
+
+    def __init__(self, store: FrozenStore, source: Slotted) -> None:
+        super().__init__(store, dict(source._prefixes))
+        self._space_of, self._pooling, self._cvm = (
+            dict(source._space_of),
+            dict(source._pooling),
+            source._cvm,
+        )
+        self._shape, self._options = [len(self.slots), self.width], []
+        self._plan = self._plan_for(self.slots)
+        if self._cvm is not None:
+            how, thresholds = self._cvm._resolve(len(self.slots), self.dim)
+            self._options = [float(value) for value in (*how, *thresholds)]
+
+    def _plan_for(self, slots: tuple[str, ...]) -> list[int]:
+        return [field for slot in self._destinations(slots) for field in (*slot, 0)]
+
+    def forward(self, batch: SparseBatch, **feedback: Tensor | None) -> Tensor:
+        """Pool each bag, giving `[B, slots, width]`. Labels are accepted and ignored."""
+        _check_feedback(feedback)
+        keys, offsets, weights = self._tensors(batch)
+        plan = self._plan if batch.slots == self.slots else self._plan_for(batch.slots)
+        ids = (keys, offsets, None if weights is None else weights.detach(), None)
+        return self._pool(ids, plan, self._shape, self._options)
+
+    def table(self, slot: str) -> FrozenEmbedding:
+        """A slot's table: a view of the same rows."""
+        check.choice("slot", slot, self._space_of)
+        return FrozenEmbedding(self._store, self._space_of[slot]).eval()
+
+    def _look_up(self, slot: str, keys: Tensor, mask: Tensor) -> Tensor:
+        return self._unpooled(self._space_of[slot], keys, mask)
+
+
+def _check_feedback(feedback: Mapping[str, Any]) -> None:
+    for name in feedback:
+        if name not in ("clicks", "conversions", "grad_mask"):
+            raise TypeError(f"forward() got an unexpected keyword argument {name!r}")

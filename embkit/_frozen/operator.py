@@ -1,0 +1,75 @@
+"""The frozen lookup as a torch operator, for `torch.compile` and `torch.export`.
+
+Exported programs name this operator and hold its arguments, so both are a stored format.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from embkit_kernels import backend_for
+from embkit_kernels.layout import PLAN_WIDTH, Cvm, Frozen, Ids
+
+from .._constants import constant
+
+
+def _output(
+    keys: Tensor, offsets: Tensor | None, plan: Sequence[int], shape: Sequence[int]
+) -> Tensor:
+    size = keys.shape[0] if offsets is None else (offsets.shape[0] - 1) // (len(plan) // PLAN_WIDTH)
+    return keys.new_empty((size, shape[0], shape[1]), dtype=torch.float32)
+
+
+def _lookup(
+    keys: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    mask: Tensor | None,
+    table: Sequence[Tensor],
+    dim: int,
+    plan: Sequence[int],
+    shape: Sequence[int],
+    cvm: Sequence[float],
+) -> Tensor:
+    """`table` holds a `Frozen`'s tensors, `shape` is the output's for one sample, and `cvm` is
+    empty, or a `Cvm` followed by the thresholds."""
+    device, (stored, pilots, spaces, vectors, counts) = keys.device, table
+    given = (offsets, weights, mask)
+    ids = Ids(
+        keys.contiguous(),
+        constant(tuple(plan), torch.int32, device).view(-1, PLAN_WIDTH),
+        spaces.shape[0],
+        *(part if part is None else part.contiguous() for part in given),
+    )
+    out, frozen = _output(keys, offsets, plan, shape), Frozen(stored, pilots, spaces, vectors, dim)
+    if not cvm:
+        backend_for(device).frozen_pool(frozen, ids, out)
+        return out
+    kinds = Cvm.__annotations__.values()
+    how = Cvm(*(kind(value) for kind, value in zip(kinds, cvm, strict=False)))
+    thresholds = constant(tuple(cvm[len(how) :]), torch.float32, device)
+    source = frozen._replace(counts=counts.view(torch.float32))
+    backend_for(device).cvm_pool(source, ids, how, thresholds, out)
+    return out
+
+
+def _fake(keys: Tensor, offsets: Tensor | None, *rest: Any) -> Tensor:
+    return _output(keys, offsets, rest[4], rest[5])
+
+
+torch.library.define(
+    "embkit::frozen_lookup",
+    "(Tensor keys, Tensor? offsets, Tensor? weights, Tensor? mask, Tensor[] table, int dim, "
+    "int[] plan, int[] shape, float[] cvm) -> Tensor",
+)
+torch.library.impl("embkit::frozen_lookup", ("cpu", "cuda"), _lookup)
+torch.library.register_fake("embkit::frozen_lookup", _fake)
+
+
+def frozen_lookup(*arguments: Any) -> Tensor:
+    """`_lookup`, through the dispatcher only when it is being traced: that costs microseconds."""
+    if torch.compiler.is_compiling():
+        return torch.ops.embkit.frozen_lookup(*arguments)
+    return _lookup(*arguments)

@@ -1,0 +1,131 @@
+"""The tensors behind a frozen module, and their precision."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from embkit_kernels.layout import CAPACITY, FIRST, STORED, Frozen, int8_row_bytes
+
+from .._storage.column import zeros
+from .index import build_index, find_rows
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int8)
+Fields = dict[str, Tensor]
+"""`keys` and `vectors`; with `scales` if those are int8, and `counts` if there are counters."""
+
+
+def decoded(fields: Mapping[str, Tensor]) -> Tensor:
+    return fields["vectors"] * fields["scales"] if "scales" in fields else fields["vectors"]
+
+
+def encoded(name: str, fields: Mapping[str, Tensor], dtype: torch.dtype) -> Fields:
+    """The vectors of table `name` as `dtype`, refusing those that it would turn into nonsense."""
+    if fields["vectors"].dtype == dtype:
+        return {field: fields[field] for field in ("vectors", "scales") if field in fields}
+    vectors = decoded(fields)
+    if dtype != torch.int8:
+        result, lost = {"vectors": vectors.to(dtype)}, "too large"
+        wrong = result["vectors"].isinf() & vectors.isfinite()
+    else:
+        scales, lost = vectors.float().abs().amax(1, keepdim=True) / 127, "NaN or infinite"
+        steps = (vectors / scales).nan_to_num_(0).round_().clamp_(-127, 127)
+        result, wrong = {"vectors": steps.to(dtype), "scales": scales}, ~scales.isfinite()
+    if wrong.any():
+        key = int(fields["keys"][wrong.any(1)][0])
+        raise ValueError(f"in table {name!r}, the vector of key {key} is {lost} for dtype {dtype}")
+    return result
+
+
+class FrozenStore(nn.Module):
+    """Buffers, so that `.to()` and `torch.export` find them. They are replaced, never written."""
+
+    keys: Tensor
+    pilots: Tensor
+    spaces: Tensor
+    vectors: Tensor
+    counts: Tensor  # float32 bits in int32, out of the reach of dtype casts
+    output: Tensor  # empty; its dtype is that of lookups
+
+    def __init__(
+        self,
+        names: tuple[str, ...],
+        dim: int,
+        counters: tuple[str, ...],
+        min_count: float,
+        like: Tensor,
+        output: torch.dtype,
+    ) -> None:
+        super().__init__()
+        self.names, self.dim, self.counters, self.min_count = names, dim, counters, min_count
+        for name in ("keys", "pilots", "spaces", "vectors", "counts"):
+            self.register_buffer(name, like, persistent=False)
+        self.register_buffer("output", like.new_empty(0, dtype=output), persistent=False)
+
+    def converted(self, name: str, fields: Mapping[str, Tensor]) -> Fields:
+        """Rows of any precision as this store keeps them, on the host."""
+        result = {"keys": fields["keys"], **encoded(name, fields, self.vectors.dtype)}
+        if self.counters:
+            result["counts"] = fields["counts"].float()
+        return {field: value.cpu() for field, value in result.items()}
+
+    def built(self, tables: Sequence[Fields]) -> Fields:
+        """New buffers for converted tables of distinct keys, one for each space."""
+        if self.min_count:
+            often = [table["counts"][:, 0] >= self.min_count for table in tables]
+            tables = [
+                {k: v[keep] for k, v in t.items()} for t, keep in zip(tables, often, strict=True)
+            ]
+        (keys, pilots, spaces), rows = build_index([table["keys"] for table in tables])
+        quantised = self.vectors.dtype == torch.int8
+        width = int8_row_bytes(self.dim) if quantised else self.dim
+        vectors = zeros(len(keys) * width, self.vectors.dtype, keys.device).view(-1, width)
+        counts = keys.new_zeros(len(keys), len(self.counters), dtype=torch.float32)
+        for table, own in zip(tables, rows, strict=True):
+            if quantised:
+                vectors.view(torch.float32)[own, :1] = table["scales"].float()
+            vectors[own, 4 * quantised : 4 * quantised + self.dim] = table["vectors"]
+            if self.counters:
+                counts[own] = table["counts"]
+        keys = zeros(len(keys), keys.dtype, keys.device).copy_(keys)
+        buffers = {"keys": keys, "pilots": pilots, "spaces": spaces, "vectors": vectors}
+        buffers["counts"] = counts.view(torch.int32)
+        return {name: value.to(self.vectors.device) for name, value in buffers.items()}
+
+    def adopt(self, buffers: Fields) -> None:
+        self._buffers.update(buffers)
+
+    def replaced(self, tables: Mapping[int, Fields]) -> Fields:
+        """New buffers in which these spaces hold converted tables, and the others stay."""
+        spaces = range(len(self.spaces))
+        return self.built(
+            [tables[s] if s in tables else self.converted("", self.export(s)) for s in spaces]
+        )
+
+    def find(self, keys: Tensor, space: int) -> Tensor:
+        return find_rows(
+            Frozen(self.keys, self.pilots, self.spaces, self.vectors, self.dim), keys, space
+        )
+
+    def size(self, space: int) -> int:
+        return int(self.spaces[space, STORED])
+
+    def chunks(self, space: int, size: int) -> Iterator[Tensor]:
+        """A space's rows, at most `size` at a time."""
+        first, capacity = self.spaces[space, [FIRST, CAPACITY]].tolist()
+        for start in range(first, first + capacity, size):
+            rows = torch.arange(start, min(start + size, first + capacity), device=self.keys.device)
+            yield rows[self.find(self.keys[rows], space) == rows]
+
+    def read(self, rows: Tensor) -> Fields:
+        fields = {"keys": self.keys[rows], "vectors": self.vectors[rows]}
+        if self.vectors.dtype == torch.int8:
+            fields["scales"] = self.vectors.view(torch.float32)[rows, :1]
+            fields["vectors"] = fields["vectors"][:, 4 : 4 + self.dim].contiguous()
+        if self.counters:
+            fields["counts"] = self.counts.view(torch.float32)[rows]
+        return fields
+
+    def export(self, space: int) -> Fields:
+        rows = torch.cat(list(self.chunks(space, 1 << 22)))
+        return self.read(rows[self.keys[rows].argsort()])

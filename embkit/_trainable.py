@@ -1,0 +1,116 @@
+"""What the training modules have in common."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from . import _checks as check
+from ._ctr_rows import CTRRows, counter_names
+from ._keys import signed
+from ._module import TableModule
+from ._storage.store import DTYPES, Store
+
+MAX_TABLES = 32767
+
+
+def new_store(
+    names: tuple[str, ...],
+    dim: int,
+    seed: int | None,
+    init: float,
+    capacity: int,
+    dtype: torch.dtype,
+    device: torch.device | str | None,
+    counters: Sequence[str],
+    rows: CTRRows | None,
+    least_counters: int = 0,
+) -> Store:
+    check.integer("the number of tables", len(names), 1, MAX_TABLES)
+    dim, capacity = check.integer("dim", dim, 1, check.MAX_DIM), check.integer("capacity", capacity)
+    check.choice("dtype", dtype, DTYPES)
+    init = check.number("init", init)
+    if rows is not None and not isinstance(rows, CTRRows):
+        raise TypeError(f"rows must be a CTRRows, got {check.describe(rows)}")
+    if rows is not None and dim % rows.share:
+        raise ValueError(f"dim is {dim}; expected a multiple of share={rows.share}")
+    counters = counter_names(counters, max(least_counters, 2 if rows else 0))
+    if seed is None:
+        seed = int(torch.randint((1 << 63) - 1, (), device="cpu"))
+    seed = signed(check.integer("seed", seed, -(1 << 63), (1 << 64) - 1))
+    return Store(
+        names, dim, seed, init, capacity, dtype, check.resolve_device(device), counters, rows
+    )
+
+
+class TrainableModule(TableModule):
+    """Some tables of a growing store."""
+
+    _store: Store
+    _SCALARS = ("seed",)
+
+    @property
+    def device(self) -> torch.device:
+        return self._store.index.device
+
+    def num_keys(self) -> int:
+        whole = len(self._spaces) == len(self._store.names)
+        return len(self._store.index) if whole else super().num_keys()
+
+    def reset_counts(self) -> None:
+        """Set every key's counters to zero. Vectors stay, earned ones included."""
+        store = self._store
+        for space in self._spaces if self.counters else ():
+            for rows in store.chunks(space, 1 << 22):
+                store.index.clear([store.columns["counts"]], rows)
+                store.touch(rows)
+
+    def _events(
+        self, clicks: Tensor | None, conversions: Tensor | None, shape: tuple[int, ...]
+    ) -> Tensor | None:
+        """What an occurrence adds to the counters, for each place in `shape`, if anything."""
+        given = {"click": clicks, "conversion": conversions}
+        for name, value in given.items():
+            if value is not None and name not in self.counters:
+                raise ValueError(
+                    f"{name}s were given, but the table's counters are {self.counters}"
+                )
+        if not self.counters or (len(self.counters) > 1 and clicks is None and conversions is None):
+            return None
+        events = torch.ones(*shape, len(self.counters), dtype=torch.float64, device=self.device)
+        for column, name in enumerate(self.counters[1:], 1):
+            if (value := given[name]) is None:
+                raise ValueError(f"{name}s must be given too: the counters are {self.counters}")
+            check.tensor(f"{name}s", value, self.device)
+            check.shaped(f"{name}s", value, shape[: max(value.ndim, 1)])
+            events[..., column] = value.detach().reshape(
+                value.shape + (1,) * (len(shape) - value.ndim)
+            )
+        return events.view(-1, len(self.counters))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """With False, lookups neither insert keys nor send gradients to these tables."""
+        fixed = self._store.fixed
+        self._store.fixed = fixed - self._spaces if requires_grad else fixed | self._spaces
+        return super().requires_grad_(requires_grad)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self._store.pending_for(self._spaces):
+            group.clear(discarded=True)
+        super().zero_grad(set_to_none)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        store = self._store
+        stored = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        returned = fn(torch.empty(0, dtype=store.out_dtype, device=self.device))
+        check.choice("dtype", stored.dtype, DTYPES)
+        store.move(stored.device, stored.dtype)
+        store.out_dtype = returned.dtype
+        return super()._apply(fn, recurse)
+
+    def _widths(self) -> dict[str, int]:
+        return {field: column.width for field, column in self._store.columns.items()}
+
+    def _restore(self, tables: Mapping[int, dict[str, Tensor]]) -> None:
+        self._store.restore(tables)

@@ -1,0 +1,146 @@
+"""The frozen layout's perfect hash: finding keys, and building it.
+
+A lookup reads a pilot, of which there is under a byte a key, so they stay in cache. It then knows
+its row, and fetches the key and the vector at the same time. Building is sequential by nature, so
+it runs here for every device.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import int16, int32, int64, uint64
+from torch import Tensor
+
+from .. import layout
+from ..layout import GOLDEN, MIX_1, SPACE, SPACE_FIELDS, Frozen, Ids
+from .hashmap import CHUNK, mix
+from .ids import RawIds, planned, raw_ids
+from .memory import Pointer, pointer, prefetch, prefetch_span
+from .runtime import Kernel, address, helper, share, tasks_for
+
+
+class RawFrozen(NamedTuple):
+    """`Frozen` as addresses."""
+
+    keys: int
+    pilots: int
+    spaces: int
+    vectors: int
+    counts: int
+
+
+NOT_FROZEN: tuple[int, ...] = (0,) * len(RawFrozen._fields)
+
+
+def raw_frozen(table: Frozen) -> tuple[int, ...]:
+    keys, pilots, spaces, vectors, _, counts = table
+    return (
+        keys.data_ptr(),
+        pilots.data_ptr(),
+        spaces.data_ptr(),
+        vectors.data_ptr(),
+        address(counts),
+    )
+
+
+@helper
+def _below(hashed: int, limit: int) -> int:
+    return int64((hashed >> uint64(32)) * uint64(limit) >> uint64(32))
+
+
+@helper
+def _place(hashed: int, pilot: int, capacity: int) -> int:
+    return _below((hashed ^ uint64(pilot) * uint64(GOLDEN)) * uint64(MIX_1), capacity)
+
+
+@helper
+def frozen_chunk(
+    table: RawFrozen, keys: Pointer, count: int, space: int, rows: Pointer, row_bytes: int
+) -> None:
+    """Fill unsigned `rows` with each key's row or -1, and prefetch that many bytes of it."""
+    own, stored = (
+        pointer(table.spaces + 8 * SPACE_FIELDS * space, int64),
+        pointer(table.keys, int64),
+    )
+    first, capacity, buckets, salt = (
+        own[layout.FIRST],
+        own[layout.CAPACITY],
+        own[layout.BUCKETS],
+        own[layout.SALT],
+    )
+    pilots, empty = table.pilots + 2 * own[layout.FIRST_PILOT], -int64(own[layout.STORED] == 0)
+    for i in range(count):
+        rows[i] = mix(keys[i] + salt)
+        prefetch(pilots + 2 * _below(rows[i], buckets))
+    for i in range(count):
+        row = first + _place(rows[i], pointer(pilots, int16)[_below(rows[i], buckets)], capacity)
+        prefetch(table.keys + 8 * row)
+        prefetch_span(table.vectors + row * row_bytes, row_bytes)
+        rows[i] = row
+    for i in range(count):
+        rows[i] = int64(rows[i]) | empty | -int64(stored[rows[i]] != keys[i])
+
+
+@Kernel
+def _frozen_find(task: int, tasks: int, fixed: tuple, lookup: tuple, out: int) -> None:
+    table, ids, found = RawFrozen(*fixed), RawIds(*lookup), np.empty(CHUNK, np.uint64)
+    first, last = share(task, tasks, ids.length)
+    for start in range(first, last, CHUNK):
+        keys, count = pointer(ids.keys + 8 * start, int64), min(CHUNK, last - start)
+        frozen_chunk(table, keys, count, planned(ids, 0)[SPACE], found, 0)
+        for i in range(count):
+            pointer(out, int32)[start + i] = int64(found[i])
+
+
+@Kernel
+def _build(task: int, tasks: int, given: int, sizes: tuple, chosen: int, out: int) -> bool:
+    (count, capacity, buckets, salt), keys = sizes, pointer(given, int64)
+    starts, hashes = np.zeros(buckets + 1, np.int64), np.empty(count, np.uint64)
+    for i in range(count):
+        starts[_below(mix(keys[i] + salt), buckets)] += 1
+    largest = 0
+    for bucket in range(buckets):
+        largest = max(largest, starts[bucket])
+    if largest > 64:  # keys chosen against this salt
+        return False
+    for bucket in range(buckets):
+        starts[bucket + 1] += starts[bucket]
+    for i in range(count):
+        hashed = mix(keys[i] + salt)
+        starts[_below(hashed, buckets)] -= 1
+        hashes[starts[_below(hashed, buckets)]] = hashed
+
+    # Large buckets go first, while there is room. Each takes the first pilot that fits.
+    taken, pilots = np.zeros(capacity // 64 + 1, np.int64), pointer(chosen, int16)
+    for size in range(largest, 0, -1):
+        for bucket in range(buckets):
+            if starts[bucket + 1] - starts[bucket] != size:
+                continue
+            pilot = placed = 0
+            while placed < size:
+                row = _place(hashes[starts[bucket] + placed], pilot, capacity)
+                if not taken[row >> 6] >> (row & 63) & 1:
+                    taken[row >> 6] |= 1 << (row & 63)
+                    placed += 1
+                    continue
+                for j in range(placed):
+                    row = _place(hashes[starts[bucket] + j], pilot, capacity)
+                    taken[row >> 6] ^= 1 << (row & 63)
+                pilot, placed = pilot + 1, 0
+                if pilot == 1 << 15:
+                    return False
+            pilots[bucket] = pilot
+    for i in range(count):
+        hashed = mix(keys[i] + salt)
+        pointer(out, int64)[i] = _place(hashed, pilots[_below(hashed, buckets)], capacity)
+    return True
+
+
+def frozen_find(table: Frozen, ids: Ids, rows: Tensor) -> None:
+    _frozen_find(tasks_for(rows.shape[0]), raw_frozen(table), raw_ids(ids), rows.data_ptr())
+
+
+def build(keys: Tensor, capacity: int, salt: int, pilots: Tensor, rows: Tensor) -> bool:
+    """Choose pilots for distinct keys, and fill in their int64 rows. False: try another salt."""
+    sizes = (keys.shape[0], capacity, pilots.shape[0], salt)
+    return bool(_build(1, keys.data_ptr(), sizes, pilots.data_ptr(), rows.data_ptr()))

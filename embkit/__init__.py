@@ -11,7 +11,9 @@ from ._checkpoint.saving import save, save_delta
 from ._clip import clip_grad_norm_
 from ._ctr_rows import CTRRows
 from ._cvm import CVM
-from ._dataset import Dataset
+from ._data.dataset import Dataset
+from ._data.reading import read
+from ._data.schema import Schema
 from ._embedding import HashEmbedding
 from ._frozen.freeze import freeze
 from ._frozen.index import StaticHashMap
@@ -33,6 +35,7 @@ __all__ = [
     "HashEmbedding",
     "HashEmbeddingBag",
     "HashMap",
+    "Schema",
     "SparseBatch",
     "StaticHashMap",
     "clip_grad_norm_",
@@ -45,6 +48,7 @@ __all__ = [
     "models",
     "ops",
     "optim",
+    "read",
     "save",
     "save_delta",
     "slot_importance",

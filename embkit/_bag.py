@@ -124,5 +124,5 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         return self
 
     @eager
-    def _look_up(self, slot: str, keys: Tensor, mask: Tensor) -> Tensor:
-        return self.table(slot)(keys, mask)
+    def _look_up(self, slot: str, keys: Tensor, mask: Tensor, labels: Any) -> Tensor:
+        return self.table(slot)._look_up(keys, mask, labels)

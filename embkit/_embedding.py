@@ -78,9 +78,14 @@ class HashEmbedding(TrainableModule):
         Where the boolean `mask` is False, the result is zeros and the table is left alone.
         `clicks` and `conversions` are as for a bag, with the shape of `keys` or its leading part.
         """
+        return self._look_up(keys, mask, (clicks, conversions))
+
+    def _look_up(
+        self, keys: Tensor, mask: Tensor | None, labels: tuple[Tensor | None, Tensor | None] | None
+    ) -> Tensor:
         flat, mask = check.keys_and_mask(keys, mask, self.device)
         route = Route(((self._space, 0, SUM),), 1, self._spaces)
-        events = self._events(clicks, conversions, keys.shape)
+        events = None if labels is None else self._events(*labels, keys.shape)
         feedback = Feedback(events, len(keys) if keys.ndim else 1)
         out = lookup(self._store, route, self.training, flat, mask=mask, feedback=feedback)
         return out.view(*keys.shape, self.dim)

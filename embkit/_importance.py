@@ -1,13 +1,22 @@
 """How much a model relies on each slot."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from . import _checks as check
-from ._dataset import Dataset, generator
+from ._batch import SparseBatch
+from ._data.dataset import Dataset, generator
 from ._training import evaluate
+
+
+def _slot(batch: SparseBatch, slot: str) -> Any:
+    offsets = batch.offsets[batch.slots.index(slot) * batch.batch_size :][: batch.batch_size + 1]
+    span = slice(offsets[0], offsets[-1])
+    weights = None if batch.weights is None else batch.weights[span]
+    return batch.keys[span], offsets[:-1] - offsets[0], weights
 
 
 def slot_importance(
@@ -33,10 +42,11 @@ def slot_importance(
     for name, slots in groups.items():
         for slot in check.names(f"groups[{name!r}]", slots):
             check.choice(f"each slot in groups[{name!r}]", slot, data.slots)
-    own = torch.arange(len(data), device="cpu")
     donors = torch.randperm(len(data), generator=generator(seed), device="cpu")
+    whole, shuffled = data._samples.pack(donors.sort().values), data._samples.pack(donors).sparse
     lost = {}
     for name, slots in groups.items():
-        sources = torch.stack([donors if slot in slots else own for slot in data.slots])
-        lost[name] = baseline - evaluate(model, Dataset(data._take(own, sources)))["auc"]
+        sources = {s: _slot(shuffled if s in slots else whole.sparse, s) for s in data.slots}
+        mixed = Dataset(whole._replace(sparse=SparseBatch.from_tensors(sources)))
+        lost[name] = baseline - evaluate(model, mixed)["auc"]
     return lost

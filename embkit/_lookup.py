@@ -118,7 +118,7 @@ class _Pool(torch.autograd.Function):
                 plan = store.index.plan(tuple((space, 0, SUM) for space, *_ in slots), spaces)
                 counted = Ids(rows, plan, ids.num_spaces, ids.offsets)
                 group.counts.add(counted, rows, masked(events, mask).unsqueeze(1))
-                group.samples = (group.samples or 0) + samples
+                group.count_samples(samples)
         return None, None, None
 
 

@@ -122,6 +122,8 @@ class TableModule(nn.Module):
                 widths = {f: width for f, width in self._widths().items() if name + f in state_dict}
                 saved = {f: state_dict[name + f] for f in ("keys", *self._SCALARS, *widths)}
                 saved["keys"] = checked_rows(name, saved, widths)
+                if saved["vectors"].dtype != self.dtype:  # int8 means nothing without its scales
+                    check.floats(f"{name}vectors", saved["vectors"])
                 for field in self._SCALARS:
                     check.shaped(name + field, check.int64s(name + field, saved[field]), ())
                 tables[space] = saved

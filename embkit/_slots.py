@@ -76,14 +76,24 @@ class Slotted(TableModule):
         }
         return tuple(mine.get(slot, (-1, 0, SUM)) for slot in slots)
 
-    def _look_up(self, slot: str, keys: Tensor, mask: Tensor) -> Tensor:
+    def _look_up(self, slot: str, keys: Tensor, mask: Tensor, labels: Any) -> Tensor:
         raise NotImplementedError
 
-    def sequence(self, batch: SparseBatch, slot: str, max_len: int) -> tuple[Tensor, Tensor]:
+    def sequence(
+        self,
+        batch: SparseBatch,
+        slot: str,
+        max_len: int,
+        *,
+        count: bool = False,
+        clicks: Tensor | None = None,
+        conversions: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
         """The last `max_len` ids of a slot's bags, unpooled, unweighted and in order.
 
         Returns vectors `[B, max_len, dim]` with zero padding at the end, and a boolean mask
-        `[B, max_len]` that is True where there is an id.
+        `[B, max_len]` that is True where there is an id. As pooling has usually counted these ids
+        already, they are counted only if `clicks` or `count` is given.
         """
         check.choice("slot", slot, self._space_of)
         max_len = check.integer("max_len", max_len, 1)
@@ -95,7 +105,8 @@ class Slotted(TableModule):
         positions = starts + torch.arange(max_len, device=self.device)
         mask = positions < ends
         chosen = torch.nn.functional.pad(keys, (0, 1))[positions.clamp(0, keys.shape[0])]
-        return self._look_up(slot, chosen, mask), mask
+        counting = count or clicks is not None or conversions is not None
+        return self._look_up(slot, chosen, mask, (clicks, conversions) if counting else None), mask
 
     def extra_repr(self) -> str:
         return f"slots={list(self.slots)}, dim={self.dim}, dtype={self.dtype}"

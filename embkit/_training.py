@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from . import _checks as check
 from . import optim
 from ._batch import Batch
-from ._dataset import Dataset
+from ._data.dataset import Dataset, Passes
 from ._module import TableModule, stores_in
 from ._trainable import TrainableModule
 from .metrics import CTRMetrics
@@ -27,14 +27,17 @@ def _device_of(model: nn.Module) -> torch.device:
 def _check_data(name: str, data: Dataset) -> None:
     if not isinstance(data, Dataset):
         raise TypeError(f"{name} must be a Dataset, got {type(data).__name__}")
-    if not len(data) or data._samples.labels is None:
-        raise ValueError(f"{name} has no {'labels' if len(data) else 'samples'}")
+    if not data or data._samples.labels is None:
+        raise ValueError(f"{name} has no {'labels' if data else 'samples'}")
 
 
-def _predict(model: nn.Module, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Logits and labels on the device. The model sees labels only in training, to count them."""
-    if device.type == "cuda":
-        batch = batch.pin_memory().to(device, non_blocking=True)
+def _steps(data: Dataset, batch_size: int) -> int | None:
+    check.integer("batch_size", batch_size, 1)
+    return None if isinstance(data, Passes) else math.ceil(len(data) / batch_size)
+
+
+def _predict(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Logits and labels. The model sees labels only in training, to count them."""
     assert batch.labels is not None
     logits = check.floats(
         "the model's output", model(batch if model.training else batch._replace(labels=None))
@@ -55,14 +58,14 @@ def evaluate(
 ) -> dict[str, float]:
     """`metrics.CTRMetrics` of a model on labelled data. The model is left as it was."""
     _check_data("data", data)
-    device, metrics, batches = _device_of(model), CTRMetrics(), data.batches(batch_size)
-    steps = math.ceil(len(data) / batch_size)
+    steps, metrics = _steps(data, batch_size), CTRMetrics()
+    batches = data.batches(batch_size, device=_device_of(model))
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         with torch.no_grad():
             for batch in tqdm(batches, "evaluate", steps, leave=False, disable=not progress):
-                logits, labels = _predict(model, batch, device)
+                logits, labels = _predict(model, batch)
                 metrics.update(logits.sigmoid(), labels)
     finally:
         for module, training in modes:  # parents come first
@@ -106,7 +109,7 @@ def fit(
         _check_data("valid", valid)
     if patience is not None and check.integer("patience", patience, 1) and valid is None:
         raise ValueError("patience needs valid, the data that decides when to stop")
-    steps = math.ceil(len(train) / check.integer("batch_size", batch_size, 1))
+    steps, taken = _steps(train, batch_size), 0
     epochs, device = check.integer("epochs", epochs, 1), _device_of(model)
     if optimizers is None:
         optimizers = _default_optimizers(model)
@@ -118,25 +121,26 @@ def fit(
     history: list[dict[str, float]] = []
     best_epoch, best_auc, best_state = 0, -math.inf, None
     model.train()
-    with tqdm(desc="fit", total=epochs * steps, disable=not progress) as bar:
+    with tqdm(desc="fit", total=steps and epochs * steps, disable=not progress) as bar:
         for epoch in range(1, epochs + 1):
             for module in model.modules() if reset_counts and epoch > 1 else ():
                 if isinstance(module, TrainableModule):
                     module.reset_counts()
-            total = torch.zeros((), dtype=torch.float64, device=device)
-            for step, batch in enumerate(train.batches(batch_size, shuffle=True), 1):
+            total, seen = torch.zeros((), dtype=torch.float64, device=device), 0
+            for batch in train.batches(batch_size, shuffle=True, device=device):
                 for optimizer in optimizers:
                     optimizer.zero_grad()
-                loss = binary_cross_entropy_with_logits(*_predict(model, batch, device))
+                loss = binary_cross_entropy_with_logits(*_predict(model, batch))
                 loss.backward()
                 for optimizer in optimizers:
                     optimizer.step()
                 total += loss.detach() * batch.sparse.batch_size
+                taken, seen = taken + 1, seen + batch.sparse.batch_size
                 bar.update()
                 if on_step is not None:
-                    on_step((epoch - 1) * steps + step, loss.detach())
+                    on_step(taken, loss.detach())
 
-            record = {"epoch": epoch, "loss": float(total) / len(train)}
+            record = {"epoch": epoch, "loss": float(total) / seen}
             if valid is not None:
                 record |= {f"valid_{name}": value for name, value in evaluate(model, valid).items()}
             history.append(record)

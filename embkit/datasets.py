@@ -5,7 +5,7 @@ import torch
 
 from . import _checks as check
 from ._batch import Batch, SparseBatch
-from ._dataset import Dataset
+from ._data.dataset import Dataset
 from ._zipf import raw_ids, zipf
 
 __all__ = ["movielens", "synthetic"]
@@ -47,7 +47,7 @@ def movielens(history: int = 20) -> tuple[Dataset, Dataset, Dataset]:
     place = (by_user.cumcount() / by_user.userId.transform("size")).to_numpy()
     parts = np.searchsorted([0.8, 0.9], place, side="right")
     train, valid, test = (
-        Dataset(whole._take(torch.from_numpy(np.flatnonzero(parts == part)))) for part in range(3)
+        whole._subset(torch.from_numpy(np.flatnonzero(parts == part))) for part in range(3)
     )
     return train, valid, test
 

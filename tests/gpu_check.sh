@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests and benchmarks on a GPU, from a bare checkout, within 8 minutes.
-# Needs torch, triton, numba, safetensors, xxhash, typer, tqdm and pytest. Records go to $OUT or data/results.
+# Needs torch, triton, numba, pyarrow, safetensors, xxhash, typer, tqdm and pytest. Records go to $OUT or data/results.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD:$PWD/kernels${PYTHONPATH:+:$PYTHONPATH}"

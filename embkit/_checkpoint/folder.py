@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -34,14 +35,19 @@ def locked(folder: Path, writing: bool) -> Iterator[None]:
 
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        with contextlib.suppress(OSError):  # some network file systems have no such lock
+        try:
             fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
+        except OSError as error:  # as on some network file systems
+            if writing:
+                warnings.warn(
+                    f"{folder} cannot be locked ({error}); save from one process only", stacklevel=5
+                )
         yield
     finally:
         os.close(descriptor)
 
 
-def _sync(folder: Path) -> None:
+def sync(folder: Path) -> None:
     if sys.platform != "win32":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -88,13 +94,18 @@ def read_manifest(folder: Path) -> Content:
     for name in files_of(content):
         if not _SEGMENT.fullmatch(name):
             raise ValueError(f"{path} names {name!r}, which is not a segment in its folder")
-    return content
+    return {"metadata": None, **content}
+
+
+def check_size(folder: Path, segment: Segment) -> None:
+    path = folder / segment["file"]
+    if (size := path.stat().st_size) != segment["bytes"]:
+        raise ValueError(f"{path} is damaged: it has {size:,} bytes; expected {segment['bytes']:,}")
 
 
 def read_segment(folder: Path, segment: Segment) -> dict[str, Tensor]:
     path = folder / segment["file"]
-    if (size := path.stat().st_size) != segment["bytes"]:
-        raise ValueError(f"{path} is damaged: it has {size:,} bytes; expected {segment['bytes']:,}")
+    check_size(folder, segment)
     data = path.read_bytes()
     if xxhash.xxh64_hexdigest(data) != segment["xxh64"]:
         raise ValueError(f"{path} is damaged: it does not match its checksum")
@@ -121,7 +132,7 @@ class Writer:
             _write(
                 self._folder / f"{self._stem}.saving", "\n".join(files_of(self._previous)).encode()
             )
-            _sync(self._folder)
+            sync(self._folder)
         except BaseException:
             self._tidy()
             raise
@@ -130,15 +141,19 @@ class Writer:
     def __exit__(self, *_: Any) -> None:
         self._tidy()
 
+    def _current(self) -> Content | None:
+        return read_manifest(self._folder) if (self._folder / MANIFEST).exists() else None
+
     def _tidy(self) -> None:
-        folder = self._folder
-        keep = files_of(read_manifest(folder) if (folder / MANIFEST).exists() else None)
+        folder, keep = self._folder, files_of(self._current())
         names = {path.name for path in folder.iterdir()}
         for journal in filter(_JOURNAL.fullmatch, names):
             stem, outdated = (
                 journal.removesuffix(".saving"),
                 (folder / journal).read_text(errors="replace").split(),
             )
+            if set(outdated) - keep:
+                sync(folder)  # or a crash could bring back the manifest that needs them
             for name in filter(_SEGMENT.fullmatch, names - keep):
                 if name.startswith(stem) or name in outdated:
                     (folder / name).unlink(missing_ok=True)
@@ -156,6 +171,13 @@ class Writer:
         manifest = {"format": "embkit", "version": VERSION, "checksum": _checksum(content)}
         staged = self._folder / f"{self._stem}.json"
         _write(staged, json.dumps(manifest | {"content": content}, indent=1).encode())
-        _sync(self._folder)
+        sync(self._folder)
+        needed = [f"{self._stem}.saving", *files_of(content)]
+        if self._current() != self._previous or not all(
+            (self._folder / n).exists() for n in needed
+        ):
+            raise OSError(
+                f"another save to {self._folder} ran at the same time; this one was dropped"
+            )
         os.replace(staged, self._folder / MANIFEST)
-        _sync(self._folder)
+        sync(self._folder)

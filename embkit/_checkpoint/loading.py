@@ -1,6 +1,9 @@
 """Reading checkpoints: check everything, and only then change anything."""
 
+import contextlib
+import copy
 import os
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._frozen.store import Fields, FrozenStore, decoded
+from .._frozen.store import Fields, FrozenStore, decoded, encoded
 from .._guards import uninterrupted
 from .._module import dense_only
 from .._storage.store import Store, checked_rows
@@ -93,7 +96,10 @@ def _fill(folder: Path, table: Table, saved: Content) -> None:
         if erases:
             store.erase(keys, space)
             continue
-        rows = store.set(keys, space, fields | {"vectors": decoded(fields)})
+        fields["vectors"] = decoded(fields)
+        if "has_vector" in store.columns and "has_vector" not in fields:  # from a frozen table
+            fields["has_vector"] = fields["vectors"][:, store.ctr_rows.share :].any(1, keepdim=True)
+        rows = store.set(keys, space, fields)
         for name, column in table.state.items():
             index.write(column, rows, fields[name])
     if saved["seed"] is not None:
@@ -111,15 +117,26 @@ def _apply(
     rebuilt: dict[FrozenStore, Fields],
 ) -> None:
     tables = tables_of(module, optimizers)
+    weights = OrderedDict(state["module"])
+    weights._metadata = state.get("versions", {})  # type: ignore[attr-defined]
+    pairs = list(zip(optimizers, state["optimizers"], strict=False))
+    # Code that is not ours may yet refuse what it is given, so its state is kept to put back.
+    foreign = [(module, weights), *(p for p in pairs if not isinstance(p[0], _SparseOptimizer))]
     with dense_only():
-        module.load_state_dict(state["module"])
-    for optimizer, saved in zip(optimizers, state["optimizers"], strict=False):
+        kept = copy.deepcopy([owner.state_dict() for owner, _ in foreign])
+        try:
+            for owner, saved in foreign:
+                owner.load_state_dict(saved)
+        except Exception:
+            for (owner, _), before in zip(foreign, kept, strict=True):
+                with contextlib.suppress(Exception):
+                    owner.load_state_dict(before)
+            raise
+    for optimizer, saved in pairs:
         if isinstance(optimizer, _SparseOptimizer):
             for member, steps in zip(optimizer._members, saved.pop("steps"), strict=True):
                 member.steps = steps
             torch.optim.Optimizer.load_state_dict(optimizer, saved)
-        else:
-            optimizer.load_state_dict(saved)
     for store, buffers in rebuilt.items():
         store.adopt(buffers)
     for name, table in tables.items():
@@ -131,13 +148,13 @@ def _apply(
 
 def load(
     path: str | os.PathLike[str], module: nn.Module, *optimizers: torch.optim.Optimizer
-) -> None:
+) -> Any:
     """Replace what a module and its optimisers hold by a checkpoint, with all its deltas.
 
     Give the optimisers in the order that they were saved, or none. A frozen module can load a
     training checkpoint, and keeps its own dtype and `min_count`. If a file is damaged or the
     module does not fit, the error names it and nothing has changed. No other thread may be
-    using the module.
+    using the module. Returns the `metadata` that was saved.
     """
     folder, module = as_folder(path), unwrapped(module)
     tables = tables_of(module, optimizers)
@@ -168,11 +185,13 @@ def load(
             if isinstance(store, FrozenStore):
                 frozen.setdefault(store, {})[table.space] = _latest(folder, name, store, saved)
                 continue
-            for _ in _segments(folder, saved):  # read twice, so as never to hold a second copy
-                pass
+            for erases, fields in _segments(folder, saved):  # read twice, so as to hold no copy
+                if not erases:
+                    encoded(name, fields, table.module.dtype)
             growth[store] = growth.get(store, 0) + max(saved["keys"] - store.size(table.space), 0)
         rebuilt = {store: store.replaced(spaces) for store, spaces in frozen.items()}
         for store, count in growth.items():
             store.track()
             store.index.reserve(count)
         _apply(folder, content, module, optimizers, state, rebuilt)
+    return content["metadata"]

@@ -1,5 +1,6 @@
 """Writing checkpoints, a segment at a time."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -53,7 +54,9 @@ def _segments(writer: Writer, table: Table, delta: bool) -> Iterator[Segment]:
         yield writer.add(_read(table, rows)) | {"holds": "rows"}
 
 
-def _check_delta(folder: Path, previous: Content, tables: dict[str, Table]) -> None:
+def _check_delta(
+    folder: Path, previous: Content, tables: dict[str, Table], described: list[Any]
+) -> None:
     for name in sorted({*tables, *previous["tables"]}):
         table = tables.get(name)
         store = table and table.module._store
@@ -69,9 +72,14 @@ def _check_delta(folder: Path, previous: Content, tables: dict[str, Table]) -> N
                 "training tables and optimisers that were last saved to it or loaded from it, "
                 "with the same dtypes; use save()"
             )
-    for table_ in previous["tables"].values():
-        for segment in table_["segments"]:
-            (folder / segment["file"]).stat()  # a delta on a broken chain could never be loaded
+    if described != previous["optimizers"]:
+        names = [each["class"] for each in previous["optimizers"]]
+        raise ValueError(
+            f"a delta to {folder} needs the same optimisers as before, {names}; use save()"
+        )
+    for saved in previous["tables"].values():
+        for segment in saved["segments"]:
+            files.check_size(folder, segment)  # a delta on a broken chain could never be loaded
 
 
 def _optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -88,21 +96,30 @@ def _commit(writer: Writer, content: Content, tables: dict[str, Table]) -> None:
         table.settle(writer.id)
 
 
-def _save(path: Any, module: nn.Module, optimizers: Sequence[Any], delta: bool) -> None:
+def _save(
+    path: Any, module: nn.Module, optimizers: Sequence[Any], delta: bool, metadata: Any = None
+) -> None:
     folder, module = as_folder(path), unwrapped(module)
+    try:
+        metadata = json.loads(json.dumps(metadata, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"metadata must be what JSON can hold: {error}") from None
     tables = tables_of(module, optimizers)
-    if not delta:
+    covering = [describe_optimizer(each, tables) for each in optimizers]
+    if not delta and not folder.is_dir():
         folder.mkdir(parents=True, exist_ok=True)
+        files.sync(folder.parent)
     with locked(folder, writing=True):
         previous = read_manifest(folder) if delta or (folder / MANIFEST).exists() else None
         if delta and previous:
-            _check_delta(folder, previous, tables)
+            _check_delta(folder, previous, tables, covering)
         with Writer(folder, previous) as writer:
             with dense_only():
                 state = {
                     "module": module.state_dict(),
                     "optimizers": [*map(_optimizer_state, optimizers)],
                 }
+            state["versions"] = getattr(state["module"], "_metadata", {})
             encoder, described = Encoder(writer), {}
             tree = encoder.encode(state, "state")
             encoder.flush()
@@ -116,23 +133,27 @@ def _save(path: Any, module: nn.Module, optimizers: Sequence[Any], delta: bool) 
                     "segments": [*earlier, *_segments(writer, table, delta)],
                 }
             content = {
-                "optimizers": [describe_optimizer(each, tables) for each in optimizers],
+                "optimizers": covering,
                 "dense": {"state": tree, "segments": encoder.segments},
                 "tables": described,
+                "metadata": previous["metadata"] if delta and previous else metadata,
             }
             _commit(writer, content, tables)
 
 
 def save(
-    path: str | os.PathLike[str], module: nn.Module, *optimizers: torch.optim.Optimizer
+    path: str | os.PathLike[str],
+    module: nn.Module,
+    *optimizers: torch.optim.Optimizer,
+    metadata: Any = None,
 ) -> None:
     """Write a module's tables and dense state, and its optimisers, to a folder.
 
     The folder's earlier checkpoint and its deltas are replaced only once this one is safely on
     disk, so a crash or a full disk leaves that one loadable. Other files are left alone.
-    Pending gradients are not saved.
+    Pending gradients are not saved. `metadata` is any JSON value, which `load` returns.
     """
-    _save(path, module, optimizers, delta=False)
+    _save(path, module, optimizers, delta=False, metadata=metadata)
 
 
 def save_delta(

@@ -76,6 +76,7 @@ def freeze(
             replacements[id(table)] = FrozenEmbeddingBag(stores[source], table)
         else:
             replacements[id(table)] = FrozenEmbedding(stores[source], min(table._spaces))
-    frozen = copy.deepcopy(module, replacements)
+    with torch.inference_mode(False):  # or a later load could not write to the copy
+        frozen = copy.deepcopy(module, replacements)
     frozen.zero_grad()
     return frozen.eval().requires_grad_(False)

@@ -135,7 +135,7 @@ class FrozenEmbeddingBag(FrozenModule, Slotted):
         check.choice("slot", slot, self._space_of)
         return FrozenEmbedding(self._store, self._space_of[slot]).eval()
 
-    def _look_up(self, slot: str, keys: Tensor, mask: Tensor) -> Tensor:
+    def _look_up(self, slot: str, keys: Tensor, mask: Tensor, labels: Any) -> Tensor:
         return self._unpooled(self._space_of[slot], keys, mask)
 
 

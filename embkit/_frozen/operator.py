@@ -12,6 +12,8 @@ from torch import Tensor
 from embkit_kernels import backend_for
 from embkit_kernels.layout import PLAN_WIDTH, Cvm, Frozen, Ids
 
+from .. import _checks as check
+from .._batch import SparseBatch
 from .._constants import constant
 
 
@@ -36,12 +38,11 @@ def _lookup(
     """`table` holds a `Frozen`'s tensors, `shape` is the output's for one sample, and `cvm` is
     empty, or a `Cvm` followed by the thresholds."""
     device, (stored, pilots, spaces, vectors, counts) = keys.device, table
-    given = (offsets, weights, mask)
     ids = Ids(
-        keys.contiguous(),
+        keys,
         constant(tuple(plan), torch.int32, device).view(-1, PLAN_WIDTH),
         spaces.shape[0],
-        *(part if part is None else part.contiguous() for part in given),
+        *(offsets, weights, mask),
     )
     out, frozen = _output(keys, offsets, plan, shape), Frozen(stored, pilots, spaces, vectors, dim)
     if not cvm:
@@ -55,6 +56,27 @@ def _lookup(
     return out
 
 
+def _checked(
+    keys: Tensor, offsets: Any, weights: Any, mask: Any, table: Sequence[Tensor], *rest: Any
+) -> Tensor:
+    """A traced graph no longer runs the modules' checks, so the operator makes its own."""
+    device = table[0].device
+    if [table[i].dtype for i in (0, 1, 2, 4)] != [
+        torch.int64,
+        torch.int16,
+        torch.int64,
+        torch.int32,
+    ]:
+        raise TypeError("the integer buffers of a frozen table were cast to another dtype")
+    keys, mask = check.keys_and_mask(keys, mask, device)
+    if offsets is not None:
+        slots = ("",) * (len(rest[1]) // PLAN_WIDTH)
+        keys, offsets, weights = SparseBatch._trusted(slots, keys, offsets, weights)._tensors(
+            device
+        )
+    return _lookup(keys, offsets, weights, mask, table, *rest)
+
+
 def _fake(keys: Tensor, offsets: Tensor | None, *rest: Any) -> Tensor:
     return _output(keys, offsets, rest[4], rest[5])
 
@@ -64,12 +86,16 @@ torch.library.define(
     "(Tensor keys, Tensor? offsets, Tensor? weights, Tensor? mask, Tensor[] table, int dim, "
     "int[] plan, int[] shape, float[] cvm) -> Tensor",
 )
-torch.library.impl("embkit::frozen_lookup", ("cpu", "cuda"), _lookup)
+torch.library.impl("embkit::frozen_lookup", ("cpu", "cuda"), _checked)
 torch.library.register_fake("embkit::frozen_lookup", _fake)
 
 
 def frozen_lookup(*arguments: Any) -> Tensor:
     """`_lookup`, through the dispatcher only when it is being traced: that costs microseconds."""
-    if torch.compiler.is_compiling():
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+    ):
         return torch.ops.embkit.frozen_lookup(*arguments)
     return _lookup(*arguments)

@@ -1,12 +1,15 @@
 """The tensors behind a frozen module, and their precision."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from embkit_kernels import backend_for
 from embkit_kernels.layout import CAPACITY, FIRST, STORED, Frozen, int8_row_bytes
 
+from .. import _checks as check
 from .._storage.column import zeros
 from .index import build_index, find_rows
 
@@ -61,6 +64,19 @@ class FrozenStore(nn.Module):
         for name in ("keys", "pilots", "spaces", "vectors", "counts"):
             self.register_buffer(name, like, persistent=False)
         self.register_buffer("output", like.new_empty(0, dtype=output), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow a move, and cast only what is float. Kernels trust the rest."""
+        device, output = fn(self.output).device, fn(self.output).dtype
+        dtype = fn(self.vectors[:0]).dtype if self.vectors.is_floating_point() else torch.int8
+        backend_for(device)
+        check.choice("dtype", output, DTYPES[:-1])
+        buffers = {name: buffer.to(device) for name, buffer in self.named_buffers()}
+        self.adopt(
+            buffers
+            | {"vectors": buffers["vectors"].to(dtype), "output": buffers["output"].to(output)}
+        )
+        return self
 
     def converted(self, name: str, fields: Mapping[str, Tensor]) -> Fields:
         """Rows of any precision as this store keeps them, on the host."""

@@ -95,6 +95,7 @@ class Pending:
         self.counts = Sums(index, counters, torch.float64)
         self.samples: int | None = None  # in the lookups that were counted, if any was
         self._exposed: Tensor | None = None
+        self._latest = (-1, 0)  # a backward pass, and its samples
 
     def __bool__(self) -> bool:
         """Whether a backward has come since the last step. Follows a replaced `handle.grad`."""
@@ -116,6 +117,13 @@ class Pending:
         bool(self)
         self.gradients.add(ids, rows, upstream)
         self.expose()
+
+    def count_samples(self, samples: int) -> None:
+        """Lookups that meet in one backward pass are of the same samples; passes add up."""
+        task = torch._C._current_graph_task_id()
+        counted = self._latest[1] if self._latest[0] == task else 0
+        self.samples = (self.samples or 0) + max(samples - counted, 0)
+        self._latest = (task, max(samples, counted))
 
     def merge(self) -> tuple[Tensor, Tensor]:
         if self and not self.gradients._merged:

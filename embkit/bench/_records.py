@@ -16,6 +16,7 @@ import torch
 Record = dict[str, Any]
 _PACKAGES = {
     "numba": ["numba"],
+    "pyarrow": ["pyarrow"],
     "triton": ["triton"],
     "fbgemm": ["fbgemm-gpu", "fbgemm-gpu-cpu"],
     "torchrec": ["torchrec"],

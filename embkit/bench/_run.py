@@ -22,7 +22,7 @@ from ._workloads import Sample, Workload, resolve
 BATCHES = 12
 
 
-def _time(action: Callable[[], Any], device: torch.device) -> float:
+def timed(action: Callable[[], Any], device: torch.device) -> float:
     """Milliseconds from an idle device to an idle device."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -33,7 +33,7 @@ def _time(action: Callable[[], Any], device: torch.device) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def _summary(times: Sequence[float]) -> Record:
+def summary(times: Sequence[float]) -> Record:
     low, median, high = np.percentile(times, [20, 50, 80])
     figures = {"median_ms": median, "p20_ms": low, "p80_ms": high, "mean_ms": np.mean(times)}
     return {name: float(f"{value:.4g}") for name, value in figures.items()}
@@ -122,7 +122,7 @@ def run(
             action = partial(_step, contender, upstream) if mode == "step" else contender
             inputs = [contender.prepare(sample) for sample in current]
             with torch.set_grad_enabled(mode == "step"):
-                taken = [_time(partial(action, prepared), where) for prepared in inputs]
+                taken = [timed(partial(action, prepared), where) for prepared in inputs]
             times.setdefault((mode, name), []).extend(taken if turn else [])
 
     shape = dataclasses.asdict(spec)
@@ -130,11 +130,7 @@ def run(
     label, context = shape.pop("name"), environment(where)
     return [
         {"workload": label, "mode": mode, "contender": name}
-        | (
-            {"status": "ok"} | _summary(times[mode, name])
-            if name in built
-            else {"status": "absent"}
-        )
+        | ({"status": "ok"} | summary(times[mode, name]) if name in built else {"status": "absent"})
         | shape
         | context
         for mode in ("step", "forward")
@@ -147,6 +143,6 @@ def copy_ceiling(device: torch.device) -> Record:
     """The time to copy 256 MiB, which reads and writes that much: the memory's ceiling."""
     source = torch.ones(1 << 28, dtype=torch.uint8, device=device)
     target = source.clone()
-    times = [_time(partial(target.copy_, source), device) for _ in range(BATCHES)]
+    times = [timed(partial(target.copy_, source), device) for _ in range(BATCHES)]
     labels = {"workload": "copy", "mode": "copy", "contender": "torch", "status": "ok"}
-    return labels | _summary(times) | {"bytes": 2 * source.nbytes} | environment(device)
+    return labels | summary(times) | {"bytes": 2 * source.nbytes} | environment(device)

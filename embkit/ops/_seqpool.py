@@ -97,7 +97,7 @@ def fused_seqpool_cvm(
             f"offsets has shape {tuple(offsets.shape)}; expected [slots * batch_size + 1] "
             f"for batch_size={size}"
         )
-    if offsets.is_cpu:
+    if offsets.is_cpu or not size:
         check_offsets("offsets", offsets, rows.shape[0])
     slots = bags // size if size else len(settings.threshold_vec or [0])
     how, thresholds = settings._resolve(slots, rows.shape[1] - counters)

@@ -54,3 +54,14 @@ def test_the_command_reports_absent_peers_and_replaces_only_rerun_records(tmp_pa
         rows = list(csv.DictReader(file))
     assert [row["workload"] for row in rows] == ["large"] * 4 + ["small"] * 4 + ["copy"]
     assert all(row["hardware"] and row["torch"] == torch.__version__ for row in rows)
+
+
+def test_the_reading_benchmark_runs():
+    from embkit.bench._reading import reading
+
+    assert [record["contender"] for record in reading(1, samples=500)] == [
+        "embkit",
+        "pyarrow",
+        "embkit",
+        "step on it",
+    ]

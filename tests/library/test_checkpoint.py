@@ -183,6 +183,7 @@ def test_a_serving_copy_is_refreshed_and_saves_too(fast_device, tmp_path, dtype)
         ek.load(tmp_path / "frozen", each)
         assert_close(each(batch), serving(batch))
     assert_same(other.state_dict(), serving.state_dict())
+    assert not thawed.state_dict()["bag.C2.has_vector"].all()
 
 
 def edit_manifest(path, change, sign=False):
@@ -369,3 +370,67 @@ def test_tied_weights_views_wrappers_and_odd_state(tmp_path):
     source[1].param_groups[0]["note"] = print
     with pytest.raises(TypeError, match=r"\['note'\] is a builtin"):
         ek.save(tmp_path, *source)
+
+
+def test_overlapping_saves_without_a_lock_leave_one_whole(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    first, second, target, commit = (
+        setup(),
+        train(setup(seed=1), 0, 1),
+        setup(seed=2),
+        folder.Writer.commit,
+    )
+
+    def overtaken(writer, content):
+        monkeypatch.setattr(folder.Writer, "commit", commit)
+        ek.save(tmp_path, *second)
+        commit(writer, content)
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    monkeypatch.setattr(folder.Writer, "commit", overtaken)
+    with (
+        pytest.warns(UserWarning, match="cannot be locked"),
+        pytest.raises(OSError, match="same time"),
+    ):
+        ek.save(tmp_path, *first)
+    ek.load(tmp_path, *target)
+    assert_same(snapshot(target), snapshot(second))
+
+
+class Picky(torch.nn.Module):
+    _version, refuses = 2, False
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        assert metadata["version"] == 2
+        if self.refuses:
+            raise RuntimeError("no")
+
+
+def test_a_layer_that_refuses_its_state_changes_nothing(tmp_path):
+    source, target = (
+        torch.nn.Sequential(ek.HashEmbedding(2), torch.nn.Linear(2, 2), Picky()) for _ in "ab"
+    )
+    source[0].set(torch.tensor([1]), torch.full((1, 2), 1e6))
+    ek.save(tmp_path, source, metadata={"step": 3})
+    before, target[2].refuses = snapshot([target]), True
+    with pytest.raises(RuntimeError, match="no"):
+        ek.load(tmp_path, target)
+    assert_same(snapshot([target]), before)
+    target[2].refuses = False
+    with torch.inference_mode():
+        frozen = ek.freeze(target)
+    assert ek.load(tmp_path, frozen) == {"step": 3}
+    with pytest.raises(ValueError, match="key 1 is too large"):
+        ek.load(tmp_path, target.half())
+
+
+def test_a_delta_refuses_fewer_optimisers_and_a_truncated_base(tmp_path):
+    parts = train(setup(), 0, 1)
+    ek.save(tmp_path, *parts)
+    with pytest.raises(ValueError, match="same optimisers"):
+        ek.save_delta(tmp_path, *parts[:2])
+    max(tmp_path.glob("*.safetensors")).write_bytes(b"")
+    with pytest.raises(ValueError, match="has 0 bytes"):
+        ek.save_delta(tmp_path, *parts)

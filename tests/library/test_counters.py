@@ -212,3 +212,23 @@ def test_misuse_is_named():
     counted(batch).sum().backward()
     with pytest.raises(ValueError, match="no lookup in this step was given clicks"):
         optimizer.step()
+
+
+def test_ctr_adagrad_takes_the_same_step_however_a_batch_is_looked_up(device):
+    keys, clicks = torch.arange(8, device=device).view(4, 2), torch.ones(4, device=device)
+    for calls in ([[keys]], [keys.unbind(1)], [[keys[:2]], [keys[2:]]]):
+        table = ek.HashEmbedding(2, init=0, counters=BOTH, device=device)
+        optimizer = ek.optim.CTRAdagrad(table)
+        for together in calls:
+            (sum(table(part, clicks=clicks[: len(part)]).sum() for part in together) / 4).backward()
+        optimizer.step()
+        assert_close(table.get(keys).cpu(), torch.full((4, 2, 2), -0.05))
+
+
+def test_a_sequence_counts_only_on_request(device):
+    bag = ek.HashEmbeddingBag(["a"], 2, counters=["show"], device=device)
+    optimizer, batch = ek.optim.SGD(bag), ek.SparseBatch.from_lists({"a": [7]}).to(device)
+    for count, shows in [(False, 1), (True, 3)]:
+        (bag(batch).sum() + bag.sequence(batch, "a", 2, count=count)[0].sum()).backward()
+        optimizer.step()
+        assert bag.table("a").counts(batch.keys).item() == shows

@@ -241,3 +241,19 @@ def test_int8_costs_little_auc_on_movielens():
     assert (
         ek.evaluate(ek.freeze(model, "int8"), test)["auc"] > ek.evaluate(model, test)["auc"] - 0.001
     )
+
+
+def test_casts_and_traced_graphs_cannot_mislead_the_kernels():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    table, keys = ek.HashEmbedding(4), torch.arange(9)
+    expected, frozen = table(keys).detach(), ek.freeze(table).type(torch.float64)
+    for call in (
+        frozen,
+        torch.export.export(frozen, (keys + 9,)).module(),
+        make_fx(frozen)(keys + 9),
+    ):
+        assert torch.equal(call(keys), expected.double())
+        assert torch.equal(call(keys.to(torch.uint8)), expected.double())
+    with pytest.raises(TypeError, match="vectors must be a floating-point"):
+        frozen.load_state_dict(ek.freeze(table, "int8").state_dict(), strict=False)

@@ -1,0 +1,24 @@
+"""The `embkit` command."""
+
+import sys
+
+import typer
+
+from . import bench, model
+
+app = typer.Typer(
+    help="Collision-free hash embeddings for click-through-rate models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (model.train, model.score, model.inspect, bench.demo):
+    app.command()(command)
+app.command("bench")(bench.benchmark)
+
+
+def main() -> None:
+    try:
+        app(prog_name="embkit")
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        sys.exit("embkit: " + " ".join(str(error).splitlines()))

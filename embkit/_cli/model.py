@@ -1,0 +1,180 @@
+"""Training, scoring and inspecting a model of your own file."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from tqdm.auto import tqdm
+
+from .._checkpoint.folder import MANIFEST, read_manifest
+from .._checkpoint.loading import load
+from .._checkpoint.saving import save
+from .._data.reading import FORMATS, read
+from .._data.schema import Schema
+from .._data.sources import expand
+from .._frozen.freeze import freeze
+from .._training import fit
+from ..metrics import CTRMetrics
+from ..models import DCNv2
+from . import predictions
+from .options import Device, device_of
+
+File = Annotated[
+    str, typer.Argument(help="A file, folder or quoted glob; or - for standard input.")
+]
+Folder = Annotated[Path, typer.Argument(help="A checkpoint's folder.")]
+Format = Annotated[str | None, typer.Option(help=f"If it is not recognised: {', '.join(FORMATS)}.")]
+
+
+def _source(file: str) -> Any:
+    return sys.stdin.buffer if file == "-" else file
+
+
+def _columns(names: str | None) -> list[str] | None:
+    return None if names is None else [name.strip() for name in names.split(",") if name.strip()]
+
+
+def _model(schema: Schema, dim: int, device: torch.device) -> DCNv2:
+    num_dense = sum(schema.dense.values())
+    return DCNv2(
+        schema.sparse,
+        dim,
+        num_dense=num_dense,
+        hidden=(128, 64),
+        cross_layers=2,
+        rank=32,
+        pooling="sqrtn",
+        device=device,
+    )
+
+
+def train(
+    file: File,
+    out: Annotated[Path, typer.Option(help="The folder for the checkpoint.")],
+    label: Annotated[
+        str | None, typer.Option(help="The column of 0/1, -1/1 or true/false.")
+    ] = None,
+    sparse: Annotated[
+        str | None, typer.Option(help="Columns of ids, as a,b. By default chosen.")
+    ] = None,
+    dense: Annotated[str | None, typer.Option(help="Columns of numbers, as a,b.")] = None,
+    lists: Annotated[
+        list[str] | None, typer.Option("--list", help="Repeatable: 'genres=|' splits it.")
+    ] = None,
+    format: Format = None,
+    names: Annotated[
+        str | None, typer.Option(help="All columns, as a,b, if there is no header.")
+    ] = None,
+    threshold: Annotated[
+        float | None, typer.Option(help="Ratings from this up are clicks.")
+    ] = None,
+    valid: Annotated[
+        str | None, typer.Option(help="Held-out data. By default the last tenth.")
+    ] = None,
+    pass_size: Annotated[
+        int | None, typer.Option(help="Stream this many samples at a time.")
+    ] = None,
+    dim: Annotated[int, typer.Option(help="The width of each id's vector.")] = 16,
+    epochs: Annotated[
+        int | None, typer.Option(help="At most; by default 5, or 1 with no held-out data.")
+    ] = None,
+    batch_size: int = 256,
+    seed: int = 0,
+    device: Device = None,
+) -> None:
+    """Train DCNv2 on a click log, and save it with the log's schema."""
+    where = device_of(device)
+    if out.is_file():
+        raise ValueError(f"--out is the file {out}; expected a folder")
+    if (out / MANIFEST).exists():
+        read_manifest(out)  # a save that would be refused should not wait for the training
+    if wrong := [each for each in lists or () if not each.partition("=")[2]]:
+        raise ValueError(
+            f"--list must be a column and its separator, as 'genres=|', got {wrong[0]!r}"
+        )
+    torch.manual_seed(seed)
+    data = read(
+        _source(file),
+        label=label,
+        sparse=_columns(sparse),
+        dense=_columns(dense),
+        lists={name: separator for name, _, separator in (e.partition("=") for e in lists or ())},
+        format=format,
+        names=_columns(names),
+        threshold=threshold,
+        pass_size=pass_size,
+    )
+    if (schema := data.schema) is None or schema.label is None:
+        raise ValueError("--label must name the column to predict")
+    print(data, flush=True)
+    held = None if valid is None else read(valid, like=schema, pass_size=pass_size)
+    if held is None and pass_size is None and len(data) >= 20:
+        data, held = data.split(0.9)
+    model, once = _model(schema, dim, where), held is None or (file == "-" and pass_size)
+    epochs = (1 if once else 5) if epochs is None else epochs
+    patience = None if held is None else 1
+    history = fit(model, data, valid=held, epochs=epochs, batch_size=batch_size, patience=patience)
+    save(out, model, metadata={"model": {"name": "DCNv2", "dim": dim}, "schema": schema.to_dict()})
+    if held is not None:
+        best = max(history, key=lambda epoch: epoch["valid_auc"])
+        print(
+            f"held-out AUC {best['valid_auc']:.4f}, "
+            f"log loss {best['valid_logloss']:.4f}, after epoch {best['epoch']}"
+        )
+    print(f"saved {model.bag.num_keys():,} keys to {out}")
+
+
+def score(
+    folder: Folder,
+    file: File,
+    out: Annotated[
+        Path, typer.Option(help="The CSV to write, a line a sample; or - to print it.")
+    ] = Path("-"),
+    rows_per_file: Annotated[int | None, typer.Option(min=1, help="Write numbered parts.")] = None,
+    format: Format = None,
+    device: Device = None,
+) -> None:
+    """Predict a click probability for each sample. No label is needed; with one, AUC is shown."""
+    where, metadata = device_of(device), read_manifest(folder)["metadata"]
+    if not isinstance(metadata, dict) or not {"model", "schema"} <= set(metadata):
+        raise ValueError(f"{folder} has no schema; score takes checkpoints that embkit train wrote")
+    if out.exists() and any(isinstance(p, Path) and p.samefile(out) for p in expand(_source(file))):
+        raise ValueError(f"--out is {out}, which is also the input")
+    schema = Schema.from_dict(metadata["schema"])
+    model, metrics = freeze(_model(schema, metadata["model"]["dim"], where)), CTRMetrics()
+    load(folder, model)
+    data = read(_source(file), like=schema, format=format, pass_size=1 << 16)
+
+    def batches() -> Iterator[list[float]]:
+        with tqdm(desc="score", unit=" samples", leave=False, disable=None) as bar:
+            for batch in data.batches(8192, device=where):
+                probabilities = model(batch).sigmoid()
+                if batch.labels is not None:
+                    metrics.update(probabilities, batch.labels)
+                bar.update(len(probabilities))
+                yield probabilities.tolist()
+
+    if files := predictions.write(batches(), out, rows_per_file):
+        print(f"wrote {files[0]}" + f" to {files[-1]}" * (len(files) > 1), file=sys.stderr)
+    if (scores := metrics.compute())["samples"]:
+        print(f"AUC {scores['auc']:.4f}, log loss {scores['logloss']:.4f}", file=sys.stderr)
+
+
+def inspect(folder: Folder) -> None:
+    """Show a checkpoint's tables, size and schema."""
+    content = read_manifest(folder)
+    print(f"{'table':<24}{'keys':>14}{'width':>7}  {'dtype':<10}{'bytes':>14}")
+    for name, table in content["tables"].items():
+        vectors, size = table["fields"]["vectors"], sum(s["bytes"] for s in table["segments"])
+        print(
+            f"{name!r:<24}{table['keys']:>14,}{vectors['width']:>7}  "
+            f"{vectors['dtype']:<10}{size:>14,}"
+        )
+    print(f"dense state: {sum(s['bytes'] for s in content['dense']['segments']):,} bytes")
+    print(f"optimisers: {[each['class'] for each in content['optimizers']]}")
+    if isinstance(metadata := content["metadata"], dict) and "schema" in metadata:
+        print(f"model: {metadata.get('model')}")
+        print(f"schema: {Schema.from_dict(metadata['schema'])._roles()}")

@@ -1,0 +1,50 @@
+"""Writing predictions as they come. They take their final names only when all are there."""
+
+import contextlib
+import sys
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TextIO
+
+_HEADER = "prediction\n"
+
+
+def write(batches: Iterable[list[float]], out: Path, rows_per_file: int | None) -> list[Path]:
+    """One line a sample, in order. Gives the files; with `rows_per_file` they are numbered."""
+    if str(out) == "-":
+        sys.stdout.write(_HEADER)
+        for values in batches:
+            sys.stdout.writelines(f"{value:.9g}\n" for value in values)
+        return []
+    if out.is_dir():
+        raise ValueError(f"--out is the folder {out}; expected a file's name")
+    if rows_per_file and _part(out, 0).exists():
+        raise ValueError(f"{_part(out, 0)} exists; old parts must not mix with new, so move them")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    staged: list[Path] = []
+    try:
+        with contextlib.ExitStack() as stack:
+            file: TextIO = sys.stdout
+            room: float = 0
+            for values in batches:
+                while values:
+                    if not room:
+                        stack.close()
+                        staged.append(out.with_name(f".{uuid.uuid4().hex}.partial"))
+                        file, room = (
+                            stack.enter_context(staged[-1].open("x")),
+                            rows_per_file or float("inf"),
+                        )
+                        file.write(_HEADER)
+                    count = int(min(room, len(values)))
+                    file.writelines(f"{value:.9g}\n" for value in values[:count])
+                    values, room = values[count:], room - count
+        return [p.replace(_part(out, i) if rows_per_file else out) for i, p in enumerate(staged)]
+    finally:
+        for path in staged:
+            path.unlink(missing_ok=True)
+
+
+def _part(out: Path, number: int) -> Path:
+    return out.with_stem(f"{out.stem}-{number:05}")

@@ -1,0 +1,1 @@
+"""Click logs: reading files, holding samples, and packing batches."""

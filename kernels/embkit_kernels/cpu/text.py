@@ -1,0 +1,118 @@
+"""Ids in Arrow's string layout to keys. Files are read on the host, so this has no Triton twin."""
+
+from numba import int64, uint8, uint32, uint64
+
+from .memory import Pointer, pointer
+from .runtime import Kernel, helper
+
+BLANK, KEY, DOUBTFUL = range(3)  # the last may be a rounded float, for the caller to decide
+MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n")
+_MISSING = tuple(int.from_bytes(word.encode(), "big") for word in MISSING)
+
+# The primes of the XXH64 specification.
+_P1, _P2, _P3 = 0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9
+_P4, _P5 = 0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5
+
+
+@helper
+def _turn(value: int, bits: int) -> int:
+    return value << uint64(bits) | value >> uint64(64 - bits)
+
+
+@helper
+def _round(state: int, word: int) -> int:
+    return _turn(state + word * uint64(_P2), 31) * uint64(_P1)
+
+
+@helper
+def _xxh64(at: int, size: int) -> int:
+    end, zero, state = at + size, uint64(0), uint64(_P5)
+    if size >= 32:
+        a, b, c, d = uint64(_P1) + uint64(_P2), uint64(_P2), zero, zero - uint64(_P1)
+        while at + 32 <= end:
+            words, at = pointer(at, uint64), at + 32
+            a, b, c, d = (
+                _round(a, words[0]),
+                _round(b, words[1]),
+                _round(c, words[2]),
+                _round(d, words[3]),
+            )
+        state = _turn(a, 1) + _turn(b, 7) + _turn(c, 12) + _turn(d, 18)
+        for lane in (a, b, c, d):
+            state = (state ^ _round(zero, lane)) * uint64(_P1) + uint64(_P4)
+    state += uint64(size)
+    while at + 8 <= end:
+        state = _turn(state ^ _round(zero, pointer(at, uint64)[0]), 27) * uint64(_P1) + uint64(_P4)
+        at += 8
+    if at + 4 <= end:
+        state = _turn(state ^ uint64(pointer(at, uint32)[0]) * uint64(_P1), 23) * uint64(
+            _P2
+        ) + uint64(_P3)
+        at += 4
+    for rest in range(at, end):
+        state = _turn(state ^ uint64(pointer(rest, uint8)[0]) * uint64(_P5), 11) * uint64(_P1)
+    state = (state ^ state >> uint64(33)) * uint64(_P2)
+    state = (state ^ state >> uint64(29)) * uint64(_P3)
+    return state ^ state >> uint64(32)
+
+
+@helper
+def _is_space(byte: int) -> bool:
+    return byte <= 32 and (byte >= 28 or 9 <= byte <= 13)
+
+
+@helper
+def _is_missing(text: Pointer, size: int) -> bool:
+    word = 0
+    for j in range(size):
+        word = word << 8 | (text[j] | 32 if 65 <= text[j] <= 90 else text[j])
+    return size == 0 or (text[0] != 0 and word in _MISSING)
+
+
+@helper
+def _whole(text: Pointer, size: int) -> tuple[bool, int]:
+    """Whether text is a whole number that fits 64 bits, and its bits."""
+    at = first = int64(text[0] == ord("-"))
+    value, limit = uint64(0), uint64(1 << 63) if first else ~uint64(0)
+    while at < size and ord("0") <= text[at] <= ord("9"):
+        digit = uint64(text[at] - ord("0"))
+        if at > 17 and value > (limit - digit) // uint64(10):
+            return False, value
+        value, at = value * uint64(10) + digit, at + 1
+    if at == first:
+        return False, value
+    if at < size and text[at] == ord("."):
+        at += 1
+        while at < size and text[at] == ord("0"):
+            at += 1
+    return at == size, uint64(0) - value if first else value
+
+
+@Kernel
+def _text_keys(
+    task: int, tasks: int, bounds: int, data: int, count: int, out: int, states: int
+) -> None:
+    offsets, keys, state = pointer(bounds, int64), pointer(out, uint64), pointer(states, uint8)
+    for i in range(count):
+        at, size = data + offsets[i], offsets[i + 1] - offsets[i]
+        while size and _is_space(pointer(at, uint8)[size - 1]):
+            size -= 1
+        while size and _is_space(pointer(at, uint8)[0]):
+            at, size = at + 1, size - 1
+        text = pointer(at, uint8)
+        if size <= 4 and _is_missing(text, size):
+            keys[i], state[i] = 0, BLANK
+            continue
+        others = signs = exponents = 0
+        for j in range(size):  # counted with no branch, as hexadecimal ids are unpredictable
+            others += text[j] > ord("9")
+            signs += (text[j] == ord(".")) | (text[j] == ord("+"))
+            exponents += text[j] | 32 == ord("e")
+        is_whole, value = (False, uint64(0)) if others else _whole(text, size)
+        keys[i] = value if is_whole else _xxh64(at, size)
+        state[i] = KEY + ((signs > 0) & (exponents == 1) & (others == 1))
+
+
+def text_keys(offsets: int, data: int, count: int, keys: int, states: int) -> None:
+    """From the addresses of int64 offsets and UTF-8 bytes, fill int64 keys and uint8 states."""
+    _text_keys(1, offsets, data, count, keys, states)

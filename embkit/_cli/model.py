@@ -81,8 +81,8 @@ def train(
     epochs: Annotated[
         int | None, typer.Option(help="At most; by default 5, or 1 with no held-out data.")
     ] = None,
-    batch_size: int = 256,
-    seed: int = 0,
+    batch_size: Annotated[int, typer.Option(help="Samples a step.")] = 256,
+    seed: Annotated[int, typer.Option(help="For initial values and shuffling.")] = 0,
     device: Device = None,
 ) -> None:
     """Train DCNv2 on a click log, and save it with the log's schema."""

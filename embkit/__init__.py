@@ -20,6 +20,8 @@ from ._frozen.index import StaticHashMap
 from ._hashmap import HashMap
 from ._importance import slot_importance
 from ._keys import to_keys
+from ._launch import launch
+from ._sharding import ShardedEmbedding, shard
 from ._training import evaluate, fit
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ __all__ = [
     "HashEmbeddingBag",
     "HashMap",
     "Schema",
+    "ShardedEmbedding",
     "SparseBatch",
     "StaticHashMap",
     "clip_grad_norm_",
@@ -43,6 +46,7 @@ __all__ = [
     "evaluate",
     "fit",
     "freeze",
+    "launch",
     "load",
     "metrics",
     "models",
@@ -51,6 +55,7 @@ __all__ = [
     "read",
     "save",
     "save_delta",
+    "shard",
     "slot_importance",
     "to_keys",
 ]

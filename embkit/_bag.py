@@ -1,20 +1,29 @@
 """Many slots, pooled in one launch."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from embkit_kernels.layout import Ids
+
 from . import _checks as check
 from ._batch import SparseBatch
 from ._ctr_rows import CTRRows
 from ._cvm import CVM, sample_mask
 from ._embedding import HashEmbedding
+from ._exchange import Exchange
 from ._guards import eager
 from ._lookup import Feedback, Route, lookup
 from ._slots import Slotted, poolings_of, table_names
 from ._trainable import TrainableModule, new_store
+
+
+def _marks(batch: SparseBatch) -> Any:
+    """Differs once a batch has been changed in place."""
+    return batch.slots, [t.is_inference() or t._version for t in (batch.keys, batch.offsets)]
 
 
 class HashEmbeddingBag(TrainableModule, Slotted):
@@ -34,6 +43,8 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         >>> bag(SparseBatch.from_lists({"item": [[3], [4]], "history": [[4, 5], []]})).shape
         torch.Size([2, 2, 8])
     """
+
+    _ahead: tuple[tuple[SparseBatch, Any, Exchange], ...] = ()
 
     def __init__(
         self,
@@ -72,7 +83,7 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         self._routes: dict[tuple[str, ...], Route] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_routes": {}}
+        return {**super().__getstate__(), "_routes": {}, "_ahead": ()}
 
     def _route(self, slots: tuple[str, ...]) -> Route:
         if (route := self._routes.get(slots)) is None:
@@ -107,7 +118,29 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         route, size = self._route(batch.slots), batch.batch_size
         events = self._events(clicks, conversions, (size,))
         feedback = Feedback(events, size, sample_mask(grad_mask, size, self.device))
-        return lookup(self._store, route, self.training, keys, offsets, weights, feedback=feedback)
+        exchange = None
+        for place, (sent, marks, begun) in enumerate(self._ahead):
+            if sent.keys is batch.keys and sent.offsets is batch.offsets:
+                self._ahead, exchange = self._ahead[place + 1 :], begun
+                if marks != _marks(batch):
+                    raise ValueError("batch was changed in place after prefetch()")
+                break
+        ids = (keys, offsets, weights)
+        return lookup(self._store, route, self.training, *ids, feedback=feedback, exchange=exchange)
+
+    @eager
+    def prefetch(self, batch: SparseBatch) -> None:
+        """On a sharded bag, start sending a coming batch's keys to their owners.
+
+        Call it on every rank, before the work that should hide the traffic. No row is read or
+        inserted until the bag is called with this batch. The last two such batches are kept.
+        """
+        (keys, offsets, _), store = self._tensors(batch), self._store
+        if store.shards is not None:
+            slots = self._route(batch.slots).slots
+            ids = Ids(keys, keys, len(store.names), offsets)
+            begun = Exchange(store, slots, ids, batch.batch_size)
+            self._ahead = (*self._ahead[-1:], (copy.copy(batch), _marks(batch), begun))
 
     def table(self, slot: str) -> HashEmbedding:
         """A slot's table: a trainable view of the same rows, in the same train or eval mode."""

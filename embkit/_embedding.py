@@ -11,6 +11,8 @@ from . import _checks as check
 from ._ctr_rows import CTRRows
 from ._guards import eager
 from ._lookup import Feedback, Route, lookup
+from ._ranks import Trip
+from ._storage.column import Column
 from ._storage.store import Store
 from ._trainable import TrainableModule, new_store
 
@@ -57,11 +59,23 @@ class HashEmbedding(TrainableModule):
     def _space(self) -> int:
         return next(iter(self._prefixes))
 
-    def _flat(self, keys: Tensor) -> Tensor:
-        return check.int64s("keys", keys, self.device).view(-1)
+    def _sent(self, keys: Tensor, *values: Tensor) -> tuple[Tensor, Trip | None]:
+        """Check a call's arguments. Gives the flat keys that this rank owns, and their trip."""
+        shards = self._store.shards
+        with self._store.ranks.together():
+            flat = check.int64s("keys", keys, self.device).view(-1)
+            for each in values:
+                check.floats("values", each, (*keys.shape, self.dim), self.device)
+            if shards is None:
+                return flat, None
+            owners = shards.owners(flat)
+        trip = shards.trip(owners)
+        return trip.out(flat), trip
 
-    def _find(self, keys: Tensor) -> Tensor:
-        return self._store.index.find(self._store.index.ids(self._flat(keys), self._space))
+    def _read(self, keys: Tensor, column: Column) -> Tensor:
+        index, (flat, trip) = self._store.index, self._sent(keys)
+        values = index.read(column, index.find(index.ids(flat, self._space)))
+        return (trip.back(values) if trip else values).view(*keys.shape, column.width)
 
     @eager
     def forward(
@@ -93,18 +107,17 @@ class HashEmbedding(TrainableModule):
     @eager
     def get(self, keys: Tensor) -> Tensor:
         """A copy of the vectors as stored; zeros for an absent key. Never inserts."""
-        vectors = self._store.index.read(self._store.vectors, self._find(keys))
-        return vectors.view(*keys.shape, self.dim)
+        return self._read(keys, self._store.vectors)
 
     @eager
     def set(self, keys: Tensor, values: Tensor) -> None:
         """Insert or overwrite vectors. Of a repeated key's values, the last stays."""
-        flat = self._flat(keys)
-        values = check.floats("values", values, (*keys.shape, self.dim), self.device)
+        flat, trip = self._sent(keys, values)
+        values = values.detach().reshape(-1, self.dim)
+        values = trip.out(values.to(self.dtype)) if trip else values
         ordered, order = flat.sort(stable=True)
         is_last = torch.ones_like(flat, dtype=torch.bool)
         is_last[:-1] = ordered[:-1] != ordered[1:]
-        values = values.reshape(-1, self.dim)
         if not is_last.all():
             flat, values = ordered[is_last], values[order[is_last]]
         self._store.set(flat, self._space, {"vectors": values})
@@ -114,22 +127,29 @@ class HashEmbedding(TrainableModule):
         """Counters as float64, `keys.shape + (len(counters),)`; zeros for an absent key."""
         if not self.counters:
             raise ValueError('this table has no counters; make it with counters=("show", "click")')
-        counts = self._store.index.read(self._store.columns["counts"], self._find(keys))
-        return counts.view(*keys.shape, len(self.counters))
+        return self._read(keys, self._store.columns["counts"])
 
     @eager
     def contains(self, keys: Tensor) -> Tensor:
         """Whether each key has a row."""
-        return (self._find(keys) >= 0).view(keys.shape)
+        return self._read(keys, self._store.index.spaces).view(keys.shape) > 0
 
     @eager
     def erase(self, keys: Tensor) -> None:
         """Remove keys, with their optimiser state and pending gradients."""
-        self._store.erase(self._flat(keys), self._space)
+        flat, trip = self._sent(keys)
+        self._store.erase(flat, self._space)
+        self._store.index.epoch += trip is not None  # a stale backward() must raise on every rank
 
     @eager
     def keys(self) -> Tensor:
         """The stored keys, in ascending order."""
+        keys, shards = self.local_keys(), self._store.shards
+        return keys if shards is None else shards.gather(keys).sort().values
+
+    @eager
+    def local_keys(self) -> Tensor:
+        """The keys stored on this rank, in ascending order. Never collective."""
         return self._store.index.items(self._space)[0]
 
     def extra_repr(self) -> str:

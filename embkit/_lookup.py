@@ -12,7 +12,10 @@ from embkit_kernels.layout import HEAD_WIDTHS, MAX_ROWS, SUM, Cvm, Ids, TableRow
 from . import _checks as check
 from ._constants import constant
 from ._cvm import masked
+from ._exchange import Exchange, Spread
 from ._guards import eager
+from ._ranks import in_a_group
+from ._storage.column import Column
 from ._storage.index import Slots
 from ._storage.store import Store
 
@@ -36,26 +39,30 @@ class Feedback(NamedTuple):
 
 
 class _Call(NamedTuple):
+    """`rows` index `columns`: the store's vectors and counters, or copies from their owners."""
+
     store: Store
     route: Route
     ids: Ids
     rows: Tensor | None
+    columns: list[Column]
+    exchange: Exchange | None
     learning: frozenset[int]
     epoch: int
     version: int
 
     def pool(self) -> Tensor:
-        store, ids, how, kernels = self.store, self.ids, self.route.cvm, self.store.index.kernels
-        width = store.dim if how is None else how.positions * how.block_width(store.dim)
+        index, ids, how = self.store.index, self.ids, self.route.cvm
+        vectors = self.columns[0].blocks
+        width = vectors.width if how is None else how.positions * how.block_width(vectors.width)
         out = ids.keys.new_empty((ids.batch_size, self.route.columns, width), dtype=torch.float32)
         if how is None:
-            kernels.pool(store.index.raw, store.vectors.blocks, ids, self.rows, out)
+            index.kernels.pool(index.raw, vectors, ids, self.rows, out)
         else:
-            rows = store.index.find(ids) if self.rows is None else self.rows
-            source = TableRows(store.vectors.blocks, store.columns["counts"].blocks, rows)
-            kernels.cvm_pool(
-                source, ids, how, constant(self.route.thresholds, out.dtype, out.device), out
-            )
+            rows = index.find(ids) if self.rows is None else self.rows
+            source = TableRows(vectors, self.columns[1].blocks, rows)
+            thresholds = constant(self.route.thresholds, out.dtype, out.device)
+            index.kernels.cvm_pool(source, ids, how, thresholds, out)
         return out
 
 
@@ -81,11 +88,9 @@ def _without_heads(route: Route, upstream: Tensor) -> tuple[Slots, Tensor]:
     """The gradient of the values alone, with an output column for each kept position."""
     if (how := route.cvm) is None:
         return route.slots, upstream
-    blocks = upstream.unflatten(2, (how.positions, upstream.shape[2] // how.positions)).flatten(
-        1, 2
-    )
+    blocks = upstream.unflatten(2, (how.positions, upstream.shape[2] // how.positions))
     slots = tuple((space, column * how.positions, SUM) for space, column, _ in route.slots)
-    values = blocks[..., HEAD_WIDTHS[how.head] :]
+    values = blocks.flatten(1, 2)[..., HEAD_WIDTHS[how.head] :]
     return slots, torch.nn.functional.pad(values, (how.skip, 0)) if how.skip else values
 
 
@@ -104,21 +109,32 @@ class _Pool(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
         (call, ids, rows), (events, samples, mask) = _recall(ctx), ctx.feedback
         ctx.feedback = Feedback(None, samples, mask)  # a second backward does not count again
+        store, exchange, counts, overflow = call.store, call.exchange, None, None
         slots, upstream = _without_heads(call.route, upstream.detach())
         placed = rows if ids.places is None else torch.where(ids.places >= 0, rows, -1)
-        store, upstream = call.store, masked(upstream, mask)
+        gradients = Spread(slots, ids, placed, masked(upstream, mask))
+        if events is not None:
+            # Counting is the gradient of a sum, where each sample's gradient is its events.
+            counted = Ids(rows, ids.plan, ids.num_spaces, ids.offsets)
+            slots = tuple((space, 0, SUM) for space, *_ in slots)
+            counts = Spread(slots, counted, rows, masked(events, mask).unsqueeze(1))
+        if exchange is not None:
+            exchange.lap("dense")
+            overflow = gradients.upstream.sum().mul_(0).view(1)
+            summed, samples = exchange.shards.start_sum(overflow), exchange.samples
+            scale = 1.0 if store.averages else 1 / exchange.shards.size
+            gradients = exchange.push("vectors", gradients, call.learning, scale)
+            counts = counts and exchange.push("counts", counts, call.learning, 1.0)
+            summed()
+
         for group in store.pending:
-            if not (spaces := group.spaces & call.learning):
-                continue
-            store.add_gradients(
-                group, ids._replace(plan=store.index.plan(slots, spaces)), placed, upstream
-            )
-            if events is not None:
-                # Counting is the gradient of a sum, where each sample's gradient is its events.
-                plan = store.index.plan(tuple((space, 0, SUM) for space, *_ in slots), spaces)
-                counted = Ids(rows, plan, ids.num_spaces, ids.offsets)
-                group.counts.add(counted, rows, masked(events, mask).unsqueeze(1))
-                group.count_samples(samples)
+            if spaces := group.spaces & call.learning:
+                store.add_gradients(group, *gradients.planned(store.index, spaces), overflow)
+                if counts is not None:
+                    group.counts.add(*counts.planned(store.index, spaces))
+                    group.count_samples(samples)
+        if exchange is not None:
+            exchange.lap("lookup")
         return None, None, None
 
 
@@ -137,13 +153,13 @@ class _Weigh(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         call, ids, rows = _recall(ctx)
         store, upstream = call.store, check.plain(upstream)
-        if call.version != store.version:
+        if call.exchange is None and call.version != store.version:
             raise RuntimeError(
                 "the gradient of the weights needs the vectors as they were at the lookup, "
                 "but step() or set() has changed them. Call backward() first"
             )
         out = torch.zeros_like(rows, dtype=torch.float32)
-        store.index.kernels.weight_gradients(store.vectors.blocks, ids, rows, upstream, out)
+        store.index.kernels.weight_gradients(call.columns[0].blocks, ids, rows, upstream, out)
         return upstream, out, None
 
 
@@ -157,11 +173,10 @@ def _warn_of_misuse(store: Store, learning: frozenset[int]) -> None:
                 "embkit.optim.Adagrad(model), or call requires_grad_(False) on the table",
                 stacklevel=7,
             )
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if distributed and torch.distributed.get_world_size() > 1:
+    if store.shards is None and in_a_group() and torch.distributed.get_world_size() > 1:
         warnings.warn(
             "an unsharded embkit table is training on several ranks. DDP does not synchronise its "
-            "rows, so the ranks will drift apart. Train it in one process, or call "
+            "rows, so the ranks will drift apart. Call embkit.shard(model), or "
             "requires_grad_(False) on the table",
             stacklevel=7,
         )
@@ -177,8 +192,9 @@ def lookup(
     mask: Tensor | None = None,
     *,
     feedback: Feedback,
+    exchange: Exchange | None = None,
 ) -> Tensor:
-    """Pool checked tensors into `[B, route.columns, width]`."""
+    """Pool checked tensors into `[B, route.columns, width]`. `exchange` is theirs, if begun."""
     if keys.shape[0] > MAX_ROWS:
         raise ValueError(f"keys holds {keys.shape[0]:,} ids; a lookup takes at most {MAX_ROWS:,}")
     index, recording = store.index, torch.is_grad_enabled()
@@ -191,11 +207,19 @@ def lookup(
     ids = Ids(keys, index.plan(route.slots, learning), index.num_spaces, offsets, weights, mask)
     if learning:
         _warn_of_misuse(store, learning)
-    rows = store.insert(ids) if learning else index.find(ids) if weighing else None
+    columns = [store.vectors] if route.cvm is None else [store.vectors, store.columns["counts"]]
+    rows: Tensor | None
+    if store.shards is None:
+        rows = store.insert(ids) if learning else index.find(ids) if weighing else None
+    else:
+        exchange = exchange or Exchange(store, route.slots, ids, feedback.samples)
+        rows, columns = exchange.pull(learning, columns, keep=weighing)
     if learning and route.cvm is not None and route.cvm.positions > 1:
         ids = ids._replace(places=torch.full_like(keys, -1, dtype=torch.int32))
-    call = _Call(store, route, ids, rows, learning, index.epoch, store.version)
+    call = _Call(store, route, ids, rows, columns, exchange, learning, index.epoch, store.version)
     out = _Pool.apply(store.anchor, call, feedback) if learning else call.pool()
     if weighing:
         out = _Weigh.apply(out, weights, call)
+    if exchange is not None:
+        exchange.lap("lookup")
     return out if store.out_dtype == torch.float32 else out.to(store.out_dtype)

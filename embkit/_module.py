@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _checks as check
+from ._ranks import ALONE, Ranks
 from ._storage.store import Store, checked_rows
 
 _DENSE_ONLY = contextvars.ContextVar("dense_only", default=False)
@@ -38,11 +39,29 @@ def stores_in(module: nn.Module, frozen: bool = False) -> dict[Store, frozenset[
     return found
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Without `torch.compile`'s or DDP's wrapper, which would rename everything."""
+    stores_in(module)
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    return unwrapped(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
+
+
+def ranks_of(module: nn.Module) -> Ranks:
+    """The ranks that a module's tables are sharded over, if any."""
+    found = [s.shards for s in stores_in(module) if s.shards is not None and s.shards.joined]
+    world = torch.distributed.group.WORLD if found else None
+    if len({shards.group or world for shards in found}) > 1:
+        raise ValueError("module has tables on several process groups; expected one group")
+    return found[0] if found else ALONE
+
+
 class TableModule(nn.Module):
     """Some tables of a store. `prefixes` gives each one's prefix in a state dict."""
 
     _store: Any  # a Store or a FrozenStore
     _SCALARS: ClassVar[tuple[str, ...]] = ()
+    _OPTIONAL: ClassVar[tuple[str, ...]] = ()  # integer entries that a state dict may have
 
     def __init__(self, store: Any, prefixes: dict[int, str]) -> None:
         super().__init__()
@@ -86,16 +105,16 @@ class TableModule(nn.Module):
             for field, value in self._store.export(space).items():
                 destination[prefix + table + field] = value
 
-    def _names(self, prefix: str) -> set[str]:
+    def _names(self, prefix: str, optional: bool = True) -> set[str]:
         """The tables' names in a state dict."""
-        fields = ["keys", *self._SCALARS, *self._widths()]
+        fields = ["keys", *self._SCALARS, *self._widths(), *self._OPTIONAL * optional]
         return {prefix + table + f for table in self._saved_tables().values() for f in fields}
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         others = {*self._parameters, *self._buffers, *self._modules}  # a subclass's own
-        missing = sorted(self._names("") - set(state_dict))
+        missing = sorted(self._names("", optional=False) - set(state_dict))
         unexpected = sorted(
             n for n in set(state_dict) - self._names("") if n.split(".")[0] not in others
         )
@@ -114,7 +133,7 @@ class TableModule(nn.Module):
         error_msgs: list[str],
     ) -> None:
         mine = self._names(prefix)
-        missing_keys += sorted(mine - set(state_dict))
+        missing_keys += sorted(self._names(prefix, optional=False) - set(state_dict))
         tables = {}
         for space, table in self._saved_tables().items():
             name = prefix + table
@@ -126,6 +145,8 @@ class TableModule(nn.Module):
                     check.floats(f"{name}vectors", saved["vectors"])
                 for field in self._SCALARS:
                     check.shaped(name + field, check.int64s(name + field, saved[field]), ())
+                for field in (f for f in self._OPTIONAL if name + f in state_dict):
+                    saved[field] = check.int64s(name + field, state_dict[name + field])
                 tables[space] = saved
         if tables:
             self._restore(tables)

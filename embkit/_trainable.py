@@ -49,6 +49,7 @@ class TrainableModule(TableModule):
 
     _store: Store
     _SCALARS = ("seed",)
+    _OPTIONAL = ("shard",)
 
     @property
     def device(self) -> torch.device:
@@ -56,7 +57,9 @@ class TrainableModule(TableModule):
 
     def num_keys(self) -> int:
         whole = len(self._spaces) == len(self._store.names)
-        return len(self._store.index) if whole else super().num_keys()
+        return sum(
+            self._store.ranks.objects(len(self._store.index) if whole else super().num_keys())
+        )
 
     def reset_counts(self) -> None:
         """Set every key's counters to zero. Vectors stay, earned ones included."""

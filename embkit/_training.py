@@ -1,19 +1,24 @@
 """A short training loop."""
 
 import copy
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
 from . import _checks as check
 from . import optim
+from ._bag import HashEmbeddingBag
 from ._batch import Batch
+from ._data.across import Across
 from ._data.dataset import Dataset, Passes
-from ._module import TableModule, stores_in
+from ._module import TableModule, ranks_of, stores_in
+from ._ranks import Ranks
 from ._trainable import TrainableModule
 from .metrics import CTRMetrics
 
@@ -31,9 +36,33 @@ def _check_data(name: str, data: Dataset) -> None:
         raise ValueError(f"{name} has no {'labels' if data else 'samples'}")
 
 
-def _steps(data: Dataset, batch_size: int) -> int | None:
+def _steps(data: Dataset, batch_size: int, ranks: Ranks) -> int | None:
     check.integer("batch_size", batch_size, 1)
-    return None if isinstance(data, Passes) else math.ceil(len(data) / batch_size)
+    return None if isinstance(data, Passes) else math.ceil(len(data) / (batch_size * ranks.size))
+
+
+def _batches(model: nn.Module, data: Dataset, size: int, shuffle: bool) -> Iterator[Batch]:
+    """This rank's batches, on the model's device."""
+    ranks, device = ranks_of(model), _device_of(model)
+    if ranks.size == 1 or isinstance(data, Across):
+        return data.batches(size, shuffle, device=device)
+    samples = data._samples
+    sketch = samples.size, len(samples.keys), int(samples.keys[:100_000].sum())
+    if len(set(ranks.objects(sketch))) > 1:
+        raise ValueError(
+            "the ranks were given different data. Give each all of it, and it takes its share; "
+            "or else give data.shuffle_across_ranks()"
+        )
+    seed = ranks.objects(int(torch.randint(1 << 62, (), device="cpu")))[0] if shuffle else None
+    return data.batches(size, shuffle, seed, device=device, rank=ranks.rank, world_size=ranks.size)
+
+
+def _replicated(model: nn.Module, ranks: Ranks) -> nn.Module:
+    """The model with its dense part under DDP, if it needs that."""
+    wrapped = any(isinstance(child, DistributedDataParallel) for child in model.modules())
+    if ranks.size == 1 or wrapped or not any(p.requires_grad for p in model.parameters()):
+        return model
+    return DistributedDataParallel(model, process_group=ranks.group)
 
 
 def _predict(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -56,21 +85,55 @@ def _default_optimizers(model: nn.Module) -> list[torch.optim.Optimizer]:
 def evaluate(
     model: nn.Module, data: Dataset, *, batch_size: int = 8192, progress: bool = False
 ) -> dict[str, float]:
-    """`metrics.CTRMetrics` of a model on labelled data. The model is left as it was."""
+    """`metrics.CTRMetrics` of a model on labelled data. The model is left as it was.
+
+    With sharded tables, ranks share the work as in `fit`, and all get the same result.
+    """
     _check_data("data", data)
-    steps, metrics = _steps(data, batch_size), CTRMetrics()
-    batches = data.batches(batch_size, device=_device_of(model))
+    ranks, metrics = ranks_of(model), CTRMetrics()
+    steps, batches = _steps(data, batch_size, ranks), _batches(model, data, batch_size, False)
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         with torch.no_grad():
-            for batch in tqdm(batches, "evaluate", steps, leave=False, disable=not progress):
+            hidden = not progress or ranks.rank > 0
+            for batch in tqdm(batches, "evaluate", steps, leave=False, disable=hidden):
                 logits, labels = _predict(model, batch)
                 metrics.update(logits.sigmoid(), labels)
     finally:
         for module, training in modes:  # parents come first
             module.train(training)
-    return metrics.compute()
+    ranks = data.ranks if isinstance(data, Across) else ranks
+    return (metrics.all_reduce(ranks.group) if ranks.size > 1 else metrics).compute()
+
+
+def _epoch(
+    model: nn.Module, batches: Iterator[Batch], optimizers: Sequence[torch.optim.Optimizer]
+) -> Iterator[tuple[Tensor, Tensor | int]]:
+    """Take steps. Gives each one's loss, and the samples that it stands for."""
+    ranks = ranks_of(model)
+    bags = [m for m in model.modules() if isinstance(m, HashEmbeddingBag) and m._store.shards]
+    pairs = (
+        itertools.pairwise(itertools.chain(batches, [None]))
+        if bags
+        else ((b, None) for b in batches)
+    )
+    for batch, following in pairs:
+        assert batch is not None
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        logits, labels = _predict(model, batch)
+        samples: Tensor | int = len(labels)
+        if ranks.size > 1:
+            samples = ranks.sum(labels.new_full((), len(labels))) / ranks.size
+        loss = binary_cross_entropy_with_logits(logits, labels, reduction="sum") / samples
+        for bag in bags:
+            if following and set(bag.slots) <= set(following.sparse.slots):
+                bag.prefetch(following.sparse)
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        yield loss.detach(), samples
 
 
 def fit(
@@ -87,6 +150,9 @@ def fit(
     on_step: Callable[[int, Tensor], None] | None = None,
 ) -> list[dict[str, float]]:
     """Train with binary cross-entropy, reshuffling each epoch from torch's generator.
+
+    With sharded tables, every rank calls this with the same data and takes its share, or with data
+    from `shuffle_across_ranks`. The dense part runs under DDP, and `batch_size` is for one rank.
 
     Args:
         model: any module for which `model(batch)` gives logits `[B]`.
@@ -109,7 +175,8 @@ def fit(
         _check_data("valid", valid)
     if patience is not None and check.integer("patience", patience, 1) and valid is None:
         raise ValueError("patience needs valid, the data that decides when to stop")
-    steps, taken = _steps(train, batch_size), 0
+    ranks = ranks_of(model)
+    steps, taken = _steps(train, batch_size, ranks), 0
     epochs, device = check.integer("epochs", epochs, 1), _device_of(model)
     if optimizers is None:
         optimizers = _default_optimizers(model)
@@ -121,26 +188,24 @@ def fit(
     history: list[dict[str, float]] = []
     best_epoch, best_auc, best_state = 0, -math.inf, None
     model.train()
-    with tqdm(desc="fit", total=steps and epochs * steps, disable=not progress) as bar:
+    replica, hidden = _replicated(model, ranks), not progress or ranks.rank > 0
+    with tqdm(desc="fit", total=steps and epochs * steps, disable=hidden) as bar:
         for epoch in range(1, epochs + 1):
             for module in model.modules() if reset_counts and epoch > 1 else ():
                 if isinstance(module, TrainableModule):
                     module.reset_counts()
-            total, seen = torch.zeros((), dtype=torch.float64, device=device), 0
-            for batch in train.batches(batch_size, shuffle=True, device=device):
-                for optimizer in optimizers:
-                    optimizer.zero_grad()
-                loss = binary_cross_entropy_with_logits(*_predict(model, batch))
-                loss.backward()
-                for optimizer in optimizers:
-                    optimizer.step()
-                total += loss.detach() * batch.sparse.batch_size
-                taken, seen = taken + 1, seen + batch.sparse.batch_size
+            totals = torch.zeros(2, dtype=torch.float64, device=device)
+            batches = _batches(model, train, batch_size, True)
+            for loss, samples in _epoch(replica, batches, optimizers):
+                totals[0] += loss * samples
+                totals[1] += samples
+                taken += 1
                 bar.update()
                 if on_step is not None:
-                    on_step(taken, loss.detach())
+                    on_step(taken, loss)
 
-            record = {"epoch": epoch, "loss": float(total) / seen}
+            total, seen = ranks.sum(totals)
+            record = {"epoch": epoch, "loss": float(total / seen)}
             if valid is not None:
                 record |= {f"valid_{name}": value for name, value in evaluate(model, valid).items()}
             history.append(record)

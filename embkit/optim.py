@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from embkit_kernels import layout
-from embkit_kernels.layout import CtrUpdate, Update
+from embkit_kernels.layout import CtrUpdate, Dither, Update
 
 from . import _checks as check
 from ._guards import eager, uninterrupted
 from ._module import stores_in
 from ._storage.column import Column
 from ._storage.pending import Pending
+from ._storage.shards import own_rows, shard_entry
 from ._storage.store import Store, checked_rows
 
 __all__ = ["SGD", "Adagrad", "Adam", "CTRAdagrad", "RowwiseAdagrad"]
@@ -36,6 +37,9 @@ class _Member:
 
     def tables(self) -> dict[str, int]:
         return {self.store.names[space]: space for space in sorted(self.spaces)}
+
+    def dither(self) -> Dither:
+        return Dither(self.store.index.keys.blocks, self.steps)
 
 
 class _SparseOptimizer(torch.optim.Optimizer):
@@ -93,7 +97,9 @@ class _SparseOptimizer(torch.optim.Optimizer):
         rule, *numbers = self._update(self.param_groups[0], member.steps + 1)
         store, how = member.store, Update(int(rule), *map(float, numbers))
         state = [column.blocks for column in member.state.values()]
-        store.index.kernels.update(store.vectors.blocks, state, rows, gradients, how)
+        store.index.kernels.update(
+            store.vectors.blocks, state, rows, gradients, how, member.dither()
+        )
         return store.apply_counts(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -120,6 +126,7 @@ class _SparseOptimizer(torch.optim.Optimizer):
                 rows, gradients = group.merge()
                 if scale is not None:
                     gradients.div_(scale.to(gradients.device))
+                member.store.take_means(group, rows, gradients)
                 if (earned := self._apply(member, group, rows, gradients)) is not None:
                     member.store.grant_vectors(earned)
                 member.store.touch(rows)
@@ -141,7 +148,7 @@ class _SparseOptimizer(torch.optim.Optimizer):
             for name, space in member.tables().items() if member.state else ():
                 keys, rows = index.items(space)
                 state = {field: index.read(column, rows) for field, column in member.state.items()}
-                tables[name] = {"keys": keys, **state}
+                tables[name] = {"keys": keys, **state, **shard_entry(member.store.shards, keys)}
             modules.append({"steps": member.steps, "tables": tables})
         return {**super().state_dict(), "modules": modules}
 
@@ -167,7 +174,8 @@ class _SparseOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"state_dict has state for tables {found_names}; expected {names}")
             widths = {field: column.width for field, column in member.state.items()}
             for name, table in saved["tables"].items():
-                checked_rows(f"table {name!r}: ", table, widths)
+                keys = checked_rows(f"table {name!r}: ", table, widths)
+                own_rows(member.store.shards, table | {"keys": keys})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Replace the state. Its keys are inserted if absent, so the module may load after."""
@@ -177,10 +185,12 @@ class _SparseOptimizer(torch.optim.Optimizer):
             store, index = member.store, member.store.index
             state = {field: index.add_column(c.width, c.dtype) for field, c in member.state.items()}
             for name, table in saved["tables"].items():
-                keys = check.int64s("keys", table["keys"]).to(index.device)
+                table = table | {"keys": check.int64s("keys", table["keys"])}
+                own = own_rows(store.shards, table)
+                keys = table["keys"][own].to(index.device)
                 rows = store.insert_sparingly(keys, member.tables()[name])
                 for field, column in state.items():
-                    index.write(column, rows, table[field])
+                    index.write(column, rows, table[field][own])
             member.state, member.steps = state, saved["steps"]
 
     def __reduce__(self) -> Any:
@@ -348,5 +358,7 @@ class CTRAdagrad(_SparseOptimizer):
         earned = store.apply_counts(group)
         shows = (index.read(counts, rows)[:, 0] - before).float()
         how = CtrUpdate(sums.width // 2, *map(float, numbers))
-        index.kernels.ctr_update(store.vectors.blocks, sums.blocks, rows, gradients, shows, how)
+        index.kernels.ctr_update(
+            store.vectors.blocks, sums.blocks, rows, gradients, shows, how, member.dither()
+        )
         return earned

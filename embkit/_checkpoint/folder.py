@@ -1,6 +1,7 @@
 """A checkpoint's files: checked on reading, and replaced all at once on writing."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -14,6 +15,8 @@ from typing import Any
 import safetensors.torch
 import xxhash
 from torch import Tensor
+
+from .._ranks import Ranks
 
 VERSION = 1
 MANIFEST = "embkit.json"
@@ -120,17 +123,24 @@ class Writer:
 
     A journal, written first, names this save and the files that it may outdate. Whatever a journal
     covers and the manifest does not is deleted afterwards: by this save, or else by the next.
+    Of several ranks, all add segments, and the first enters and commits.
     """
 
-    def __init__(self, folder: Path, previous: Content | None) -> None:
-        self.id, self._folder, self._previous, self._count = uuid.uuid4().hex, folder, previous, 0
-        self._stem = f"embkit-{self.id}"
+    def __init__(self, folder: Path, previous: Content | None, ranks: Ranks) -> None:
+        self.id, self._folder, self.previous = ranks.objects(uuid.uuid4().hex)[0], folder, previous
+        self._stem, self._numbers = f"embkit-{self.id}", itertools.count(ranks.rank, ranks.size)
+
+    def check_shared(self) -> None:
+        if not (self._folder / f"{self._stem}.saving").exists():
+            raise OSError(
+                f"{self._folder} is not the folder that rank 0 sees; ranks must share one"
+            )
 
     def __enter__(self) -> "Writer":
         self._tidy()
         try:
             _write(
-                self._folder / f"{self._stem}.saving", "\n".join(files_of(self._previous)).encode()
+                self._folder / f"{self._stem}.saving", "\n".join(files_of(self.previous)).encode()
             )
             sync(self._folder)
         except BaseException:
@@ -162,7 +172,7 @@ class Writer:
 
     def add(self, tensors: Mapping[str, Tensor]) -> Segment:
         data = safetensors.torch.save({name: t.cpu().contiguous() for name, t in tensors.items()})
-        name, self._count = f"{self._stem}-{self._count:05}.safetensors", self._count + 1
+        name = f"{self._stem}-{next(self._numbers):05}.safetensors"
         _write(self._folder / name, data)
         return {"file": name, "bytes": len(data), "xxh64": xxhash.xxh64_hexdigest(data)}
 
@@ -173,9 +183,7 @@ class Writer:
         _write(staged, json.dumps(manifest | {"content": content}, indent=1).encode())
         sync(self._folder)
         needed = [f"{self._stem}.saving", *files_of(content)]
-        if self._current() != self._previous or not all(
-            (self._folder / n).exists() for n in needed
-        ):
+        if self._current() != self.previous or not all((self._folder / n).exists() for n in needed):
             raise OSError(
                 f"another save to {self._folder} ran at the same time; this one was dropped"
             )

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from .._frozen.store import Fields, FrozenStore, decoded, encoded
 from .._guards import uninterrupted
-from .._module import dense_only
+from .._module import dense_only, ranks_of, unwrapped
+from .._storage.shards import Shards, own_rows
 from .._storage.store import Store, checked_rows
 from ..optim import _SparseOptimizer
 from .folder import Content, locked, read_manifest, read_segment
-from .parts import Table, as_folder, describe_optimizer, tables_of, unwrapped
+from .parts import Table, as_folder, describe_optimizer, tables_of
 from .tree import decode
 
 
@@ -43,20 +44,26 @@ def _check_table(folder: Path, name: str, table: Table, saved: Content) -> None:
             )
 
 
-def _segments(folder: Path, saved: Content) -> Iterator[tuple[bool, Fields]]:
-    """In order, whether each segment erases, and its checked tensors."""
+def segments_of(
+    folder: Path, saved: Content, shards: Shards | None = None
+) -> Iterator[tuple[bool, Fields]]:
+    """In order, whether each segment erases, and those of its checked rows that belong here."""
     for segment in saved["segments"]:
+        rank, *split = segment.get("shard", [0])
+        if shards is not None and split == shards.signature[1:] and rank != shards.rank:
+            continue
         fields, erases = read_segment(folder, segment), segment["holds"] == "erased"
         widths = {} if erases else {field: spec["width"] for field, spec in saved["fields"].items()}
-        checked_rows(f"in {folder / segment['file']}, ", fields, widths, distinct=False)
-        yield erases, fields
+        keys = checked_rows(f"in {folder / segment['file']}, ", fields, widths, distinct=False)
+        own = own_rows(shards, {"keys": keys})
+        yield erases, {field: values[own] for field, values in fields.items()}
 
 
 def _latest(folder: Path, name: str, store: FrozenStore, saved: Content) -> Fields:
     """A table as its last delta left it, converted for a frozen store."""
     parts = [store.converted(name, store.read(store.keys.new_empty(0)))]
     keys, present = [parts[0]["keys"]], [parts[0]["keys"].bool()]
-    for erases, fields in _segments(folder, saved):
+    for erases, fields in segments_of(folder, saved):
         keys.append(fields["keys"])
         present.append(torch.full_like(fields["keys"], not erases, dtype=torch.bool))
         parts += [] if erases else [store.converted(name, fields)]
@@ -91,7 +98,7 @@ def _fill(folder: Path, table: Table, saved: Content) -> None:
     store.track().erased.pop(space, None)
     for rows in list(index.chunks(space, 1 << 22)):
         store.erase(index.read(index.keys, rows).view(-1), space)
-    for erases, fields in _segments(folder, saved):
+    for erases, fields in segments_of(folder, saved, table.shards):
         keys = fields["keys"].to(index.device, torch.int64)
         if erases:
             store.erase(keys, space)
@@ -146,6 +153,47 @@ def _apply(
             table.settle(content["id"])
 
 
+def _prepare(
+    folder: Path, content: Content, module: nn.Module, optimizers: Sequence[Any]
+) -> tuple[dict[str, Any], dict[FrozenStore, Fields]]:
+    """Check all of a checkpoint, and make room. Gives the dense state and new frozen buffers."""
+    tables, saved_tables = tables_of(module, optimizers), content["tables"]
+    _same_names(folder, "tables", saved_tables, tables)
+    found = [each["class"] for each in content["optimizers"]]
+    if (given := [type(optimizer).__name__ for optimizer in optimizers]) not in ([], found):
+        raise ValueError(f"{folder} has the optimisers {found}, not {given}")
+    for name, table in tables.items():
+        _check_table(folder, name, table, saved_tables[name])
+
+    pieces = {
+        k: v for s in content["dense"]["segments"] for k, v in read_segment(folder, s).items()
+    }
+    state = decode(content["dense"]["state"], pieces)
+    _check_dense(folder, module, state["module"])
+    for place, (optimizer, saved) in enumerate(
+        zip(optimizers, content["optimizers"], strict=False)
+    ):
+        if describe_optimizer(optimizer, tables) != saved:
+            raise ValueError(f"optimizers[{place}] covers other parameters than in {folder}")
+    frozen: dict[FrozenStore, dict[int, Fields]] = {}
+    growth: dict[Store, int] = {}
+    for name, table in tables.items():
+        store, saved, count = table.module._store, saved_tables[name], 0
+        if isinstance(store, FrozenStore):
+            frozen.setdefault(store, {})[table.space] = _latest(folder, name, store, saved)
+            continue
+        for erases, fields in segments_of(folder, saved, table.shards):  # twice, to hold no copy
+            if not erases:
+                count += len(encoded(name, fields, table.module.dtype)["vectors"])
+        more = min(count, saved["keys"]) - store.size(table.space)
+        growth[store] = growth.get(store, 0) + max(more, 0)
+    rebuilt = {store: store.replaced(spaces) for store, spaces in frozen.items()}
+    for store, count in growth.items():
+        store.track()
+        store.index.reserve(count)
+    return state, rebuilt
+
+
 def load(
     path: str | os.PathLike[str], module: nn.Module, *optimizers: torch.optim.Optimizer
 ) -> Any:
@@ -155,43 +203,18 @@ def load(
     training checkpoint, and keeps its own dtype and `min_count`. If a file is damaged or the
     module does not fit, the error names it and nothing has changed. No other thread may be
     using the module. Returns the `metadata` that was saved.
-    """
-    folder, module = as_folder(path), unwrapped(module)
-    tables = tables_of(module, optimizers)
-    with locked(folder, writing=False):
-        content = read_manifest(folder)
-        saved_tables = content["tables"]
-        _same_names(folder, "tables", saved_tables, tables)
-        found = [each["class"] for each in content["optimizers"]]
-        if (given := [type(optimizer).__name__ for optimizer in optimizers]) not in ([], found):
-            raise ValueError(f"{folder} has the optimisers {found}, not {given}")
-        for name, table in tables.items():
-            _check_table(folder, name, table, saved_tables[name])
 
-        pieces = {
-            k: v for s in content["dense"]["segments"] for k, v in read_segment(folder, s).items()
-        }
-        state = decode(content["dense"]["state"], pieces)
-        _check_dense(folder, module, state["module"])
-        for place, (optimizer, saved) in enumerate(
-            zip(optimizers, content["optimizers"], strict=False)
-        ):
-            if describe_optimizer(optimizer, tables) != saved:
-                raise ValueError(f"optimizers[{place}] covers other parameters than in {folder}")
-        frozen: dict[FrozenStore, dict[int, Fields]] = {}
-        growth: dict[Store, int] = {}
-        for name, table in tables.items():
-            store, saved = table.module._store, saved_tables[name]
-            if isinstance(store, FrozenStore):
-                frozen.setdefault(store, {})[table.space] = _latest(folder, name, store, saved)
-                continue
-            for erases, fields in _segments(folder, saved):  # read twice, so as to hold no copy
-                if not erases:
-                    encoded(name, fields, table.module.dtype)
-            growth[store] = growth.get(store, 0) + max(saved["keys"] - store.size(table.space), 0)
-        rebuilt = {store: store.replaced(spaces) for store, spaces in frozen.items()}
-        for store, count in growth.items():
-            store.track()
-            store.index.reserve(count)
-        _apply(folder, content, module, optimizers, state, rebuilt)
+    With sharded tables this is collective. Any number of ranks can load any checkpoint.
+    """
+    module = unwrapped(module)
+    ranks = ranks_of(module)
+    with contextlib.ExitStack() as stack:
+        with ranks.together():
+            folder = as_folder(path)
+            stack.enter_context(locked(folder, writing=False))
+            content = read_manifest(folder)
+            prepared = _prepare(folder, content, module, optimizers)
+        ranks.same("the checkpoint", content["id"])
+        with ranks.together():
+            _apply(folder, content, module, optimizers, *prepared)
     return content["metadata"]

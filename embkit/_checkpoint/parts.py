@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from .. import _checks as check
-from .._module import TableModule, stores_in
+from .._module import TableModule
 from .._storage.column import Column
+from .._storage.shards import Shards
 from .._storage.store import Store
 from ..optim import _SparseOptimizer
 
@@ -23,6 +24,14 @@ class Table(NamedTuple):
     def columns(self) -> dict[str, Column]:
         return {**self.module._store.columns, **self.state}
 
+    @property
+    def shards(self) -> Shards | None:
+        return store.shards if isinstance(store := self.module._store, Store) else None
+
+    @property
+    def is_split(self) -> bool:
+        return self.shards is not None and self.shards.size > 1
+
     def settle(self, checkpoint: str) -> None:
         """From now on, note what differs from that checkpoint."""
         if isinstance(store := self.module._store, Store):
@@ -33,14 +42,6 @@ def as_folder(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a folder's path, got {type(path).__name__}")
     return Path(path)
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    """Without `torch.compile`'s or DDP's wrapper, which would rename everything."""
-    stores_in(module)
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
-    return unwrapped(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
 
 
 def tables_of(module: nn.Module, optimizers: Sequence[Any]) -> dict[str, Table]:

@@ -1,8 +1,9 @@
 """Writing checkpoints, a segment at a time."""
 
+import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from torch import Tensor, nn
 from embkit_kernels.layout import dtype_name
 
 from .._guards import uninterrupted
-from .._module import dense_only
+from .._module import dense_only, ranks_of, unwrapped
+from .._ranks import Ranks
 from .._storage.store import Store
 from ..optim import _SparseOptimizer
 from . import folder as files
 from .folder import MANIFEST, Content, Segment, Writer, locked, read_manifest
-from .parts import Table, as_folder, describe_optimizer, tables_of, unwrapped
+from .parts import Table, as_folder, describe_optimizer, tables_of
 from .tree import Encoder
 
 
@@ -89,56 +91,117 @@ def _optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return torch.optim.Optimizer.state_dict(optimizer) | {"steps": steps}
 
 
+def _dense(writer: Writer, module: nn.Module, optimizers: Sequence[Any]) -> Content:
+    with dense_only():
+        state = {"module": module.state_dict(), "optimizers": [*map(_optimizer_state, optimizers)]}
+    state["versions"] = getattr(state["module"], "_metadata", {})
+    encoder = Encoder(writer)
+    tree = encoder.encode(state, "state")
+    encoder.flush()
+    return {"state": tree, "segments": encoder.segments}
+
+
+def _share(writer: Writer, table: Table, delta: bool) -> Content:
+    """Write this rank's rows of a table, and describe them."""
+    store = table.module._store
+    label = {"shard": store.shards.signature} if table.is_split else {}
+    return {
+        "seed": store.seeds[table.space] if isinstance(store, Store) else None,
+        "keys": store.size(table.space),
+        "fields": _fields(table),
+        "segments": [segment | label for segment in _segments(writer, table, delta)],
+    }
+
+
+@contextlib.contextmanager
+def writing(
+    path: Any, ranks: Ranks, delta: bool, check: Callable[[Path, Content], None]
+) -> Iterator[Writer]:
+    """A save in progress on every rank. `check` may refuse the checkpoint that is there."""
+    with contextlib.ExitStack() as stack:
+        with ranks.together():
+            folder, previous = as_folder(path), None
+            if ranks.rank == 0:
+                if not delta and not folder.is_dir():
+                    folder.mkdir(parents=True, exist_ok=True)
+                    files.sync(folder.parent)
+                stack.enter_context(locked(folder, writing=True))
+                previous = read_manifest(folder) if delta or (folder / MANIFEST).exists() else None
+        writer = Writer(folder, ranks.objects(previous)[0], ranks)
+        with ranks.together():
+            if writer.previous is not None:
+                check(folder, writer.previous)
+            if ranks.rank == 0:
+                stack.enter_context(writer)
+        with ranks.together():
+            writer.check_shared()
+        yield writer
+
+
+def written(
+    writer: Writer,
+    ranks: Ranks,
+    module: nn.Module,
+    optimizers: Sequence[Any],
+    tables: dict[str, Table],
+    share: Callable[[str, Table], Content],
+    delta: bool,
+) -> Content:
+    """Write the segments, and give the manifest's content. Rank 0 writes what all ranks have."""
+    with ranks.together():
+        dense = _dense(writer, module, optimizers) if ranks.rank == 0 else None
+        mine = {n: share(n, t) for n, t in tables.items() if ranks.rank == 0 or t.is_split}
+    everyone, described = ranks.objects(mine), {}
+    for name in tables:
+        shares = [each[name] for each in everyone if name in each]
+        earlier = [writer.previous["tables"][name]] if delta and writer.previous else []
+        described[name] = shares[0] | {
+            "keys": sum(each["keys"] for each in shares),
+            "segments": [s for each in (*earlier, *shares) for s in each["segments"]],
+        }
+    covering = [describe_optimizer(each, tables) for each in optimizers]
+    return {"optimizers": covering, "dense": dense, "tables": described}
+
+
 @uninterrupted
-def _commit(writer: Writer, content: Content, tables: dict[str, Table]) -> None:
-    writer.commit(content)
-    for table in tables.values():
-        table.settle(writer.id)
+def commit(writer: Writer, ranks: Ranks, content: Content, then: Callable[[], None]) -> None:
+    with ranks.together():
+        if ranks.rank == 0:
+            writer.commit(content)
+    then()
 
 
 def _save(
     path: Any, module: nn.Module, optimizers: Sequence[Any], delta: bool, metadata: Any = None
 ) -> None:
-    folder, module = as_folder(path), unwrapped(module)
+    module = unwrapped(module)
+    ranks = ranks_of(module)
+    with ranks.together():
+        metadata, tables = as_json(metadata), tables_of(module, optimizers)
+        covering = [describe_optimizer(each, tables) for each in optimizers]
+    ranks.same("the tables and optimisers", (list(tables), covering, delta))
+
+    def check(folder: Path, previous: Content) -> None:
+        if delta:
+            _check_delta(folder, previous, tables, covering)
+
+    def settle() -> None:
+        for table in tables.values():
+            table.settle(writer.id)
+
+    with writing(path, ranks, delta, check) as writer:
+        content = written(
+            writer, ranks, module, optimizers, tables, lambda _, t: _share(writer, t, delta), delta
+        )
+        content["metadata"] = writer.previous["metadata"] if delta and writer.previous else metadata
+        commit(writer, ranks, content, settle)
+
+
+def as_json(metadata: Any) -> Any:
     try:
-        metadata = json.loads(json.dumps(metadata, allow_nan=False))
+        return json.loads(json.dumps(metadata, allow_nan=False))
     except (TypeError, ValueError) as error:
         raise TypeError(f"metadata must be what JSON can hold: {error}") from None
-    tables = tables_of(module, optimizers)
-    covering = [describe_optimizer(each, tables) for each in optimizers]
-    if not delta and not folder.is_dir():
-        folder.mkdir(parents=True, exist_ok=True)
-        files.sync(folder.parent)
-    with locked(folder, writing=True):
-        previous = read_manifest(folder) if delta or (folder / MANIFEST).exists() else None
-        if delta and previous:
-            _check_delta(folder, previous, tables, covering)
-        with Writer(folder, previous) as writer:
-            with dense_only():
-                state = {
-                    "module": module.state_dict(),
-                    "optimizers": [*map(_optimizer_state, optimizers)],
-                }
-            state["versions"] = getattr(state["module"], "_metadata", {})
-            encoder, described = Encoder(writer), {}
-            tree = encoder.encode(state, "state")
-            encoder.flush()
-            for name, table in tables.items():
-                store = table.module._store
-                earlier = previous["tables"][name]["segments"] if delta and previous else []
-                described[name] = {
-                    "seed": store.seeds[table.space] if isinstance(store, Store) else None,
-                    "keys": store.size(table.space),
-                    "fields": _fields(table),
-                    "segments": [*earlier, *_segments(writer, table, delta)],
-                }
-            content = {
-                "optimizers": covering,
-                "dense": {"state": tree, "segments": encoder.segments},
-                "tables": described,
-                "metadata": previous["metadata"] if delta and previous else metadata,
-            }
-            _commit(writer, content, tables)
 
 
 def save(
@@ -152,6 +215,7 @@ def save(
     The folder's earlier checkpoint and its deltas are replaced only once this one is safely on
     disk, so a crash or a full disk leaves that one loadable. Other files are left alone.
     Pending gradients are not saved. `metadata` is any JSON value, which `load` returns.
+    With sharded tables this is collective: each rank writes its rows to the one shared folder.
     """
     _save(path, module, optimizers, delta=False, metadata=metadata)
 

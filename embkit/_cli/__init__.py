@@ -14,7 +14,10 @@ app = typer.Typer(
 )
 for command in (model.train, model.score, model.inspect, bench.demo):
     app.command()(command)
-app.command("bench")(bench.benchmark)
+benchmarks = typer.Typer(callback=bench.benchmark, invoke_without_command=True)
+benchmarks.command()(bench.serve)
+benchmarks.command()(bench.scale)
+app.add_typer(benchmarks, name="bench")
 
 
 def main() -> None:

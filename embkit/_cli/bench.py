@@ -1,7 +1,9 @@
-"""The commands that need no file: the demo and the benchmarks."""
+"""The demo and the benchmarks."""
 
+import json
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -11,15 +13,18 @@ import typer
 from .. import _checks as check
 from .. import bench, datasets, models
 from .._training import evaluate, fit
-from ..bench import _records
+from ..bench import _records, _serve
 from ..bench._contenders import CONTENDERS
 from ..bench._cvm import CVM_CONTENDERS
 from ..bench._reading import reading
 from ..bench._run import copy_ceiling
 from ..bench._workloads import MAIN, SWEEPS, WORKLOADS
+from .model import trained
 from .options import Device, device_of
 
 _CONTENDERS = [*{**CONTENDERS, **CVM_CONTENDERS}]
+Out = Annotated[Path, typer.Option(help="The folder for the records.")]
+Rounds = Annotated[int, typer.Option(help="Timed turns of 12 batches each.")]
 
 
 def demo(device: Device = None, seed: int = 0) -> None:
@@ -36,6 +41,7 @@ def demo(device: Device = None, seed: int = 0) -> None:
 
 
 def benchmark(
+    context: typer.Context,
     workload: Annotated[
         list[str] | None,
         typer.Option("--workload", "-w", help=f"Repeatable: {', '.join(WORKLOADS)}, reading."),
@@ -46,10 +52,12 @@ def benchmark(
     ] = None,
     sweeps: Annotated[bool, typer.Option(help="Also vary width, skew and sizes.")] = False,
     device: Device = None,
-    rounds: Annotated[int, typer.Option(help="Timed turns of 12 batches each.")] = 5,
-    out: Annotated[Path, typer.Option(help="The folder for the records.")] = Path("data/results"),
+    rounds: Rounds = 5,
+    out: Out = Path("data/results"),
 ) -> None:
     """Time embkit beside its peers, on small, large, ragged and cvm unless told otherwise."""
+    if context.invoked_subcommand:
+        return
     where, names = (
         device_of(device),
         dict.fromkeys([*(workload or MAIN), *(SWEEPS if sweeps else ())]),
@@ -73,3 +81,75 @@ def benchmark(
         print("\n".join(_records.lines(records)), flush=True)
         path = _records.save(records, out)
     print(f"Records are in {path}")
+
+
+def scale(
+    workload: Annotated[str, typer.Option("--workload", "-w")] = "ragged",
+    ranks: Annotated[
+        list[int] | None,
+        typer.Option("--ranks", "-r", min=1, help="Repeatable; by default 1 and 2."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, or cuda if there are enough GPUs.")
+    ] = None,
+    rounds: Rounds = 3,
+    out: Out = Path("data/results"),
+) -> None:
+    """Strong and weak scaling of a sharded step, by stage; and its table beside TorchRec's."""
+    records = bench.scale(workload, ranks or (1, 2), device=device, rounds=rounds)
+    print("\n".join(_records.lines(records)))
+    if records[0]["device"] == "cpu":
+        print(f"All ranks shared {records[0]['cores']} CPU cores: more ranks add no power.")
+    print(f"Records are in {_records.save(records, out)}")
+
+
+def serve(
+    folder: Annotated[
+        Path | None,
+        typer.Argument(help="From embkit train. By default, DCNv2 on generated clicks."),
+    ] = None,
+    devices: Annotated[
+        int, typer.Option("--devices", "-g", help="The most GPUs: -1 for all, 0 for the CPU.")
+    ] = -1,
+    threads: Annotated[
+        int | None,
+        typer.Option("--threads", "-t", help="Over all devices. 0: one a GPU, or one a core."),
+    ] = None,
+    iterations: Annotated[
+        int, typer.Option("--iterations", "-c", help="Timed requests, over all threads.")
+    ] = 500,
+    warmup: Annotated[int, typer.Option("--warmup", "-w", help="Untimed requests a thread.")] = 2,
+    batch_size: Annotated[int, typer.Option(min=1, help="Samples a request.")] = 64,
+    hit_rate: Annotated[float, typer.Option(min=0, max=1, help="The share of known ids.")] = 0.95,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Throughput and latency of a frozen model, with a copy on each device."""
+    start = time.perf_counter()
+    if folder is None:
+        data = datasets.synthetic(20_000)
+        model = models.DCNv2(data.slots, num_dense=data.num_dense)
+        model.bag(next(data.batches(len(data))).sparse)
+    else:
+        model = trained(folder, torch.device("cpu"))[0]
+    shape = {
+        "read_seconds": time.perf_counter() - start,
+        "batch_size": batch_size,
+        "hit_rate": hit_rate,
+    }
+    options = {"devices": devices, "iterations": iterations, "warmup": warmup}
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda text, *_: print(f"warning: {text}", file=sys.stderr)
+        requests = _serve.requests_for(model, batch_size, hit_rate)
+        try:
+            report = bench.serve(model, requests, threads=threads, **options) | shape
+        except RuntimeError as error:
+            sys.exit(f"embkit: {error}")
+    if as_json:
+        print(json.dumps(report, indent=1))
+        return
+    print(
+        f"{report['hardware']}; {batch_size} samples a request; Zipf ids, {hit_rate:.0%} known; "
+        f"{'read' if folder else 'made'} in {shape['read_seconds']:.2f} s"
+    )
+    print("\n".join(_serve.lines(report)))

@@ -16,11 +16,13 @@ from .._data.reading import FORMATS, read
 from .._data.schema import Schema
 from .._data.sources import expand
 from .._frozen.freeze import freeze
+from .._ranks import Ranks
+from .._sharding import shard
 from .._training import fit
 from ..metrics import CTRMetrics
 from ..models import DCNv2
 from . import predictions
-from .options import Device, device_of
+from .options import Device, device_of, join_ranks
 
 File = Annotated[
     str, typer.Argument(help="A file, folder or quoted glob; or - for standard input.")
@@ -49,6 +51,17 @@ def _model(schema: Schema, dim: int, device: torch.device) -> DCNv2:
         pooling="sqrtn",
         device=device,
     )
+
+
+def trained(folder: Path, device: torch.device) -> tuple[Any, Schema]:
+    """The frozen model and the schema that `train` saved."""
+    metadata = read_manifest(folder)["metadata"]
+    if not isinstance(metadata, dict) or not {"model", "schema"} <= set(metadata):
+        raise ValueError(f"{folder} has no schema; expected a checkpoint that embkit train wrote")
+    schema = Schema.from_dict(metadata["schema"])
+    model = freeze(_model(schema, metadata["model"]["dim"], device))
+    load(folder, model)
+    return model, schema
 
 
 def train(
@@ -81,12 +94,12 @@ def train(
     epochs: Annotated[
         int | None, typer.Option(help="At most; by default 5, or 1 with no held-out data.")
     ] = None,
-    batch_size: Annotated[int, typer.Option(help="Samples a step.")] = 256,
+    batch_size: Annotated[int, typer.Option(help="Samples a step, on each rank.")] = 256,
     seed: Annotated[int, typer.Option(help="For initial values and shuffling.")] = 0,
     device: Device = None,
 ) -> None:
-    """Train DCNv2 on a click log, and save it with the log's schema."""
-    where = device_of(device)
+    """Train DCNv2 on a click log, and save it with the log's schema. It shards under torchrun."""
+    where = join_ranks(device_of(device), file)
     if out.is_file():
         raise ValueError(f"--out is the file {out}; expected a folder")
     if (out / MANIFEST).exists():
@@ -109,22 +122,23 @@ def train(
     )
     if (schema := data.schema) is None or schema.label is None:
         raise ValueError("--label must name the column to predict")
-    print(data, flush=True)
+    say = print if Ranks().rank == 0 else lambda *_, **__: None
+    say(data, flush=True)
     held = None if valid is None else read(valid, like=schema, pass_size=pass_size)
     if held is None and pass_size is None and len(data) >= 20:
         data, held = data.split(0.9)
-    model, once = _model(schema, dim, where), held is None or (file == "-" and pass_size)
+    model, once = shard(_model(schema, dim, where)), held is None or (file == "-" and pass_size)
     epochs = (1 if once else 5) if epochs is None else epochs
     patience = None if held is None else 1
     history = fit(model, data, valid=held, epochs=epochs, batch_size=batch_size, patience=patience)
     save(out, model, metadata={"model": {"name": "DCNv2", "dim": dim}, "schema": schema.to_dict()})
     if held is not None:
         best = max(history, key=lambda epoch: epoch["valid_auc"])
-        print(
+        say(
             f"held-out AUC {best['valid_auc']:.4f}, "
             f"log loss {best['valid_logloss']:.4f}, after epoch {best['epoch']}"
         )
-    print(f"saved {model.bag.num_keys():,} keys to {out}")
+    say(f"saved {model.bag.num_keys():,} keys to {out}")
 
 
 def score(
@@ -138,14 +152,10 @@ def score(
     device: Device = None,
 ) -> None:
     """Predict a click probability for each sample. No label is needed; with one, AUC is shown."""
-    where, metadata = device_of(device), read_manifest(folder)["metadata"]
-    if not isinstance(metadata, dict) or not {"model", "schema"} <= set(metadata):
-        raise ValueError(f"{folder} has no schema; score takes checkpoints that embkit train wrote")
+    where, metrics = device_of(device), CTRMetrics()
     if out.exists() and any(isinstance(p, Path) and p.samefile(out) for p in expand(_source(file))):
         raise ValueError(f"--out is {out}, which is also the input")
-    schema = Schema.from_dict(metadata["schema"])
-    model, metrics = freeze(_model(schema, metadata["model"]["dim"], where)), CTRMetrics()
-    load(folder, model)
+    model, schema = trained(folder, where)
     data = read(_source(file), like=schema, format=format, pass_size=1 << 16)
 
     def batches() -> Iterator[list[float]]:

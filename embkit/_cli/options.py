@@ -1,11 +1,14 @@
 """Options that several commands take."""
 
+import atexit
+import os
 from typing import Annotated
 
 import torch
 import typer
 
 from .. import _checks as check
+from .._ranks import in_a_group
 
 Device = Annotated[str | None, typer.Option(help="cpu or cuda. By default a GPU if there is one.")]
 
@@ -15,3 +18,18 @@ def device_of(name: str | None) -> torch.device:
     present += ["cuda"] * torch.cuda.is_available()
     check.choice("--device", name or present[-1], present)
     return check.resolve_device(name or present[-1])
+
+
+def join_ranks(device: torch.device, file: str) -> torch.device:
+    """Under torchrun, start the process group. Gives this rank's device."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return device
+    if file == "-":
+        raise ValueError("several ranks cannot all read standard input; name a file")
+    if device.type == "cuda":
+        device = device_of(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+        torch.cuda.set_device(device)
+    if not in_a_group():
+        torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(torch.distributed.destroy_process_group)
+    return device

@@ -1,7 +1,7 @@
 """Data sets: held in memory, or read in passes."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,7 +23,7 @@ def generator(seed: int | None) -> torch.Generator | None:
     return torch.Generator("cpu").manual_seed(check.integer("seed", seed, 0, (1 << 64) - 1))
 
 
-def _order(size: int, shuffle: bool, random: torch.Generator | None) -> Tensor:
+def order_of(size: int, shuffle: bool, random: torch.Generator | None) -> Tensor:
     if shuffle:
         return torch.randperm(size, generator=random, device="cpu")
     return torch.arange(size, device="cpu")
@@ -143,19 +143,44 @@ class Dataset:
             raise ValueError(
                 "seed must be given to shuffle over several ranks, or they would overlap"
             )
-        if shuffle and seed is None:  # drawn here, as the background must not use torch's generator
+        if shuffle and seed is None:
             seed = int(torch.randint(1 << 62, (), device="cpu"))
         random = generator(seed)
 
-        def packed() -> Iterator[Batch]:
-            for samples in self._passes():
-                sizes = _batch_sizes(samples.size, size, ranks)
-                order = _order(samples.size, shuffle, random)
-                for chosen in order.split(sizes)[rank::ranks] if sizes else ():
-                    yield samples.pack(chosen, pinned=where.type == "cuda")
+        def packed(samples: Samples, parts: Sequence[Tensor]) -> Iterator[Batch]:
+            return (samples.pack(chosen, pinned=where.type == "cuda") for chosen in parts)
+
+        def delivered() -> Iterator[Batch]:
+            for samples in self._passes():  # in the foreground, as a pass may be collective
+                parts = self._dealt(order_of(samples.size, shuffle, random), size, rank, ranks)
+                for batch in ahead(packed(samples, parts)):
+                    yield batch.to(where, non_blocking=True)
                 del samples
 
-        return (batch.to(where, non_blocking=True) for batch in ahead(packed()))
+        return delivered()
+
+    def _dealt(self, order: Tensor, size: int, rank: int, ranks: int) -> tuple[Tensor, ...]:
+        """The samples of each of this rank's batches."""
+        sizes = _batch_sizes(len(order), size, ranks)
+        return order.split(sizes)[rank::ranks] if sizes else ()
+
+    def shuffle_across_ranks(
+        self, by: str | None = None, *, seed: int | None = None, group: Any = None
+    ) -> "Dataset":
+        """For ranks that each read their own files: data whose every pass is dealt among them.
+
+        This call is collective, and so is going through the result's `batches`. All ranks get the
+        same number of batches, and no sample is dropped. The result has no `len()` or `split()`.
+
+        Args:
+            by: a slot, such as the user. Samples with the same first id in it go to one rank.
+                By default, samples are dealt at random, anew each time.
+            seed: for the dealing. None uses torch's generator.
+            group: by default, all ranks.
+        """
+        from .across import Across
+
+        return Across(self, by, seed, group)
 
     def split(
         self, *fractions: float, shuffle: bool = False, seed: int | None = None
@@ -166,7 +191,7 @@ class Dataset:
             raise ValueError(f"fractions are {fractions}; expected some that add up to at most 1")
         cuts = [round(end * len(self)) for end in (ends[:-1] if ends[-1] > 1 - 1e-9 else ends)]
         return tuple(
-            map(self._subset, _order(len(self), shuffle, generator(seed)).tensor_split(cuts))
+            map(self._subset, order_of(len(self), shuffle, generator(seed)).tensor_split(cuts))
         )
 
     def _roles(self) -> str:

@@ -9,7 +9,9 @@ from torch import nn
 from .. import _checks as check
 from .._bag import HashEmbeddingBag
 from .._embedding import HashEmbedding
-from .._module import TableModule, stores_in
+from .._module import TableModule, stores_in, unwrapped
+from .._ranks import ALONE
+from .._sharding import ShardedEmbedding
 from .modules import FrozenEmbedding, FrozenEmbeddingBag
 from .store import DTYPES, FrozenStore
 
@@ -28,11 +30,14 @@ def _frozen_store(
         FrozenStore(source.names, source.dim, source.counters, min_count, like, output),
         [],
     )
+    ranks = ALONE if isinstance(source, FrozenStore) else source.ranks
     nothing = like.new_empty(0, dtype=torch.int32)
     for space, name in enumerate(source.names):
         chunks = source.chunks(space, _CHUNK_VALUES // source.dim) if space in spaces else ()
-        parts = [store.converted(name, source.read(rows)) for rows in (nothing, *chunks)]
-        tables.append({field: torch.cat([part[field] for part in parts]) for field in parts[0]})
+        with ranks.together():
+            parts = [store.converted(name, source.read(rows)) for rows in (nothing, *chunks)]
+        own = {field: torch.cat([part.pop(field) for part in parts]) for field in list(parts[0])}
+        tables.append({f: ranks.gather(values.to(ranks.device)).cpu() for f, values in own.items()})
     store.adopt(store.built(tables))
     return store
 
@@ -44,6 +49,7 @@ def freeze(
 
     The copy is in eval mode, needs no gradients, and is called as the original is. It is safe
     under many threads, and works with `torch.compile(fullgraph=True)` and `torch.export`.
+    For sharded tables this is collective, and every rank gets the whole table.
 
     Args:
         module: a table, or any module that holds some. It may be frozen already.
@@ -57,6 +63,7 @@ def freeze(
     min_count, reached = check.number("min_count", min_count), stores_in(module, frozen=True)
     if not reached:
         raise ValueError(f"module, a {type(module).__name__}, holds no embkit table")
+    module = unwrapped(module)
     stores: dict[Any, FrozenStore] = {}
     replacements: dict[int, Any] = {}
     for table in (child for child in module.modules() if isinstance(child, TableModule)):
@@ -65,6 +72,7 @@ def freeze(
             HashEmbeddingBag,
             FrozenEmbedding,
             FrozenEmbeddingBag,
+            ShardedEmbedding,
         ):
             raise TypeError(
                 f"{type(table).__name__} subclasses a table; hold one as an attribute instead"

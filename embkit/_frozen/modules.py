@@ -130,6 +130,9 @@ class FrozenEmbeddingBag(FrozenModule, Slotted):
         ids = (keys, offsets, None if weights is None else weights.detach(), None)
         return self._pool(ids, plan, self._shape, self._options)
 
+    def prefetch(self, batch: SparseBatch) -> None:
+        """Nothing: a frozen table is never sharded."""
+
     def table(self, slot: str) -> FrozenEmbedding:
         """A slot's table: a view of the same rows."""
         check.choice("slot", slot, self._space_of)

@@ -6,7 +6,7 @@ import mmap
 import torch
 from torch import Tensor
 
-from embkit_kernels.layout import BLOCK_ROWS, Blocks
+from embkit_kernels.layout import BLOCK_ROWS, Blocks, blocks_of
 
 _HUGE_PAGE = 2 << 20
 
@@ -40,6 +40,15 @@ class Column:
     def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
         self.width, self.dtype, self.device = width, dtype, device
         self._adopt([])
+
+    @classmethod
+    def over(cls, rows: Tensor) -> "Column":
+        """A view of a contiguous matrix, for kernels that take columns."""
+        column = cls.__new__(cls)
+        column.width, column.dtype, column.device = rows.shape[1], rows.dtype, rows.device
+        column.slabs = [rows if rows.shape[0] else rows.new_empty(1, column.width)]
+        column.blocks = blocks_of(column.slabs[0])
+        return column
 
     def _adopt(self, slabs: list[Tensor]) -> None:
         block_bytes = BLOCK_ROWS * self.width * self.dtype.itemsize

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from embkit_kernels import backend_for
 from embkit_kernels.layout import MAX_ENTRIES, MAX_ROWS, SUM, Ids, Index
+from embkit_kernels.workspace import Workspace
 
 from .column import Column, zeros
 from .size import SizeBound
@@ -28,7 +29,7 @@ class KeyIndex:
         self.epoch = 0  # goes up whenever a row number may have changed its meaning
         self._columns = weakref.WeakSet([self.keys, self.spaces])
         self._plans: dict[tuple[Slots, frozenset[int]], Tensor] = {}
-        self._bound = SizeBound()
+        self._bound, self.scratch = SizeBound(), Workspace(device)
         self._num_rows = self._erased = self._room = 0
         entries = zeros(1, torch.int64, device)
         size, free = zeros(1, torch.int32, device), zeros(1, torch.int32, device)
@@ -166,4 +167,5 @@ class KeyIndex:
             column.become(copy)
         self.raw = Index(entries, self.keys.blocks, self.spaces.blocks, counter, free, self.raw.top)
         self.device, self.kernels, self._bound, self._plans = device, kernels, SizeBound(size), {}
+        self.scratch = Workspace(device)
         self.epoch += 1

@@ -36,15 +36,17 @@ class Sums:
         return self._buffer.rows[: self.count], self._buffer.values[: self.count]
 
     def add(self, ids: Ids, rows: Tensor, upstream: Tensor) -> None:
-        if self.count + rows.shape[0] > self._buffer.size:
+        if self.count + rows.shape[0] >= self._buffer.size:  # one entry stays free, for `flagged`
             old_rows, old_values = self.merge()
-            if (needed := 2 * self.count + rows.shape[0]) > self._buffer.size:
+            if (needed := 2 * self.count + rows.shape[0] + 1) > self._buffer.size:
                 self._buffer = _Buffer(needed + needed // 8, *self._shape)
                 self._buffer.rows[: self.count] = old_rows
                 self._buffer.values[: self.count] = old_values
                 self._spare = _Buffer(0, *self._shape)
         free = (self._buffer.rows[self.count :], self._buffer.values[self.count :])
-        added = self._index.kernels.reduce_gradients(ids, rows, upstream, *free)
+        added = self._index.kernels.reduce_gradients(
+            ids, rows, upstream, *free, self._index.scratch
+        )
         self.count, self._merged = self.count + added, not self.count
 
     def merge(self) -> tuple[Tensor, Tensor]:
@@ -54,11 +56,17 @@ class Sums:
                 self._spare = _Buffer(self._buffer.size, *self._shape)
             (rows, values), index, target = self.entries(), self._index, self._spare
             arguments = (index.ids(rows, 0), rows, values.unsqueeze(1), target.rows, target.values)
-            used = index.kernels.reduce_gradients(*arguments)
+            used = index.kernels.reduce_gradients(*arguments, index.scratch)
             self._buffer.release(self.count)
             self._buffer, self._spare, self._merged = target, self._buffer, True
             self.count = min(used, index.size_bound() + 1)
         return self.entries()
+
+    def flagged(self, flag: Tensor) -> Tensor:
+        """The sums, and after them an entry that no step applies, filled with `flag`."""
+        self._buffer.rows[self.count].zero_()  # not padding, so it will be overwritten
+        self._buffer.values[self.count].copy_(flag)
+        return self._buffer.values[: self.count + 1]
 
     def take(self, merged: tuple[Tensor, Tensor], spaces: frozenset[int]) -> None:
         """Add those of another's entries that belong to these spaces."""
@@ -95,6 +103,7 @@ class Pending:
         self.counts = Sums(index, counters, torch.float64)
         self.samples: int | None = None  # in the lookups that were counted, if any was
         self._exposed: Tensor | None = None
+        self._overflow: Tensor | None = None  # NaN if any rank's gradient was not finite, or 0
         self._latest = (-1, 0)  # a backward pass, and its samples
 
     def __bool__(self) -> bool:
@@ -109,12 +118,16 @@ class Pending:
     def expose(self) -> None:
         """Point `handle.grad` at the gradients, after a change to them."""
         self._exposed, self.handle.grad = self.gradients.entries()[1], None
+        if self._overflow is not None:  # so that every rank's GradScaler skips the same steps
+            self._exposed = self.gradients.flagged(self._overflow)
         # A tensor must be shaped like its gradient, but needs no memory of its own.
         self.handle.data = self._exposed.new_empty(()).expand_as(self._exposed)
         self.handle.grad = self._exposed
 
-    def add(self, ids: Ids, rows: Tensor, upstream: Tensor) -> None:
+    def add(self, ids: Ids, rows: Tensor, upstream: Tensor, overflow: Tensor | None) -> None:
         bool(self)
+        if overflow is not None:
+            self._overflow = overflow if self._overflow is None else self._overflow + overflow
         self.gradients.add(ids, rows, upstream)
         self.expose()
 
@@ -134,7 +147,7 @@ class Pending:
     def clear(self, discarded: bool = False) -> None:
         self.gradients.clear(discarded)
         self.counts.clear(discarded)
-        self.handle.grad = self._exposed = self.samples = None
+        self.handle.grad = self._exposed = self._overflow = self.samples = None
 
     def forget(self, erased: Tensor) -> None:
         """Drop the entries of erased rows, which other keys may be given next."""

@@ -15,10 +15,12 @@ from .. import _checks as check
 from .._ctr_rows import CTRRows
 from .._guards import uninterrupted
 from .._keys import signed
+from .._ranks import ALONE, Ranks
 from .changes import Changes
 from .column import Column
 from .index import KeyIndex
 from .pending import Pending
+from .shards import Shards, own_rows, shard_entry
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -52,7 +54,10 @@ class Store:
         rows: CTRRows | None,
     ) -> None:
         self.names, self.dim, self.init = names, dim, init
+        self.spaces = frozenset(range(len(names)))
         self.counters, self.ctr_rows = counters, rows
+        self.shards: Shards | None = None
+        self.averages: Column | None = None  # scratch, if a row's gradient is a mean
         self.index = KeyIndex(len(names), capacity, device)
         self.vectors = self.index.add_column(dim, dtype)
         self.columns: dict[str, Column] = {"vectors": self.vectors}  # what is saved for each key
@@ -73,7 +78,20 @@ class Store:
         with torch.inference_mode(False):
             self.anchor = torch.empty(0, device="cpu", requires_grad=True)  # puts lookups in graphs
             self.handles = [torch.empty(0, dim, dtype=torch.float32, device=device) for _ in names]
-        self.pending = [self._new_pending(frozenset(range(len(names))))]
+        self.pending = [self._new_pending(self.spaces)]
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.shards or ALONE
+
+    def average(self) -> None:
+        """From now on, divide a row's gradient by the occurrences that were counted for it."""
+        self.averages = self.index.add_column(1, torch.float32)
+
+    def take_means(self, group: Pending, rows: Tensor, gradients: Tensor) -> None:
+        if self.averages is not None:
+            self.index.write(self.averages, *group.counts.merge())
+            gradients.div_(self.index.read(self.averages, rows).clamp_(min=1))
 
     def set_seeds(self, seeds: list[int]) -> None:
         streams = [
@@ -84,7 +102,9 @@ class Store:
         self.seeds = seeds
 
     def _new_pending(self, spaces: frozenset[int]) -> Pending:
-        return Pending(self.index, self.dim, len(self.counters), spaces, self.handles[min(spaces)])
+        return Pending(
+            self.index, self.dim, len(self.counters) or 1, spaces, self.handles[min(spaces)]
+        )
 
     def _merged(self) -> list[tuple[Pending, Any, Any]]:
         return [(group, group.merge(), group.counts.merge()) for group in self.pending if group]
@@ -136,8 +156,10 @@ class Store:
         rows[absent] = self.insert(self.index.ids(keys[absent], space))
         return rows
 
-    def add_gradients(self, group: Pending, ids: Ids, rows: Tensor, upstream: Tensor) -> None:
-        group.add(ids, rows, upstream)
+    def add_gradients(
+        self, group: Pending, ids: Ids, rows: Tensor, upstream: Tensor, overflow: Tensor | None
+    ) -> None:
+        group.add(ids, rows, upstream, overflow)
         if self._earned:
             listed, sums = group.gradients.entries()
             waiting = self.index.read(self.columns["has_vector"], listed) == 0
@@ -145,7 +167,7 @@ class Store:
 
     def apply_counts(self, group: Pending) -> Tensor | None:
         """Add pending counts to the counters. Returns the rows that have now earned a vector."""
-        if not group.counts.count:
+        if not (group.counts.count and self.counters):
             return None
         index, (rows, added) = self.index, group.counts.merge()
         counts = index.read(self.columns["counts"], rows).add_(added)
@@ -199,17 +221,22 @@ class Store:
 
     def export(self, space: int) -> dict[str, Tensor]:
         keys, rows = self.index.items(space)
-        return self.read(rows) | {"seed": keys.new_tensor(self.seeds[space])}
+        seed = {"seed": keys.new_tensor(self.seeds[space])}
+        return self.read(rows) | seed | shard_entry(self.shards, keys)
 
     @uninterrupted
     def restore(self, tables: Mapping[int, Mapping[str, Tensor]]) -> None:
         """Replace tables by checked exports. A key that stays keeps its optimiser state."""
         seeds, index = list(self.seeds), self.index
-        wanted = {space: saved["keys"].to(index.device) for space, saved in tables.items()}
+        own = {space: own_rows(self.shards, saved) for space, saved in tables.items()}
+        wanted = {s: saved["keys"][own[s]].to(index.device) for s, saved in tables.items()}
         missing = (index.find(index.ids(keys, space)) < 0 for space, keys in wanted.items())
         index.reserve(sum(int(flags.sum()) for flags in missing))
         for space, keys in wanted.items():
-            self.set(keys, space, tables[space])
+            fields = {
+                n: values[own[space]] for n, values in tables[space].items() if n in self.columns
+            }
+            self.set(keys, space, fields)
             seeds[space] = int(tables[space]["seed"])
         for space, keys in wanted.items():
             present = index.read(index.keys, index.rows_of(space)).view(-1)
@@ -237,6 +264,8 @@ class Store:
             "counters": self.counters,
             "rows": self.ctr_rows and dataclasses.asdict(self.ctr_rows),
             "fixed": sorted(self.fixed),
+            "shards": self.shards,
+            "averages": self.averages is not None,
             "tables": [self.export(space) for space in range(len(self.names))],
         }
 
@@ -247,4 +276,7 @@ class Store:
         rows = CTRRows(**state["rows"]) if state.get("rows") else None
         Store.__init__(self, *shape, state.get("counters", ()), rows)
         self.out_dtype, self.fixed = state["out_dtype"], frozenset(state["fixed"])
+        self.shards = state.get("shards")
+        if state.get("averages"):
+            self.average()
         self.restore(dict(enumerate(state["tables"])))

@@ -2,6 +2,8 @@
 
 from ._contenders import Contender
 from ._run import run
+from ._scale import scale
+from ._serve import serve
 from ._workloads import Sample, Workload
 
-__all__ = ["Contender", "Sample", "Workload", "run"]
+__all__ = ["Contender", "Sample", "Workload", "run", "scale", "serve"]

@@ -82,6 +82,11 @@ def lines(records: Sequence[Record]) -> list[str]:
             line += f"  {record['median_ms'] / base['median_ms']:.2f}x embkit's time"
         if "bytes" in record:
             line += f"  {record['bytes'] / record['median_ms'] / 1e6:.1f} GB/s"
+        if "sent_bytes" in record:
+            line += f"  sent {record['sent_bytes'] / 1e6:.2f} MB"
+        if "routing_ms" in record:
+            stages = ("routing", "exchange", "lookup", "dense")
+            line += "  " + ", ".join(f"{s} {record[f'{s}_ms']:.2f}" for s in stages)
         result.append(line)
     return result
 
@@ -89,7 +94,11 @@ def lines(records: Sequence[Record]) -> list[str]:
 def save(records: Sequence[Record], folder: Path) -> Path:
     """Write to the CSV file of the records' hardware, replacing those of the same workloads."""
     name = re.sub(r"[^a-z0-9]+", "-", records[0]["hardware"].lower()).strip("-")
-    path, rerun, rows = folder / f"{name}.csv", {r["workload"] for r in records}, list(records)
+    path, rerun, rows = (
+        folder / f"{name}.csv",
+        {(r["workload"], r["mode"]) for r in records},
+        list(records),
+    )
     if path.exists():
         with path.open(newline="", encoding="utf-8-sig") as file:
             reader = csv.DictReader(file)
@@ -97,7 +106,7 @@ def save(records: Sequence[Record], folder: Path) -> Path:
                 raise ValueError(
                     f"{path} has no 'workload' column; move it, or choose another folder"
                 )
-            rows = [row for row in reader if row["workload"] not in rerun] + rows
+            rows = [row for row in reader if (row["workload"], row.get("mode")) not in rerun] + rows
     folder.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     with partial.open("w", newline="", encoding="utf-8") as file:

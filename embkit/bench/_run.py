@@ -39,7 +39,17 @@ def summary(times: Sequence[float]) -> Record:
     return {name: float(f"{value:.4g}") for name, value in figures.items()}
 
 
-def _step(contender: Contender, upstream: Tensor, prepared: Any) -> None:
+def starting_point(spec: Workload, device: torch.device) -> tuple[list[Tensor], Tensor]:
+    """Each slot's first rows, and the gradient of the output."""
+    draw = partial(torch.rand, generator=torch.Generator(device).manual_seed(0), device=device)
+    vectors = [draw(spec.ids_per_slot, spec.dim).sub_(0.5) for _ in range(spec.slots)]
+    if spec.cvm:
+        plant_counters(vectors)
+    # Positive, so that no sum of gradients cancels to a value whose sign rounding could decide.
+    return vectors, draw(spec.batch_size, spec.slots, spec.dim).add_(0.5).mul_(0.01)
+
+
+def one_step(contender: Contender, upstream: Tensor, prepared: Any) -> None:
     contender(prepared).backward(upstream)
     contender.step()
 
@@ -90,14 +100,9 @@ def run(
     spec, where = resolve(workload, changes), check.resolve_device(device)
     kinds = _kinds(spec, contenders)
     check.integer("rounds", rounds, 1)
-    random, seeded = np.random.default_rng(0), torch.Generator(where).manual_seed(0)
+    random = np.random.default_rng(0)
     samples = [spec._sample(random, where) for _ in range(BATCHES)]
-    draw = partial(torch.rand, generator=seeded, device=where)
-    vectors = [draw(spec.ids_per_slot, spec.dim).sub_(0.5) for _ in range(spec.slots)]
-    if spec.cvm:
-        plant_counters(vectors)
-    # Positive, so that no sum of gradients cancels to a value whose sign rounding could decide.
-    upstream = draw(spec.batch_size, spec.slots, spec.dim).add_(0.5).mul_(0.01)
+    vectors, upstream = starting_point(spec, where)
 
     built: dict[str, Contender] = {}
     with torch.enable_grad():
@@ -119,7 +124,7 @@ def run(
             if mode == "step" and not contender.trains:
                 continue
             contender.train(mode == "step")
-            action = partial(_step, contender, upstream) if mode == "step" else contender
+            action = partial(one_step, contender, upstream) if mode == "step" else contender
             inputs = [contender.prepare(sample) for sample in current]
             with torch.set_grad_enabled(mode == "step"):
                 taken = [timed(partial(action, prepared), where) for prepared in inputs]

@@ -10,7 +10,20 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .layout import Blocks, CtrUpdate, Cvm, Frozen, History, Ids, Index, TableRows, Update
+from .layout import (
+    Blocks,
+    CtrUpdate,
+    Cvm,
+    Dither,
+    Frozen,
+    History,
+    Ids,
+    Index,
+    Partition,
+    TableRows,
+    Update,
+)
+from .workspace import Workspace
 
 
 class Backend(Protocol):
@@ -61,18 +74,40 @@ class Backend(Protocol):
         """Fill zeroed `out` with the gradient of `pool` for each id's weight."""
 
     def reduce_gradients(
-        self, ids: Ids, rows: Tensor, upstream: Tensor, out_rows: Tensor, out: Tensor
+        self,
+        ids: Ids,
+        rows: Tensor,
+        upstream: Tensor,
+        out_rows: Tensor,
+        out: Tensor,
+        scratch: Workspace,
     ) -> int:
         """Sum the gradient of `pool` for each distinct row of the learning slots.
 
-        Sums are float32 or float64, as `upstream` is. The outputs have room for one entry an
-        id. Returns how many entries to use: the sums,
-        then any padding. Padding has row -1 and zero gradient, and an entry that has row -1
-        beforehand must already be zero.
+        Sums are float32 or float64, as `upstream` is. The outputs have room for one entry an id.
+        Returns how many entries to use: the sums, among padding. Padding has row -1 and zero
+        gradient, and an entry that has row -1 beforehand must already be zero.
         """
 
+    def scatter_gradients(
+        self,
+        ids: Ids,
+        rows: Tensor,
+        upstream: Tensor,
+        scale: float,
+        out: Tensor,
+        scratch: Workspace,
+    ) -> None:
+        """The same sums times `scale`, each written to its row of `out`. Other rows get zeros."""
+
     def update(
-        self, vectors: Blocks, state: list[Blocks], rows: Tensor, gradients: Tensor, how: Update
+        self,
+        vectors: Blocks,
+        state: list[Blocks],
+        rows: Tensor,
+        gradients: Tensor,
+        how: Update,
+        dither: Dither,
     ) -> None:
         """Apply one optimiser step to distinct rows."""
 
@@ -84,8 +119,35 @@ class Backend(Protocol):
         gradients: Tensor,
         shows: Tensor,
         how: CtrUpdate,
+        dither: Dither,
     ) -> None:
         """`update` by PaddleBox's rule, for rows whose float32 `shows` in this step are above 0."""
+
+    def owners(self, keys: Tensor, partition: Partition, out: Tensor) -> None:
+        """Fill int32 `out` with the rank that owns each key."""
+
+    def route(
+        self,
+        ids: Ids,
+        partition: Partition,
+        last: int,
+        places: Tensor,
+        out: Tensor,
+        counts: Tensor,
+        scratch: Workspace,
+    ) -> None:
+        """Start `out` with each space's distinct keys, ordered by owner and then by space.
+
+        The owner `last` comes after all the others. `counts[owner, space]`, in that order, says
+        how many there are, and `places` where each id went, or -1.
+        Every slot that has a space must be marked as learning.
+        """
+
+    def tally(self, column: Blocks, rows: Tensor, amounts: Tensor | None) -> None:
+        """Add int32 `amounts`, or ones, to int32 rows of width 1. Rows may repeat."""
+
+    def sketch_rows(self, ids: Ids, salts: Tensor, size: int, out: Tensor) -> None:
+        """Fill `out[level, id]` with a row below `size`, plus `level * size`; or with -1."""
 
     def cvm_pool(
         self,

@@ -38,6 +38,8 @@ EMPTY, ERASED, FIRST_ROW, CLAIMED = 0, 1, 2, 1 << 31
 # SplitMix64's constants.
 GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
+NOISE_1, NOISE_2 = 0x2C1B3C6D, 0x297A2D39  # odd, for a cheap 32-bit hash
+
 # The fields of a plan's row. A slot whose SPACE is -1 is ignored.
 SPACE, COLUMN, POOLING, LEARNS = range(4)
 PLAN_WIDTH = 4
@@ -58,6 +60,11 @@ HEAD_WIDTHS = (0, 1, 2, 2, 2, 3)
 EXACT, TRUNCATE, FLOOR = range(3)
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
+
+# A key's owner by hash is (mix(key ^ OWNER_SALT) >> 32) * ranks >> 32. Without the salt, a rank's
+# keys would all have their homes in one part of its index.
+BY_HASH, BY_REMAINDER, BY_RANGE = range(3)
+OWNER_SALT = 0x2545F4914F6CDD1D
 
 
 class Blocks(NamedTuple):
@@ -115,6 +122,25 @@ class Ids(NamedTuple):
         if self.offsets is None:
             return self.keys.shape[0]
         return (self.offsets.shape[0] - 1) // self.plan.shape[0]
+
+
+class Partition(NamedTuple):
+    """Which rank owns a key. Every key has an owner, even one outside the bounds."""
+
+    rule: int
+    ranks: int
+    bounds: Tensor | None  # int64 [ranks + 1], for BY_RANGE
+
+
+class Dither(NamedTuple):
+    """The noise that rounds 16-bit rows: a function of the key, the step and the column.
+
+    Noise is added to the bits that will be dropped, so a value rounds up with a probability
+    equal to its distance from the neighbour below.
+    """
+
+    keys: Blocks
+    step: int
 
 
 class Update(NamedTuple):
@@ -186,3 +212,10 @@ class History(NamedTuple):
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def blocks_of(matrix: Tensor) -> Blocks:
+    """A contiguous matrix that has rows, as a column. Nothing is copied from the host."""
+    start, step = matrix.data_ptr(), BLOCK_ROWS * matrix.shape[1] * matrix.element_size()
+    addresses = torch.arange(start, start + matrix.nbytes, step, device=matrix.device)
+    return Blocks(addresses, matrix.shape[1], matrix.dtype)

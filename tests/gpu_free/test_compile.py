@@ -16,7 +16,14 @@ from tests.gpu_free import tour
 
 ROOT = Path(__file__).parents[2]
 # Kernels that probe. Their loops have no barrier: these few share a ticket or turn a tile.
-BARRIERS = {"_find_kernel": 0, "_rebuild_kernel": 0, "_claim_kernel": 1, "_pool_kernel": 5}
+BARRIERS = {
+    "_find_kernel": 0,
+    "_rebuild_kernel": 0,
+    "_claim_kernel": 1,
+    "_pool_kernel": 5,
+    "_meet_kernel": 0,
+}
+ATOMIC = {"_find_kernel", "_claim_kernel", "_rebuild_kernel", "_meet_kernel", "_tally_kernel"}
 pytestmark = pytest.mark.xdist_group("compile")
 
 
@@ -86,7 +93,7 @@ def test_kernels_compile_well(launches, triton, architecture):
         assert report["stack"] == 0, report
         if name in BARRIERS:
             assert options["num_warps"] == 1 and report["barriers"] <= BARRIERS[name], report
-        if name not in ("_find_kernel", "_claim_kernel", "_rebuild_kernel"):
+        if name not in ATOMIC:
             assert report["atomics"] == 0, report
         if (
             options.get("WIDTH") in (16, 128)

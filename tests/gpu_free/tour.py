@@ -7,6 +7,8 @@ from functools import partial
 import torch
 
 import embkit as ek
+from embkit._storage.shards import Shards
+from embkit_kernels.layout import BY_RANGE
 from tests import reference
 
 F32, F16, BF16, F64 = torch.float32, torch.float16, torch.bfloat16, torch.float64
@@ -79,9 +81,20 @@ def visit_with_counters(dim, share, dtype, options):
     ek.ops.fused_seq_tensor(history, ads, 2, 7, 3, dim, 2, dim % 2)[0].sum().backward()
 
 
+def visit_sharded(rule):
+    bag = ek.HashEmbeddingBag(["a", "b", "c"], 16, shared={"c": "a"}, cvm=ek.CVM())
+    bag._store.shards = Shards(None, rule, (0, 9) if rule == BY_RANGE else ())  # of one rank
+    step, keys = ek.optim.SGD(bag), reference.vocabulary(9) + reference.colliding_keys()[:14]
+    batch = reference.random_batch(random.Random(0), ["a", "x", "b", "c"], 15, keys)
+    (bag(batch, clicks=torch.ones(15)).sum() + bag.sequence(batch, "c", 3)[0].sum()).backward()
+    step.step()
+    bag.table("a").get(batch.keys)
+
+
 VISITS = {f"{stop[0]}-{stop[2].__name__}": partial(visit, *stop) for stop in STOPS} | {
     f"{stop[0]}-counters": partial(visit_with_counters, *stop) for stop in COUNTING_STOPS
 }
+VISITS |= {f"sharded-{rule}": partial(visit_sharded, rule) for rule in range(3)}
 
 
 @contextlib.contextmanager

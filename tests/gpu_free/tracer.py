@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from embkit._storage.column import Column
+from embkit_kernels import layout
 from tests.gpu_free.tour import around_launches
 
 LOAD, STORE, ATOMIC = range(3)
@@ -59,14 +60,21 @@ def traced():
     from triton.runtime.interpreter import InterpreterBuilder as Builder
 
     columns, running, order, rng = weakref.WeakSet(), [], {}, random.Random(0)
+    matrices = []
 
     def launch(run, kernel, arguments, options):
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
         tables = {tensor.data_ptr() for tensor in tensors}
         slabs = [s for c in columns if c.blocks.addresses.data_ptr() in tables for s in c.slabs]
+        slabs += [matrix for table, matrix in matrices if table.data_ptr() in tables]
         running[:] = [_Launch(kernel.__name__, tensors + slabs)]
         run()
         running[0].check_races()
+
+    def blocks_of(matrix):
+        blocks = layout.blocks_of(matrix)
+        matrices.append((blocks.addresses, matrix))
+        return blocks
 
     def set_grid_dim(builder, *grid):
         places = list(itertools.product(*map(range, grid)))
@@ -97,6 +105,8 @@ def traced():
 
             patch.setattr(owner, name, hooked)
 
+        patch.setattr("embkit._storage.column.blocks_of", blocks_of)
+        patch.setattr("embkit_kernels.gpu.gradients.blocks_of", blocks_of)
         before(Column, "_adopt", lambda column, _: columns.add(column))
         before(Builder, "create_masked_load", masked_load)
         before(

@@ -10,9 +10,21 @@ import torch
 from numba import float32, int32, int64, uint64
 from torch import Tensor
 
-from ..layout import COLUMN, GOLDEN, LEARNS, POOLING, SPACE, Blocks, Ids
-from .ids import RawIds, bag_scale, bag_share, bag_start, planned, raw_ids, slot_end, weight
-from .memory import Pointer, cell, pointer, prefetch_span
+from ..layout import COLUMN, GOLDEN, POOLING, SPACE, Blocks, Ids
+from ..workspace import Workspace
+from .ids import (
+    RawIds,
+    bag_scale,
+    bag_share,
+    bag_start,
+    group_by_space,
+    planned,
+    raw_ids,
+    table_bits,
+    task_of,
+    weight,
+)
+from .memory import cell, pointer, prefetch_span
 from .runtime import AHEAD, Kernel, helper, tasks_for
 from .simd import (
     Kind,
@@ -28,44 +40,17 @@ from .simd import (
 )
 
 
-@helper
-def _group_by_space(ids: RawIds) -> tuple[Pointer, Pointer, Pointer, Pointer]:
-    """Slot bounds; running id counts by space; and each space's slots as a linked list."""
-    bounds, starts = np.zeros(ids.slots + 1, np.int64), np.zeros(ids.num_spaces + 1, np.int64)
-    first, following = np.empty(ids.num_spaces, np.int64), np.empty(ids.slots, np.int64)
-    for space in range(ids.num_spaces):
-        first[space] = -1
-    for slot in range(ids.slots):
-        bounds[slot + 1] = max(bounds[slot], slot_end(ids, slot))
-    for slot in range(ids.slots - 1, -1, -1):
-        space = planned(ids, slot)[SPACE]
-        if space >= 0 and planned(ids, slot)[LEARNS]:
-            following[slot], first[space] = first[space], slot
-            starts[space + 1] += bounds[slot + 1] - bounds[slot]
-    for space in range(ids.num_spaces):
-        starts[space + 1] += starts[space]
-    return bounds, starts, first, following
-
-
-@helper
-def _owner(start: int, end: int, everything: int, tasks: int) -> int:
-    """The task whose share of the ids holds the middle of a space."""
-    return (start + end) * tasks // (2 * everything + 1)
-
-
 @Kernel
 def _number_rows(
     task: int, tasks: int, lookup: tuple, found: int, numbered: int, listed: int, counted: int
 ) -> None:
     ids, rows, numbers = RawIds(*lookup), pointer(found, int32), pointer(numbered, int32)
-    bounds, starts, first, following = _group_by_space(ids)
+    bounds, starts, first, following = group_by_space(ids)
     table = np.empty(0, np.int32)
     for space in range(ids.num_spaces):
-        if _owner(starts[space], starts[space + 1], starts[-1], tasks) != task:
+        if task_of(starts, space, tasks) != task:
             continue
-        bits = 1
-        while 1 << bits < 2 * (starts[space + 1] - starts[space]):
-            bits += 1
+        bits = table_bits(starts, space)
         if len(table) < 1 << bits:
             table = np.empty(1 << bits, np.int32)
         for at in range(1 << bits):
@@ -107,22 +92,24 @@ def _sum_gradients(
     numbering: tuple,
     upstream: int,
     columns: int,
+    scale: float,
     out_rows: int,
     out: int,
 ) -> None:
     ids, size = RawIds(*lookup), row_bytes(kind)
     numbers, counts = pointer(numbering[0], int32), pointer(numbering[2], int64)
-    bounds, starts, first, following = _group_by_space(ids)
+    bounds, starts, first, following = group_by_space(ids)
     done = 0
     for space in range(ids.num_spaces):
         sums, listed = out + done * size, pointer(out_rows + 4 * done, int32)
-        done += counts[space]
+        count = counts[space] if out_rows else 0  # without a list, numbers are rows of `out`
+        done += count
         # All tasks share a space that is too large for one.
         shared = 2 * (starts[space + 1] - starts[space]) * tasks > 3 * starts[-1]
-        if not shared and _owner(starts[space], starts[space + 1], starts[-1], tasks) != task:
+        if not shared and task_of(starts, space, tasks) != task:
             continue
         distinct = pointer(numbering[1] + 4 * (starts[space] + space + 1), int32)
-        for number in range(counts[space]):
+        for number in range(count):
             if not shared or _part(number, tasks) == task:
                 listed[number] = distinct[number]
                 store_row(kind, sums + number * size, zeros(kind))
@@ -133,14 +120,13 @@ def _sum_gradients(
             for bag in range(slot * ids.batch_size, (slot + 1) * ids.batch_size):
                 end = min(bag_start(ids, bag + 1), limit)
                 prefetch_span(source + AHEAD * columns * size, size)
-                gradient = load_exact(kind, source) * bag_scale(pooling, end - i)
+                gradient = load_exact(kind, source) * (bag_scale(pooling, end - i) * scale)
                 while i < end:
                     number = numbers[i]
                     if number >= 0 and (not shared or _part(number, tasks) == task):
                         if ids.places:
-                            gradient = load_exact(
-                                kind, source + pointer(ids.places, int32)[i] * size
-                            )
+                            place = source + pointer(ids.places, int32)[i] * size
+                            gradient = load_exact(kind, place) * scale
                         target = sums + number * size
                         store_row(
                             kind, target, load_exact(kind, target) + gradient * weight(ids, i)
@@ -178,12 +164,15 @@ def _weight_gradients(
 
 
 def reduce_gradients(
-    ids: Ids, rows: Tensor, upstream: Tensor, out_rows: Tensor, out: Tensor
+    ids: Ids, rows: Tensor, upstream: Tensor, out_rows: Tensor, out: Tensor, scratch: Workspace
 ) -> int:
     length, width, lookup = rows.shape[0], out.shape[1], raw_ids(ids)
-    numbers, distinct = rows.new_empty(length), rows.new_empty(length + ids.num_spaces)
-    counts = rows.new_empty(ids.num_spaces, dtype=torch.int64)
-    numbering = (numbers.data_ptr(), distinct.data_ptr(), counts.data_ptr())
+    if not length:
+        return 0
+    # Each space's count; each id's number; and each space's distinct rows.
+    work = scratch.take("numbering", torch.int64, length + 2 * ids.num_spaces)
+    numbers = work.data_ptr() + 8 * ids.num_spaces
+    numbering = (numbers, numbers + 4 * length, work.data_ptr())
     _number_rows(min(tasks_for(length), ids.num_spaces), lookup, rows.data_ptr(), *numbering)
     _sum_gradients(
         tasks_for(length, width),
@@ -192,10 +181,22 @@ def reduce_gradients(
         numbering,
         upstream.data_ptr(),
         upstream.shape[1],
+        1.0,
         out_rows.data_ptr(),
         out.data_ptr(),
     )
-    return int(counts.numpy().sum())
+    return sum(work.numpy()[: ids.num_spaces].tolist())
+
+
+def scatter_gradients(
+    ids: Ids, rows: Tensor, upstream: Tensor, scale: float, out: Tensor, scratch: Workspace
+) -> None:
+    if out.zero_().numel():
+        tasks, kind = tasks_for(rows.shape[0], out.shape[1]), kind_of(out.shape[1], out.dtype)
+        source = (upstream.data_ptr(), upstream.shape[1], scale)
+        _sum_gradients(
+            tasks, kind, raw_ids(ids), (rows.data_ptr(), 0, 0), *source, 0, out.data_ptr()
+        )
 
 
 def weight_gradients(

@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 from numba import float32, int32, int64, uint8
 
-from ..layout import MEAN, PLAN_WIDTH, SUM, Ids
+from ..layout import LEARNS, MEAN, PLAN_WIDTH, SPACE, SUM, Ids
 from .memory import Pointer, pointer
 from .runtime import address, helper
 
@@ -93,3 +94,37 @@ def bag_share(ids: RawIds, task: int, tasks: int) -> tuple[int, int]:
     """A task's range of bags, where a bag and an id cost the same."""
     cost = ids.length + ids.slots * ids.batch_size
     return _bag_at_cost(ids, cost * task // tasks), _bag_at_cost(ids, cost * (task + 1) // tasks)
+
+
+@helper
+def group_by_space(ids: RawIds) -> tuple[Pointer, Pointer, Pointer, Pointer]:
+    """Slot bounds; running id counts by space; and each space's slots as a linked list."""
+    bounds, starts = np.zeros(ids.slots + 1, np.int64), np.zeros(ids.num_spaces + 1, np.int64)
+    first, following = np.empty(ids.num_spaces, np.int64), np.empty(ids.slots, np.int64)
+    for space in range(ids.num_spaces):
+        first[space] = -1
+    for slot in range(ids.slots):
+        bounds[slot + 1] = max(bounds[slot], slot_end(ids, slot))
+    for slot in range(ids.slots - 1, -1, -1):
+        space = planned(ids, slot)[SPACE]
+        if space >= 0 and planned(ids, slot)[LEARNS]:
+            following[slot], first[space] = first[space], slot
+            starts[space + 1] += bounds[slot + 1] - bounds[slot]
+    for space in range(ids.num_spaces):
+        starts[space + 1] += starts[space]
+    return bounds, starts, first, following
+
+
+@helper
+def task_of(starts: Pointer, space: int, tasks: int) -> int:
+    """The task whose share of the ids holds the middle of a space."""
+    return (starts[space] + starts[space + 1]) * tasks // (2 * starts[-1] + 1)
+
+
+@helper
+def table_bits(starts: Pointer, space: int) -> int:
+    """The log size of a scratch hash table that a space's ids fill by half at most."""
+    bits = 1
+    while 1 << bits < 2 * (starts[space + 1] - starts[space]):
+        bits += 1
+    return bits

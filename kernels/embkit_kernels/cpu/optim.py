@@ -1,12 +1,27 @@
 """Optimiser updates. A task owns a range of distinct rows, and reads and writes each once."""
 
 import math
+from typing import Any
 
-from numba import float32, int32
+import torch
+from numba import float32, int32, int64, uint32, uint64
 from torch import Tensor
 
-from ..layout import ADAGRAD, ADAM, ROWWISE_ADAGRAD, SGD, Blocks, CtrUpdate, Update
-from .memory import Pointer, cell, pointer, prefetch, prefetch_span
+from ..layout import (
+    ADAGRAD,
+    ADAM,
+    GOLDEN,
+    NOISE_1,
+    NOISE_2,
+    ROWWISE_ADAGRAD,
+    SGD,
+    Blocks,
+    CtrUpdate,
+    Dither,
+    Update,
+)
+from .hashmap import mix
+from .memory import Pointer, cell, from_bits, pointer, prefetch, prefetch_span, to_bits
 from .runtime import AHEAD, Kernel, helper, share, tasks_for
 from .simd import (
     Kind,
@@ -23,6 +38,36 @@ from .simd import (
 )
 
 
+@helper
+def _prefetch_vector(kind: Kind, vectors: int, row: int, dither: tuple) -> None:
+    prefetch_span(cell(vectors, row, row_bytes(kind)), row_bytes(kind))
+    if row_bytes(kind) < float_bytes(kind):
+        prefetch(cell(dither[0], row, 8))
+
+
+@helper
+def _store_vector(kind: Kind, place: int, vector: Any, row: int, dither: tuple) -> None:
+    """Store a row, rounding at random if it has 16 bits."""
+    if row_bytes(kind) < float_bytes(kind):
+        (keys, step, half), staged = dither, scratch(kind)
+        seed = uint32(
+            mix(uint64(pointer(cell(keys, row, 8), int64)[0]) + uint64(step) * uint64(GOLDEN))
+        )
+        values, dropped = pointer(staged, float32), int32(0x1FFF if half else 0xFFFF)
+        smallest = float32(2**-14 if half else 0)  # below this, float16's spacing stays the same
+        store(kind, staged, vector)
+        for j in range(float_bytes(kind) // 4):
+            noise = uint32((seed + uint32(j)) * uint32(NOISE_1))
+            noise = uint32((noise ^ (noise >> uint32(15))) * uint32(NOISE_2)) >> uint32(16)
+            size = abs(values[j])
+            lift = smallest if size < smallest else float32(0)
+            rounded = from_bits((to_bits(size + lift) + (int32(noise) & dropped)) & ~dropped) - lift
+            values[j] = math.copysign(rounded if size < math.inf else size, values[j])
+        store_row(kind, place, load(kind, staged))
+    else:
+        store_row(kind, place, vector)
+
+
 @Kernel
 def _update(
     task: int,
@@ -34,13 +79,14 @@ def _update(
     gradients: int,
     rule: int,
     settings: tuple,
+    dither: tuple,
 ) -> None:
     vectors, first, second = columns
     lr, weight_decay, eps, initial, rate1, rate2 = settings
     rows, size = pointer(chosen, int32), float_bytes(kind)
     for i in range(*share(task, tasks, count)):
         ahead = max(rows[min(i + AHEAD, count - 1)], 0)
-        prefetch_span(cell(vectors, ahead, row_bytes(kind)), row_bytes(kind))
+        _prefetch_vector(kind, vectors, ahead, dither)
         if rule == ROWWISE_ADAGRAD:
             prefetch(cell(first, ahead, 4))
         elif rule != SGD:
@@ -69,7 +115,7 @@ def _update(
             store(kind, cell(first, row, size), mean)
             store(kind, cell(second, row, size), square)
             step = mean / (sqrt(square) + eps)
-        store_row(kind, place, vector - step * lr)
+        _store_vector(kind, place, vector - step * lr, row, dither)
 
 
 @helper
@@ -86,7 +132,14 @@ def _ctr_block(values: Pointer, steps: Pointer, block: range, old: float, settin
 
 @Kernel
 def _ctr_update(
-    task: int, tasks: int, kind: Kind, columns: tuple, inputs: tuple, count: int, how: tuple
+    task: int,
+    tasks: int,
+    kind: Kind,
+    columns: tuple,
+    inputs: tuple,
+    count: int,
+    how: tuple,
+    dither: tuple,
 ) -> None:
     (vectors, sums), (chosen, gradients, shown), (blocks, batch_size) = columns, inputs, how[:2]
     rows, shows, size = pointer(chosen, int32), pointer(shown, float32), float_bytes(kind)
@@ -94,7 +147,7 @@ def _ctr_update(
     values, steps = pointer(staged, float32), pointer(stepped, float32)
     for i in range(*share(task, tasks, count)):
         ahead = max(rows[min(i + AHEAD, count - 1)], 0)
-        prefetch_span(cell(vectors, ahead, row_bytes(kind)), row_bytes(kind))
+        _prefetch_vector(kind, vectors, ahead, dither)
         prefetch(cell(sums, ahead, 8 * blocks))
         if rows[i] < 0 or not shows[i] > 0:
             continue
@@ -106,11 +159,21 @@ def _ctr_update(
             vector = range(blocks + j * each, blocks + (j + 1) * each)
             old[j] = _ctr_block(values, steps, range(j, j + 1), old[j], how[2:5])
             old[blocks + j] = _ctr_block(values, steps, vector, old[blocks + j], how[5:])
-        store_row(kind, place, load(kind, staged))
+        _store_vector(kind, place, load(kind, staged), rows[i], dither)
+
+
+def _raw(dither: Dither, vectors: Blocks) -> tuple[int, int, bool]:
+    return dither.keys.addresses.data_ptr(), dither.step, vectors.dtype == torch.float16
 
 
 def ctr_update(
-    vectors: Blocks, sums: Blocks, rows: Tensor, gradients: Tensor, shows: Tensor, how: CtrUpdate
+    vectors: Blocks,
+    sums: Blocks,
+    rows: Tensor,
+    gradients: Tensor,
+    shows: Tensor,
+    how: CtrUpdate,
+    dither: Dither,
 ) -> None:
     _ctr_update(
         tasks_for(rows.shape[0], vectors.width),
@@ -119,11 +182,17 @@ def ctr_update(
         (rows.data_ptr(), gradients.data_ptr(), shows.data_ptr()),
         rows.shape[0],
         tuple(how),
+        _raw(dither, vectors),
     )
 
 
 def update(
-    vectors: Blocks, state: list[Blocks], rows: Tensor, gradients: Tensor, how: Update
+    vectors: Blocks,
+    state: list[Blocks],
+    rows: Tensor,
+    gradients: Tensor,
+    how: Update,
+    dither: Dither,
 ) -> None:
     columns = [column.addresses.data_ptr() for column in (vectors, *state)]
     _update(
@@ -135,4 +204,5 @@ def update(
         gradients.data_ptr(),
         how.rule,
         how[1:],
+        _raw(dither, vectors),
     )

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..layout import GOLDEN, Blocks, Index
 from .hashmap import RawIndex, mix, raw_index, stored_key, stored_space
 from .memory import cell, copy_bytes, pointer, prefetch_span
-from .runtime import AHEAD, Kernel, share, tasks_for
+from .runtime import AHEAD, Kernel, helper, share, tasks_for
 from .simd import Kind, kind_of, load, load_row, row_bytes, scratch, store, store_row
 
 
@@ -40,6 +40,25 @@ def _init_rows(
         store_row(kind, place, load(kind, staged))
 
 
+@helper
+def _move(target: int, source: int, size: int) -> None:
+    """A copy of a known size is one or two instructions. Any other is a call."""
+    if size == 64:
+        copy_bytes(target, source, 64)
+    elif size == 32:
+        copy_bytes(target, source, 32)
+    elif size == 16:
+        copy_bytes(target, source, 16)
+    elif size == 8:
+        copy_bytes(target, source, 8)
+    elif size == 4:
+        copy_bytes(target, source, 4)
+    elif size == 2:
+        copy_bytes(target, source, 2)
+    else:
+        copy_bytes(target, source, size)
+
+
 @Kernel
 def _copy_rows(
     task: int, tasks: int, blocks: int, size: int, chosen: int, count: int, dense: int, write: bool
@@ -48,9 +67,9 @@ def _copy_rows(
     for i in range(*share(task, tasks, count)):
         prefetch_span(cell(blocks, max(rows[min(i + AHEAD, count - 1)], 0), size), size)
         if rows[i] >= 0 and write:
-            copy_bytes(cell(blocks, rows[i], size), dense + i * size, size)
+            _move(cell(blocks, rows[i], size), dense + i * size, size)
         elif rows[i] >= 0:
-            copy_bytes(dense + i * size, cell(blocks, rows[i], size), size)
+            _move(dense + i * size, cell(blocks, rows[i], size), size)
         elif not write:
             for byte in range(i * size, (i + 1) * size):
                 pointer(dense, uint8)[byte] = 0

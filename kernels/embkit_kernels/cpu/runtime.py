@@ -62,20 +62,34 @@ class Kernel:
     """Decorates a body. `kernel(tasks, *arguments)` runs the tasks, each on its own thread."""
 
     def __init__(self, body: Callable[..., Any]) -> None:
-        self._serial = _compile(body, body.__name__, body.__globals__, parallel=False)
-        scope = {**globals(), "body": self._serial}
-        self._parallel = _compile(_every_task, body.__name__, scope, parallel=True)
+        self._body, self._versions = body, dict[int, tuple[Any, Any]]()
+        self._has_kind = "kind" in body.__annotations__
+
+    def _version(self, kind: Any) -> tuple[Any, Any]:
+        # Each kind has cache files of its own. Two processes that add different kinds to one
+        # cache index at the same moment can each be handed the other's machine code.
+        name = self._body.__name__
+        if self._has_kind:
+            name += f"_{kind.dtype.names[0]}_{kind.itemsize}"
+        serial = _compile(self._body, name, self._body.__globals__, parallel=False)
+        return serial, _compile(
+            _every_task, f"{name}_parallel", {**globals(), "body": serial}, parallel=True
+        )
 
     def __call__(self, tasks: int, *arguments: Any) -> Any:
+        key = id(arguments[0]) if self._has_kind else 0  # kinds are made once, and never freed
+        if (version := self._versions.get(key)) is None:
+            version = self._versions.setdefault(key, self._version(arguments[0]))
+        serial, parallel = version
         if tasks == 1:
-            return self._serial(0, 1, *arguments)
+            return serial(0, 1, *arguments)
         with _start_threads():
             before = numba.get_num_threads()
             if before == tasks:
-                return self._parallel(tasks, arguments)
+                return parallel(tasks, arguments)
             numba.set_num_threads(tasks)
             try:
-                return self._parallel(tasks, arguments)
+                return parallel(tasks, arguments)
             finally:
                 numba.set_num_threads(before)
 

@@ -1,12 +1,14 @@
 """The Triton back end. `embkit_kernels.Backend` says what each function does."""
 
 from .attention import attend, attend_backward
+from .counting import sketch_rows, tally
 from .cvm import cvm_pool, cvm_spread
 from .frozen import frozen_find
-from .gradients import reduce_gradients, weight_gradients
+from .gradients import reduce_gradients, scatter_gradients, weight_gradients
 from .hashmap import erase, find, insert, rebuild
 from .optim import ctr_update, update
 from .pooling import frozen_pool, pool
+from .routing import owners, route
 from .rows import init_rows, read_rows, write_rows
 
 __all__ = [
@@ -21,10 +23,15 @@ __all__ = [
     "frozen_pool",
     "init_rows",
     "insert",
+    "owners",
     "pool",
     "read_rows",
     "rebuild",
     "reduce_gradients",
+    "route",
+    "scatter_gradients",
+    "sketch_rows",
+    "tally",
     "update",
     "weight_gradients",
     "write_rows",

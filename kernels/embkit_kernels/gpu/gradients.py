@@ -11,9 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import Blocks, Ids, dtype_name
+from ..layout import Blocks, Ids, blocks_of, dtype_name
+from ..workspace import Workspace
 from .ids import COLUMN, LEARNS, POOLING, SPACE, bag_range, bag_scale, lanes, planned, search
 from .memory import load_rows, row_cells
+from .rows import write_rows
 from .runtime import kernel, launch, programs, tile
 
 _RUN = 32
@@ -220,8 +222,15 @@ def _origin_arguments(ids: Ids, rows: Tensor, upstream: Tensor) -> tuple:
     return (rows, ids.plan, ids.offsets, *sizes)
 
 
+def _number_runs(rows: Tensor, scratch: Workspace) -> Tensor:
+    numbers = scratch.take("numbers", torch.int32, rows.shape[0])
+    numbers[:1].zero_()
+    torch.ne(rows[1:], rows[:-1], out=numbers[1:])
+    return numbers.cumsum_(0)
+
+
 def reduce_gradients(
-    ids: Ids, rows: Tensor, upstream: Tensor, out_rows: Tensor, out: Tensor
+    ids: Ids, rows: Tensor, upstream: Tensor, out_rows: Tensor, out: Tensor, scratch: Workspace
 ) -> int:
     length, width = rows.shape[0], out.shape[1]
     if not length:
@@ -229,8 +238,9 @@ def reduce_gradients(
     sources = scales = None
     if ids.offsets is not None:
         arguments = _origin_arguments(ids, rows, upstream)
-        rows, sources = torch.empty_like(rows), torch.empty_like(rows, dtype=torch.int64)
-        scales = torch.empty_like(rows, dtype=torch.float32)
+        rows = scratch.take("learning rows", torch.int32, length)
+        sources = scratch.take("sources", torch.int64, length)
+        scales = scratch.take("scales", torch.float32, length)
         grid = (programs(length, 256),)
         launch(
             _origins_kernel,
@@ -245,13 +255,17 @@ def reduce_gradients(
         )
 
     # Row -1 sorts first, and if present becomes one entry of padding.
-    rows, order = torch.sort(rows, stable=True)
-    numbers = torch.zeros_like(rows)
-    torch.ne(rows[1:], rows[:-1], out=numbers[1:])
-    numbers.cumsum_(0)
+    ordered = (scratch.take("sorted", dtype, length) for dtype in (torch.int32, torch.int64))
+    rows, order = torch.sort(rows, stable=True, out=tuple(ordered))
+    numbers = _number_runs(rows, scratch)
+    if torch.are_deterministic_algorithms_enabled():
+        # Where segments cut a row's ids must not depend on row numbers, which inserts race for.
+        again = order[torch.searchsorted(numbers, numbers)].argsort(stable=True)
+        rows, order = rows[again], order[again]
+        numbers = _number_runs(rows, scratch)
 
     segments = programs(length, _RUN)
-    carries = out.new_empty(segments, width)
+    carries = scratch.take("carries", out.dtype, segments, width)
     each, columns = tile(width, 512, 128)
     launch(
         _sum_segments_kernel,
@@ -265,6 +279,17 @@ def reduce_gradients(
     arguments = (numbers, length, carries, out_rows, out)
     launch(_add_carries_kernel, (segments,), *arguments, WIDTH=width, COLUMNS=columns, num_warps=4)
     return length
+
+
+def scatter_gradients(
+    ids: Ids, rows: Tensor, upstream: Tensor, scale: float, out: Tensor, scratch: Workspace
+) -> None:
+    if out.zero_().numel():
+        listed = scratch.take("listed", torch.int32, rows.shape[0]).fill_(-1)
+        sums = scratch.take("sums", out.dtype, rows.shape[0], out.shape[1])
+        reduce_gradients(ids, rows, upstream, listed, sums, scratch)  # padding is never read
+        write_rows(blocks_of(out), listed, sums)
+        out.mul_(scale)
 
 
 def weight_gradients(

@@ -41,7 +41,7 @@ def mix(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _hash(key: tl.tensor, space: tl.tensor, capacity: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def hash_key(key: tl.tensor, space: tl.tensor, capacity: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A key's home, and its tag in the high half of an entry."""
     hashed = mix(key) + space.to(tl.uint64) * GOLDEN
     home = ((hashed >> 32) * capacity.to(tl.uint64)) >> 32
@@ -49,20 +49,20 @@ def _hash(key: tl.tensor, space: tl.tensor, capacity: tl.tensor) -> tuple[tl.ten
 
 
 @triton.jit
-def _advance(at: tl.tensor, moving: tl.tensor, capacity: tl.tensor) -> tl.tensor:
+def advance(at: tl.tensor, moving: tl.tensor, capacity: tl.tensor) -> tl.tensor:
     at += moving.to(tl.int64)
     return tl.where(at == capacity, 0, at)
 
 
 @triton.jit
-def _scan(
+def scan(
     entries: tl.tensor, capacity: tl.tensor, at: tl.tensor, tag: tl.tensor, live: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Walk to the next entry that is empty or has the tag. The index is never full."""
     entry = tl.load(entries + at, mask=live, other=EMPTY)
     while any_lane((entry != EMPTY) & ((entry ^ tag) >> 32 != 0)):
         moving = (entry != EMPTY) & ((entry ^ tag) >> 32 != 0)
-        at = _advance(at, moving, capacity)
+        at = advance(at, moving, capacity)
         entry = tl.where(moving, tl.load(entries + at, mask=moving, other=EMPTY), entry)
     return at, entry
 
@@ -77,23 +77,23 @@ def probe(
     live: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each live key's row, or -1, and the place of its entry."""
-    at, tag = _hash(key, space, capacity)
+    at, tag = hash_key(key, space, capacity)
     found = tl.full(key.shape, -1, tl.int32)
     # Lanes scan tags until all have a candidate, then wait for their keys together.
     # A second round needs two keys with the same 32-bit tag.
     while any_lane(live):
-        at, entry = _scan(entries, capacity, at, tag, live)
+        at, entry = scan(entries, capacity, at, tag, live)
         row = ((entry & LOW) - FIRST_ROW).to(tl.int32)
         candidate = row >= 0
         stored = tl.load(cells(stored_keys, row, candidate, 1, tl.int64), mask=candidate, other=0)
         found = tl.where(candidate & (stored == key), row, found)
         live = (entry != EMPTY) & (found < 0)
-        at = _advance(at, live, capacity)
+        at = advance(at, live, capacity)
     return found, at
 
 
 @triton.jit
-def _swap(
+def swap(
     entries: tl.tensor,
     at: tl.tensor,
     idle: tl.tensor,
@@ -158,16 +158,16 @@ def _claim_kernel(
     slot = search(offsets, position, slots, batch_size)
     space, learns = planned(plan, slot, SPACE), planned(plan, slot, LEARNS) != 0
     live = unmasked(mask, position, inside & (space >= 0))
-    at, tag = _hash(key, space, capacity)
+    at, tag = hash_key(key, space, capacity)
     row = tl.full([KEYS], -1, tl.int32)
     # A link is the entry that a lane claimed, or -2 - the position of its duplicate that did.
     link = tl.full([KEYS], -1, tl.int64)
     while any_lane(live):
-        at, entry = _scan(entries, capacity, at, tag, live)
+        at, entry = scan(entries, capacity, at, tag, live)
         trying = live & learns & (entry == EMPTY)
         if any_lane(trying):
             idle = tl.minimum(position, capacity - 1)
-            before = _swap(entries, at, idle, entry, tag | (position + CLAIMED), trying)
+            before = swap(entries, at, idle, entry, tag | (position + CLAIMED), trying)
             entry = tl.where(trying, before, entry)
             link = tl.where(trying & (before == EMPTY), at, link)
         reference = entry & LOW
@@ -179,7 +179,7 @@ def _claim_kernel(
         row = tl.where(stored & (its_key == key), its_row, row)
         link = tl.where(claimed & (rival == key), -2 - (reference - CLAIMED), link)
         live = (entry != EMPTY) & (row < 0) & (link == -1)
-        at = _advance(at, live, capacity)
+        at = advance(at, live, capacity)
 
     won = link >= 0
     winners = tl.sum(won.to(tl.int32), 0)
@@ -225,11 +225,11 @@ def _rebuild_kernel(
     space = tl.load(cells(stored_spaces, row, inside, 1, tl.int16), mask=inside, other=0) - 1
     live = space >= 0
     key = tl.load(cells(stored_keys, row, live, 1, tl.int64), mask=live, other=0)
-    at, tag = _hash(key, space, capacity)
+    at, tag = hash_key(key, space, capacity)
     idle, empty = tl.minimum(row, capacity - 1), tl.full([KEYS], EMPTY, tl.int64)
     while any_lane(live):
-        live = live & (_swap(entries, at, idle, empty, tag | (row + FIRST_ROW), live) != EMPTY)
-        at = _advance(at, live, capacity)
+        live = live & (swap(entries, at, idle, empty, tag | (row + FIRST_ROW), live) != EMPTY)
+        at = advance(at, live, capacity)
 
 
 def _probe_arguments(index: Index, ids: Ids) -> tuple:

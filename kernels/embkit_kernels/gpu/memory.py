@@ -56,9 +56,8 @@ def load_tile(
     """Columns below WIDTH of the live rows, dequantised."""
     values = load_rows(start[:, None] + column, live[:, None] & (column < WIDTH), DTYPE)
     if DTYPE == "int8":
-        values *= tl.load((start - 4).to(tl.pointer_type(tl.float32)), mask=live, other=0.0)[
-            :, None
-        ]
+        scales = (start[:, None] - 4).to(tl.pointer_type(tl.float32))
+        values *= tl.load(scales + 0 * column, mask=live[:, None] & (column < WIDTH), other=0.0)
     return values
 
 

@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import layout
-from ..layout import Blocks, CtrUpdate, Update, dtype_name
+from ..layout import Blocks, CtrUpdate, Dither, Update, dtype_name
+from .hashmap import GOLDEN, mix
 from .ids import lanes
 from .memory import cells, load_rows, row_cells, store_rows
 from .runtime import WARP, kernel, launch, programs, tile
@@ -13,6 +14,38 @@ from .runtime import WARP, kernel, launch, programs, tile
 ADAGRAD = tl.constexpr(layout.ADAGRAD)
 ROWWISE_ADAGRAD = tl.constexpr(layout.ROWWISE_ADAGRAD)
 ADAM = tl.constexpr(layout.ADAM)
+NOISE_1 = tl.constexpr(layout.NOISE_1)
+NOISE_2 = tl.constexpr(layout.NOISE_2)
+
+
+@triton.jit
+def _seeds(
+    stored_keys: tl.tensor, steps: tl.tensor, row: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Each row's seed for `_dithered`, as a column."""
+    seed = tl.zeros(row.shape, tl.uint32)
+    if DTYPE == "float16" or DTYPE == "bfloat16":
+        key = tl.load(cells(stored_keys, row, live, 1, tl.int64), mask=live, other=0)
+        seed = mix(key.to(tl.uint64) + steps.to(tl.uint64) * GOLDEN).to(tl.uint32)
+    return seed[:, None]
+
+
+@triton.jit
+def _dithered(
+    values: tl.tensor, seed: tl.tensor, column: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Values rounded at random to what a 16-bit row can hold."""
+    if DTYPE == "float16" or DTYPE == "bfloat16":
+        DROPPED: tl.constexpr = 13 if DTYPE == "float16" else 16
+        noise = (seed + column.to(tl.uint32)) * NOISE_1
+        noise = (((noise ^ (noise >> 15)) * NOISE_2) >> 16) & ((1 << DROPPED) - 1)
+        size, lift = tl.abs(values), tl.zeros(values.shape, tl.float32)
+        if DTYPE == "float16":  # below 2^-14, its spacing stays the same
+            lift = tl.where(size < 2.0**-14, 2.0**-14, lift)
+        bits = ((size + lift).to(tl.uint32, bitcast=True) + noise) >> DROPPED << DROPPED
+        rounded = tl.where(size < float("inf"), bits.to(tl.float32, bitcast=True) - lift, size)
+        values = tl.where(values < 0, -rounded, rounded)
+    return values
 
 
 @triton.jit
@@ -28,7 +61,7 @@ def _load(
     return vector, tl.where(weight_decay != 0, gradient + vector * weight_decay, gradient)
 
 
-@kernel("count")
+@kernel("count", "steps")
 def _update_kernel(
     rows: tl.tensor,
     count: tl.tensor,
@@ -42,6 +75,8 @@ def _update_kernel(
     initial: tl.tensor,
     rate1: tl.tensor,
     rate2: tl.tensor,
+    stored_keys: tl.tensor,
+    steps: tl.tensor,
     RULE: tl.constexpr,
     WIDTH: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -53,6 +88,7 @@ def _update_kernel(
     live = row >= 0
     vector_at = row_cells(vectors, row, live, WIDTH, DTYPE)[:, None]
     gradient_at = gradients + position[:, None] * WIDTH
+    seed = _seeds(stored_keys, steps, row, live, DTYPE)
 
     if RULE == ROWWISE_ADAGRAD:  # the second pass over the row is served from cache
         squares = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -85,7 +121,9 @@ def _update_kernel(
             tl.store(mean_at, mean, mask=mask)
             tl.store(square_at, square, mask=mask)
             step = mean / (tl.sqrt(square) + eps)
-        store_rows(vector_at + column, vector - step * lr, mask, DTYPE)
+        store_rows(
+            vector_at + column, _dithered(vector - step * lr, seed, column, DTYPE), mask, DTYPE
+        )
 
     if RULE == ROWWISE_ADAGRAD:
         tl.debug_barrier()  # many threads have read each sum, and one stores it
@@ -103,7 +141,7 @@ def _ctr_block(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Update SIZE values of each row from `start`, and their sum."""
-    vector_at, gradient_at, sums_at, factor, live = rows
+    vector_at, gradient_at, sums_at, factor, live, seed = rows
     lr, g2sum, bound = settings
     old = tl.load(sums_at + block, mask=live, other=0.0)
     rate, squares = lr * tl.sqrt(g2sum / (g2sum + old)), tl.zeros(old.shape, tl.float32)
@@ -113,13 +151,14 @@ def _ctr_block(
         step = tl.load(gradient_at + start + column, mask=mask, other=0.0) * factor
         value = load_rows(vector_at + start + column, mask, DTYPE) + rate * step
         value = tl.where(value > bound, bound, tl.where(value < -bound, -bound, value))
+        value = _dithered(value, seed, start + column, DTYPE)
         squares += tl.sum(step * step, 1, keep_dims=True)
         tl.debug_barrier()  # a tile this narrow may be held by several threads
         store_rows(vector_at + start + column, value, mask, DTYPE)
     tl.store(sums_at + block, old + squares / SIZE, mask=live)
 
 
-@kernel("count")
+@kernel("count", "steps")
 def _ctr_update_kernel(
     rows: tl.tensor,
     count: tl.tensor,
@@ -134,6 +173,8 @@ def _ctr_update_kernel(
     vector_lr: tl.tensor,
     vector_g2sum: tl.tensor,
     vector_bound: tl.tensor,
+    stored_keys: tl.tensor,
+    steps: tl.tensor,
     SHARE: tl.constexpr,
     EACH: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -151,6 +192,7 @@ def _ctr_update_kernel(
         cells(sums, row, live, 2 * SHARE, tl.float32)[:, None],
         (-batch_size / tl.where(live, shown, 1.0))[:, None],
         live[:, None],
+        _seeds(stored_keys, steps, row, live, DTYPE),
     )
     for block in range(SHARE):
         _ctr_block(tiles, (lr, g2sum, bound), block, block, 1, DTYPE, 1)
@@ -160,7 +202,13 @@ def _ctr_update_kernel(
 
 
 def ctr_update(
-    vectors: Blocks, sums: Blocks, rows: Tensor, gradients: Tensor, shows: Tensor, how: CtrUpdate
+    vectors: Blocks,
+    sums: Blocks,
+    rows: Tensor,
+    gradients: Tensor,
+    shows: Tensor,
+    how: CtrUpdate,
+    dither: Dither,
 ) -> None:
     values = vectors.width // how.share - 1
     each, columns = tile(max(values, 1), 256, WARP)
@@ -168,6 +216,7 @@ def ctr_update(
         _ctr_update_kernel,
         (programs(rows.shape[0], each),),
         *(rows, rows.shape[0], gradients, shows, vectors.addresses, sums.addresses, *how[1:]),
+        *(dither.keys.addresses, dither.step),
         SHARE=how.share,
         EACH=values,
         DTYPE=dtype_name(vectors.dtype),
@@ -178,7 +227,12 @@ def ctr_update(
 
 
 def update(
-    vectors: Blocks, state: list[Blocks], rows: Tensor, gradients: Tensor, how: Update
+    vectors: Blocks,
+    state: list[Blocks],
+    rows: Tensor,
+    gradients: Tensor,
+    how: Update,
+    dither: Dither,
 ) -> None:
     # The tile has at least an element for each thread, so no two threads hold the same one.
     each, columns = tile(vectors.width, 1024, 256)
@@ -187,6 +241,7 @@ def update(
         _update_kernel,
         (programs(rows.shape[0], each),),
         *(rows, rows.shape[0], gradients, vectors.addresses, first, second, *how[1:]),
+        *(dither.keys.addresses, dither.step),
         RULE=how.rule,
         WIDTH=vectors.width,
         DTYPE=dtype_name(vectors.dtype),

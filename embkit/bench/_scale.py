@@ -1,0 +1,223 @@
+"""Sharded steps on real ranks: where their time goes, and what they send."""
+
+import dataclasses
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .. import _checks as check
+from .._launch import cores, launch
+from .._ranks import Ranks
+from .._sharding import shard
+from ..models import _tower
+from ._check import check_answer
+from ._contenders import EPS, LR, Contender, Embkit
+from ._records import Record, environment
+from ._run import BATCHES, one_step, starting_point, summary, timed
+from ._workloads import Sample, Workload, resolve
+
+MODES = ("strong", "weak", "table")
+STAGES = ("routing", "exchange", "lookup", "dense")
+
+
+class Sharded(Embkit):
+    def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
+        super().__init__(workload, vectors)
+        shard(self.bag)
+
+
+class TorchRecTableWise(Contender):
+    """Whole tables dealt evenly to the ranks, with the fused optimiser."""
+
+    name = "torchrec"
+
+    def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
+        import torchrec
+        from fbgemm_gpu.split_embedding_configs import EmbOptimType
+        from torchrec.distributed import embeddingbag, sharding_plan, types
+
+        super().__init__(workload, vectors)
+        device, names, self.rule = vectors[0].device, workload.slot_names, workload.optimizer
+        shape = {"num_embeddings": workload.ids_per_slot, "embedding_dim": workload.dim}
+        tables = [torchrec.EmbeddingBagConfig(name=n, feature_names=[n], **shape) for n in names]
+        bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
+        rule = getattr(EmbOptimType, f"EXACT_{self.rule.upper()}")
+        sharder = embeddingbag.EmbeddingBagCollectionSharder(
+            fused_params={"optimizer": rule, "learning_rate": LR, "eps": EPS}
+        )
+        size = distributed.get_world_size()
+        places = {
+            name: sharding_plan.table_wise(i * size // len(names), compute_kernel="fused")
+            for i, name in enumerate(names)
+        }
+        plan = sharding_plan.construct_module_sharding_plan(
+            bags, places, sharder, size, size, device.type
+        )
+        self.bags = torchrec.distributed.DistributedModelParallel(
+            bags, device=device, plan=types.ShardingPlan({"": plan}), sharders=[sharder]
+        )
+        state = self.bags.state_dict()
+        for name, rows in zip(names, vectors, strict=True):
+            for part in state[f"embedding_bags.{name}.weight"].local_shards():
+                part.tensor.copy_(rows)
+
+    def prepare(self, sample: Sample) -> Any:
+        from torchrec import KeyedJaggedTensor
+
+        batch = sample.batch
+        return KeyedJaggedTensor(
+            list(batch.slots), sample.rows, lengths=batch.offsets.diff()
+        ).sync()
+
+    def forward(self, prepared: Any) -> Tensor:
+        pooled = self.bags(prepared).wait()
+        return pooled.values().view(-1, self.workload.slots, self.workload.dim)
+
+
+class _Traffic(TorchDispatchMode):
+    """Counts the bytes that all-to-all calls hand over for other ranks."""
+
+    sent = 0
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if operator.__name__.startswith(("alltoall_base", "all_to_all_single")):
+            given = dict(zip((a.name for a in operator._schema.arguments), args, strict=False))
+            values, splits = given["input"], given["input_split_sizes"]
+            own = splits[distributed.get_rank()] if splits else len(values) // Ranks().size
+            self.sent += (len(values) - own) * math.prod(values.shape[1:]) * values.element_size()
+        return operator(*args, **(kwargs or {}))
+
+
+class _Model:
+    """The sharded bag under a tower, whose step is timed by stage."""
+
+    def __init__(self, tables: Sharded) -> None:
+        self.tables, self.device, self.spent = tables, tables.bag.device, Counter[str]()
+        tower = _tower([tables.workload.slots * tables.workload.dim, 128, 64], self.device)
+        self.tower, self._last = nn.parallel.DistributedDataParallel(tower), 0.0
+        self.optimizer = torch.optim.SGD(tower.parameters(), 1e-4)
+
+    def lap(self, stage: str) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        before, self._last = self._last, time.perf_counter()
+        self.spent[stage] += (self._last - before) * 1e3  # type: ignore[assignment]
+
+    def step(self, batch: Any) -> None:
+        self._last = time.perf_counter()
+        self.optimizer.zero_grad()
+        self.tower(self.tables(batch).flatten(1)).tanh().mean().backward()
+        self.optimizer.step()
+        self.lap("dense")
+        self.tables.step()
+        self.lap("lookup")
+
+
+def _measure(spec: Workload, modes: Sequence[str], peer: bool, rounds: int) -> list[Record]:
+    ranks, device = Ranks(), check.resolve_device("cuda" if torch.cuda.is_available() else "cpu")
+    vectors, upstream = starting_point(spec, device)
+    same, built = spec._sample(np.random.default_rng(0), device), dict[str, Any]()
+    kinds = {"embkit": Sharded} | ({"torchrec": TorchRecTableWise} if peer else {})
+    for name, kind in kinds.items():
+        try:
+            built[name] = kind(spec, vectors)
+        except ImportError:
+            continue
+        check_answer(name, built[name], same, vectors, upstream)  # equal gradients, averaged
+    bag, model = built["embkit"].bag, _Model(built["embkit"])
+    held = ranks.objects(len(bag._store.index))
+
+    records = []
+    for mode in modes:
+        size = max(1, spec.batch_size // ranks.size) if mode == "strong" else spec.batch_size
+        own, random = dataclasses.replace(spec, batch_size=size), np.random.default_rng(ranks.rank)
+        samples = [own._sample(random, device) for _ in range(BATCHES)]
+        actions: dict[str, Callable[..., None]] = {"embkit": model.step}
+        if mode == "table":
+            actions = {name: partial(one_step, each, upstream) for name, each in built.items()}
+        bag._store.shards.lap = None if mode == "table" else model.lap
+        times, sent = {name: list[float]() for name in actions}, {}
+        for turn in range(rounds + 1):
+            for name, action in actions.items():
+                inputs = [built[name].prepare(sample) for sample in samples]
+                ranks.objects(None)  # start together
+                if turn:
+                    times[name] += [timed(partial(action, each), device) for each in inputs]
+                    continue
+                with _Traffic() as traffic:
+                    for each in inputs:
+                        action(each)
+                sent[name] = traffic.sent
+                model.spent.clear()
+
+        ids = sum(len(sample.rows) for sample in samples) // BATCHES
+        shape = dataclasses.asdict(own) | {"ids_per_batch": ids, "ranks": ranks.size}
+        label = f"{shape.pop('name')}-x{ranks.size}"
+        for name in kinds if mode == "table" else actions:
+            record: Record = {
+                "workload": label,
+                "mode": mode,
+                "contender": name,
+                "status": "absent",
+            }
+            if name in actions:
+                record |= {"status": "ok"} | summary(np.max(ranks.objects(times[name]), 0))
+                record["sent_bytes"] = int(np.mean(ranks.objects(sent[name]))) // BATCHES
+            if name == "embkit":
+                # Each id that another rank owns would go out, and fetch a row, and send a gradient.
+                record["naive_bytes"] = ids * (ranks.size - 1) * (8 + 8 * spec.dim) // ranks.size
+                record["largest_share"] = round(max(held) / sum(held), 4)
+            for stage in STAGES if mode != "table" else ():
+                spent = np.mean(ranks.objects(model.spent[stage])) / (rounds * BATCHES)
+                record[f"{stage}_ms"] = float(f"{spent:.4g}")
+            records.append(record | shape | environment(device))
+    return records
+
+
+def scale(
+    workload: str | Workload = "ragged",
+    ranks: Sequence[int] = (1, 2),
+    modes: Sequence[str] = MODES,
+    *,
+    device: str | None = None,
+    rounds: int = 3,
+    **changes: Any,
+) -> list[Record]:
+    """Launch each number of ranks, and time a sharded training step: its slowest rank's.
+
+    Records are as for `run`, with the `sent_bytes` of one rank's all-to-all calls a step, and the
+    `naive_bytes` of a row for each occurrence. `cores` says how many the ranks had between them.
+
+    Args:
+        workload, rounds, **changes: as for `run`.
+        ranks: the numbers of ranks to try.
+        modes: "strong" splits the workload's batch among the ranks, and "weak" gives it to each.
+            Both add a tower under DDP, and split the time into `routing_ms`, `exchange_ms`,
+            `lookup_ms` and `dense_ms`. "table" is "weak" with no tower, beside TorchRec.
+        device: as for `launch`. By default GPUs, if there are enough for the most ranks.
+    """
+    spec, modes = resolve(workload, changes), check.names("modes", modes)
+    if spec.cvm or spec.new_ids:
+        raise ValueError(f"workload {spec.name!r} cannot be sharded; expected one such as 'ragged'")
+    for mode in modes:
+        check.choice("each of modes", mode, MODES)
+    sizes = [check.integer("each of ranks", size, 1) for size in ranks]
+    device = device or ("cuda" if torch.cuda.device_count() >= max(sizes, default=1) else "cpu")
+    check.integer("rounds", rounds, 1)
+    return [
+        record | {"cores": len(cores())}
+        for size in sizes
+        for record in launch(
+            _measure, size, spec, modes, "table" in modes and size > 1, rounds, device=device
+        )[0]
+    ]

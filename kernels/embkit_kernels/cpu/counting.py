@@ -1,0 +1,49 @@
+"""Counting the occurrences of keys that wait for a row."""
+
+from numba import int32, int64, uint64
+from torch import Tensor
+
+from ..layout import GOLDEN, SPACE, Blocks, Ids
+from .hashmap import mix
+from .ids import RawIds, is_masked, planned, raw_ids, slot_end
+from .memory import cell, pointer, prefetch
+from .runtime import AHEAD, Kernel, address, share, tasks_for
+
+
+@Kernel
+def _tally(task: int, tasks: int, blocks: int, chosen: int, count: int, amounts: int) -> None:
+    rows = pointer(chosen, int32)
+    for i in range(count):
+        prefetch(cell(blocks, max(rows[min(i + AHEAD, count - 1)], 0), 4))
+        if rows[i] >= 0:
+            amount = pointer(amounts, int32)[i] if amounts else 1
+            pointer(cell(blocks, rows[i], 4), int32)[0] += amount
+
+
+@Kernel
+def _sketch_rows(
+    task: int, tasks: int, lookup: tuple, salts: int, size: int, depth: int, out: int
+) -> None:
+    ids, rows = RawIds(*lookup), pointer(out, int32)
+    start, stop = share(task, tasks, ids.length)
+    for slot in range(ids.slots):
+        space, end = planned(ids, slot)[SPACE], min(slot_end(ids, slot), stop)
+        for i in range(start, end):
+            skipped = space < 0 or is_masked(ids, i)
+            stream = mix(pointer(ids.keys, int64)[i] ^ pointer(salts, int64)[max(space, 0)])
+            for level in range(depth):
+                row = -1
+                if not skipped:
+                    hashed = mix(stream + uint64(level) * uint64(GOLDEN)) >> uint64(32)
+                    row = level * size + int64(hashed * uint64(size) >> uint64(32))
+                rows[level * ids.length + i] = row
+        start = max(start, end)
+
+
+def tally(column: Blocks, rows: Tensor, amounts: Tensor | None) -> None:
+    _tally(1, column.addresses.data_ptr(), rows.data_ptr(), rows.shape[0], address(amounts))
+
+
+def sketch_rows(ids: Ids, salts: Tensor, size: int, out: Tensor) -> None:
+    depth, length = out.shape
+    _sketch_rows(tasks_for(length), raw_ids(ids), salts.data_ptr(), size, depth, out.data_ptr())

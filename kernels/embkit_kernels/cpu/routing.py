@@ -1,0 +1,136 @@
+"""Sending keys to their owners.
+
+A task takes whole spaces. One launch numbers each space's distinct keys in a cache-sized scratch
+table, and counts them by owner. The next lays them out by owner, then space, then first occurrence.
+"""
+
+import numpy as np
+import torch
+from numba import int32, int64, uint64
+from torch import Tensor
+
+from ..layout import BY_HASH, BY_REMAINDER, GOLDEN, OWNER_SALT, Ids, Partition
+from ..workspace import Workspace
+from .hashmap import mix
+from .ids import RawIds, group_by_space, is_masked, raw_ids, table_bits, task_of
+from .memory import pointer
+from .runtime import Kernel, address, helper, share, tasks_for
+
+
+@helper
+def _owner(key: int, split: tuple) -> int:
+    rule, ranks, bounds = split
+    if rule == BY_HASH:
+        return int64((mix(key ^ OWNER_SALT) >> uint64(32)) * uint64(ranks) >> uint64(32))
+    if rule == BY_REMAINDER:
+        return key % ranks
+    owner = 0
+    for rank in range(1, ranks):
+        owner += pointer(bounds, int64)[rank] <= key
+    return owner
+
+
+@Kernel
+def _owners(task: int, tasks: int, keys: int, count: int, split: tuple, out: int) -> None:
+    for i in range(*share(task, tasks, count)):
+        pointer(out, int32)[i] = _owner(pointer(keys, int64)[i], split)
+
+
+@Kernel
+def _number_keys(
+    task: int, tasks: int, lookup: tuple, split: tuple, last: int, work: tuple
+) -> None:
+    ids, (numbered, listed, owned, counted) = RawIds(*lookup), work
+    keys, numbers = pointer(ids.keys, int64), pointer(numbered, int32)
+    bounds, starts, first, following = group_by_space(ids)
+    table, sizes = np.empty(0, np.int32), np.empty(split[1], np.int64)
+    for space in range(ids.num_spaces):
+        if task_of(starts, space, tasks) != task:
+            continue
+        bits = table_bits(starts, space)
+        if len(table) < 1 << bits:
+            table = np.empty(1 << bits, np.int32)
+        for at in range(1 << bits):
+            table[at] = 0
+        # As when gradients number their rows: an empty entry reads the cell before the list.
+        distinct = pointer(listed + 8 * (starts[space] + space), int64)
+        count, slot = 0, first[space]
+        while slot >= 0:
+            for i in range(bounds[slot], bounds[slot + 1]):
+                if is_masked(ids, i):
+                    continue
+                distinct[0] = key = keys[i]
+                place = (uint64(key) ^ uint64(key) >> uint64(32)) * uint64(GOLDEN) >> uint64(
+                    64 - bits
+                )
+                while distinct[table[place]] != key:
+                    place = (place + uint64(1)) & uint64((1 << bits) - 1)
+                is_new = int64(table[place] == 0)
+                count += is_new
+                number = table[place] + count * is_new
+                table[place], distinct[number], numbers[i] = number, key, number - 1
+            slot = following[slot]
+        owners = pointer(owned + 4 * starts[space], int32)
+        for rank in range(split[1]):
+            sizes[rank] = 0
+        for number in range(count):
+            owner = _owner(distinct[number + 1], split)
+            owners[number] = split[1] - 1 if owner == last else owner - (owner > last)
+            sizes[owners[number]] += 1
+        for rank in range(split[1]):
+            pointer(counted, int64)[rank * ids.num_spaces + space] = sizes[rank]
+
+
+@Kernel
+def _lay_out(task: int, tasks: int, lookup: tuple, ranks: int, work: tuple, out: int) -> None:
+    ids, (numbered, listed, owned, counted) = RawIds(*lookup), work
+    numbers, counts = pointer(numbered, int32), pointer(counted, int64)
+    bounds, starts, first, following = group_by_space(ids)
+    free = np.zeros(ranks * ids.num_spaces + 1, np.int64)
+    for bucket in range(ranks * ids.num_spaces):
+        free[bucket + 1] = free[bucket] + counts[bucket]
+    for space in range(ids.num_spaces):
+        if task_of(starts, space, tasks) != task:
+            continue
+        distinct = pointer(listed + 8 * (starts[space] + space + 1), int64)
+        places, count = pointer(owned + 4 * starts[space], int32), 0  # owners, until replaced
+        for rank in range(ranks):
+            count += counts[rank * ids.num_spaces + space]
+        for number in range(count):
+            bucket = places[number] * ids.num_spaces + space
+            places[number] = free[bucket]
+            pointer(out, int64)[free[bucket]] = distinct[number]
+            free[bucket] += 1
+        slot = first[space]
+        while slot >= 0:
+            for i in range(bounds[slot], bounds[slot + 1]):
+                if numbers[i] >= 0:
+                    numbers[i] = places[numbers[i]]
+            slot = following[slot]
+
+
+def _raw(partition: Partition) -> tuple[int, int, int]:
+    return partition.rule, partition.ranks, address(partition.bounds)
+
+
+def owners(keys: Tensor, partition: Partition, out: Tensor) -> None:
+    count = keys.shape[0]
+    _owners(tasks_for(count), keys.data_ptr(), count, _raw(partition), out.data_ptr())
+
+
+def route(
+    ids: Ids,
+    partition: Partition,
+    last: int,
+    places: Tensor,
+    out: Tensor,
+    counts: Tensor,
+    scratch: Workspace,
+) -> None:
+    length, lookup = ids.keys.shape[0], raw_ids(ids)
+    distinct = scratch.take("distinct keys", torch.int64, length + ids.num_spaces)
+    owned = scratch.take("owners", torch.int32, length)
+    work = (places.fill_(-1).data_ptr(), distinct.data_ptr(), owned.data_ptr(), counts.data_ptr())
+    tasks = min(tasks_for(length), ids.num_spaces)
+    _number_keys(tasks, lookup, _raw(partition), last, work)
+    _lay_out(tasks, lookup, partition.ranks, work, out.data_ptr())

@@ -106,10 +106,14 @@ class Exchange:
         del self._keys, self._wait, self._places  # an output may keep this object alive
         for name, column in zip(("vectors", "counts"), columns, strict=False):
             values = self._buffer(name, column.dtype, column.width)
-            index.kernels.read_rows(column.blocks, self.rows, values[own.start :])
+            asked, mine, served = values.tensor_split((own.start, own.stop))
+            index.kernels.read_rows(column.blocks, self.rows[len(own) :], served)
             self.lap("lookup")
-            served, asked = values[own.stop :], values[: own.start]
-            self.shards.start_swap(served, self._served, asked, self._asked)()
+            arrived = self.shards.start_swap(served, self._served, asked, self._asked)
+            self.lap("exchange")
+            index.kernels.read_rows(column.blocks, self.rows[: len(own)], mine)
+            self.lap("lookup")
+            arrived()
             pulled.append(Column.over(values[: own.stop].clone() if keep else values[: own.stop]))
             self.lap("exchange")
         return places, pulled

@@ -24,7 +24,7 @@ from .ids import (
     task_of,
     weight,
 )
-from .memory import cell, pointer, prefetch_span
+from .memory import cell, no_unrolling, pointer, prefetch_span
 from .runtime import AHEAD, Kernel, helper, tasks_for
 from .simd import (
     Kind,
@@ -113,14 +113,20 @@ def _sum_gradients(
             if not shared or _part(number, tasks) == task:
                 listed[number] = distinct[number]
                 store_row(kind, sums + number * size, zeros(kind))
-        slot = first[space]
+        slot, plain = first[space], not (shared or ids.places or ids.weights)
         while slot >= 0:
             plan, i, limit = planned(ids, slot), bounds[slot], bounds[slot + 1]
             source, pooling = upstream + plan[COLUMN] * size, plan[POOLING]
             for bag in range(slot * ids.batch_size, (slot + 1) * ids.batch_size):
                 end = min(bag_start(ids, bag + 1), limit)
-                prefetch_span(source + AHEAD * columns * size, size)
+                prefetch_span(source + AHEAD // 4 * columns * size, size)
                 gradient = load_exact(kind, source) * (bag_scale(pooling, end - i) * scale)
+                while plain and i < end:
+                    if numbers[i] >= 0:
+                        target = sums + numbers[i] * size
+                        store_row(kind, target, load_exact(kind, target) + gradient)
+                    i += 1
+                    no_unrolling()
                 while i < end:
                     number = numbers[i]
                     if number >= 0 and (not shared or _part(number, tasks) == task):

@@ -40,6 +40,17 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
+def no_unrolling(typing: Any) -> Any:
+    """Keep the loop around this as it is. Unrolled, a short one mispredicts twice, not once."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+        builder.call(nothing, [], attrs=["convergent"])
+
+    return types.void(), generate
+
+
+@intrinsic
 def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         to, start = (builder.inttoptr(arg, cgutils.voidptr_t) for arg in args[:2])

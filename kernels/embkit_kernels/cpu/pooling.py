@@ -4,26 +4,59 @@ A task owns a range of bags. It resolves a chunk of ids to row addresses, then s
 registers while prefetching. Bytes moved: one row an id and one output row a bag.
 """
 
+from typing import Any
+
 import numpy as np
-from numba import int32, int64
+from numba import float32, int32, int64
 from torch import Tensor
 
 from ..layout import COLUMN, POOLING, SPACE, Blocks, Frozen, Ids, Index
 from .frozen import NOT_FROZEN, RawFrozen, frozen_chunk, raw_frozen
 from .hashmap import CHUNK, NO_INDEX, RawIndex, find_chunk, raw_index
-from .ids import RawIds, bag_scale, bag_share, bag_start, is_masked, planned, raw_ids, weight
-from .memory import Pointer, cell, pointer, prefetch_span
+from .ids import RawIds, bag_scale, bag_share, bag_start, is_masked, planned, raw_ids
+from .memory import Pointer, cell, no_unrolling, pointer, prefetch_span
 from .runtime import AHEAD, Kernel, address, helper, tasks_for
-from .simd import Kind, float_bytes, kind_of, load_row, row_bytes, store, zeros
+from .simd import (
+    Kind,
+    float_bytes,
+    kind_of,
+    load_row,
+    row_bytes,
+    scratch,
+    store,
+    store_double,
+    zeros,
+)
+
+_OUTPUTS_AHEAD = 24
 
 
 @helper
-def _locate(kind: Kind, vectors: int, rows: Pointer, count: int, places: Pointer) -> None:
-    """Turn rows into addresses, 0 for row -1, and prefetch the first few."""
+def _locate(
+    kind: Kind, vectors: int, rows: Pointer, count: int, places: Pointer, blank: int
+) -> None:
+    """Turn rows into addresses, and prefetch the first few."""
     for i in range(count):
-        places[i] = cell(vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else 0
+        places[i] = cell(vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else blank
     for i in range(min(count, AHEAD)):
         prefetch_span(places[i], row_bytes(kind))
+
+
+@helper
+def _sum(kind: Kind, pooled: Any, places: Pointer, span: range, weights: int, blank: int) -> Any:
+    """The unweighted loop has no branch, and is worth keeping to a handful of instructions."""
+    if weights:
+        for j in span:
+            prefetch_span(places[j + AHEAD], row_bytes(kind))
+            if places[j] != blank:
+                pooled = pooled + load_row(kind, places[j]) * pointer(weights, float32)[j]
+        return pooled
+    j = span.start
+    while j < span.stop:
+        prefetch_span(places[j + AHEAD], row_bytes(kind))
+        pooled, j = pooled + load_row(kind, places[j]), j + 1
+        no_unrolling()
+    return pooled
 
 
 @Kernel
@@ -41,45 +74,49 @@ def _pool(
 ) -> None:
     index, frozen, ids = RawIndex(*raw), RawFrozen(*fixed), RawIds(*lookup)
     hashes, found = np.empty(CHUNK, np.uint64), np.empty(CHUNK, np.int32)
-    places = np.zeros(CHUNK + AHEAD, np.int64)
+    addresses, blank = np.zeros(CHUNK + AHEAD, np.int64), scratch(kind)  # an absent row reads blank
+    store_double(kind, blank, zeros(kind))
     first, last = bag_share(ids, task, tasks)
     stride = columns * float_bytes(kind)
     for slot in range(first // ids.batch_size, -(-last // ids.batch_size)):
         plan, base = planned(ids, slot), slot * ids.batch_size
         if plan[SPACE] < 0:
             continue
-        low, high, pooling = max(first, base), min(last, base + ids.batch_size), plan[POOLING]
-        target = out + (low - base) * stride + plan[COLUMN] * float_bytes(kind)
-        i, limit = bag_start(ids, low), bag_start(ids, high)
-        chunk_start = chunk_end = i
-        for bag in range(low, high):
-            end = min(bag_start(ids, bag + 1), limit)
-            scale, pooled = bag_scale(pooling, end - i), zeros(kind)
-            prefetch_span(target + AHEAD * stride, float_bytes(kind))
-            while i < end:
-                if i == chunk_end:
-                    count = min(CHUNK, limit - i)
-                    chunk_start, chunk_end = i, i + count
-                    keys = pointer(ids.keys + 8 * i, int64)
-                    if frozen.keys:
-                        frozen_chunk(frozen, keys, count, plan[SPACE], hashes, row_bytes(kind))
-                        for j in range(count):
-                            row = int64(hashes[j])
-                            places[j] = (frozen.vectors + row * row_bytes(kind)) & ~(row >> 63)
-                    elif known:
-                        _locate(kind, vectors, pointer(known + 4 * i, int32), count, places)
-                    else:
-                        find_chunk(index, keys, count, plan[SPACE], hashes, found)
-                        _locate(kind, vectors, found, count, places)
-                    for j in range(count if ids.mask else 0):
-                        places[j] = 0 if is_masked(ids, i + j) else places[j]
-                prefetch_span(places[np.uint64(i - chunk_start + AHEAD)], row_bytes(kind))
-                place = places[np.uint64(i - chunk_start)]
-                if place:
-                    pooled = pooled + load_row(kind, place) * weight(ids, i)
-                i += 1
-            store(kind, target, pooled * scale)
-            target += stride
+        bag, high, pooling = max(first, base), min(last, base + ids.batch_size), plan[POOLING]
+        target = out + (bag - base) * stride + plan[COLUMN] * float_bytes(kind)
+        begun = i = bag_start(ids, bag)
+        limit, pooled = max(bag_start(ids, high), i), zeros(kind)
+        while bag < high:
+            start, count, places = (
+                i,
+                min(CHUNK, limit - i),
+                pointer(int64(addresses.ctypes.data), int64),
+            )
+            keys = pointer(ids.keys + 8 * start, int64)
+            if frozen.keys:
+                frozen_chunk(frozen, keys, count, plan[SPACE], hashes, row_bytes(kind))
+                for j in range(count):
+                    row = int64(hashes[j])
+                    places[j] = frozen.vectors + row * row_bytes(kind) if row >= 0 else blank
+            elif known:
+                _locate(kind, vectors, pointer(known + 4 * start, int32), count, places, blank)
+            else:
+                find_chunk(index, keys, count, plan[SPACE], hashes, found)
+                _locate(kind, vectors, found, count, places, blank)
+            for j in range(count if ids.mask else 0):
+                places[j] = blank if is_masked(ids, start + j) else places[j]
+
+            weights = ids.weights + 4 * start if ids.weights else 0
+            while bag < high:
+                end = max(min(bag_start(ids, bag + 1), limit), i)
+                span = range(i - start, min(end - start, count))
+                pooled, i = _sum(kind, pooled, places, span, weights, blank), start + span.stop
+                if i < end:  # the bag goes on in the next chunk
+                    break
+                prefetch_span(target + _OUTPUTS_AHEAD * stride, float_bytes(kind))
+                store(kind, target, pooled * bag_scale(pooling, end - begun))
+                pooled, begun, bag, target = zeros(kind), end, bag + 1, target + stride
+            addresses[CHUNK] = 0  # a use, which keeps the array alive behind `places`
 
 
 def _launch(kind: Kind, source: tuple, ids: Ids, rows: Tensor | None, out: Tensor) -> None:

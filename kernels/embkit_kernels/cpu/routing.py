@@ -9,10 +9,10 @@ import torch
 from numba import int32, int64, uint64
 from torch import Tensor
 
-from ..layout import BY_HASH, BY_REMAINDER, GOLDEN, OWNER_SALT, Ids, Partition
+from ..layout import BY_HASH, BY_REMAINDER, GOLDEN, OWNER_SALT, SPACE, Ids, Partition
 from ..workspace import Workspace
 from .hashmap import mix
-from .ids import RawIds, group_by_space, is_masked, raw_ids, table_bits, task_of
+from .ids import RawIds, group_by_space, is_masked, planned, raw_ids, table_bits, task_of
 from .memory import pointer
 from .runtime import Kernel, address, helper, share, tasks_for
 
@@ -44,6 +44,9 @@ def _number_keys(
     keys, numbers = pointer(ids.keys, int64), pointer(numbered, int32)
     bounds, starts, first, following = group_by_space(ids)
     table, sizes = np.empty(0, np.int32), np.empty(split[1], np.int64)
+    for slot in range(*share(task, tasks, ids.slots)):
+        for i in range(bounds[slot], bounds[slot + 1] if planned(ids, slot)[SPACE] < 0 else 0):
+            numbers[i] = -1
     for space in range(ids.num_spaces):
         if task_of(starts, space, tasks) != task:
             continue
@@ -58,6 +61,7 @@ def _number_keys(
         while slot >= 0:
             for i in range(bounds[slot], bounds[slot + 1]):
                 if is_masked(ids, i):
+                    numbers[i] = -1
                     continue
                 distinct[0] = key = keys[i]
                 place = (uint64(key) ^ uint64(key) >> uint64(32)) * uint64(GOLDEN) >> uint64(
@@ -75,7 +79,8 @@ def _number_keys(
             sizes[rank] = 0
         for number in range(count):
             owner = _owner(distinct[number + 1], split)
-            owners[number] = split[1] - 1 if owner == last else owner - (owner > last)
+            owners[number] = owner - (owner > last) + (owner == last) * (split[1] - 1 - last)
+        for number in range(count):
             sizes[owners[number]] += 1
         for rank in range(split[1]):
             pointer(counted, int64)[rank * ids.num_spaces + space] = sizes[rank]
@@ -106,6 +111,7 @@ def _lay_out(task: int, tasks: int, lookup: tuple, ranks: int, work: tuple, out:
             for i in range(bounds[slot], bounds[slot + 1]):
                 if numbers[i] >= 0:
                     numbers[i] = places[numbers[i]]
+
             slot = following[slot]
 
 
@@ -130,7 +136,7 @@ def route(
     length, lookup = ids.keys.shape[0], raw_ids(ids)
     distinct = scratch.take("distinct keys", torch.int64, length + ids.num_spaces)
     owned = scratch.take("owners", torch.int32, length)
-    work = (places.fill_(-1).data_ptr(), distinct.data_ptr(), owned.data_ptr(), counts.data_ptr())
+    work = (places.data_ptr(), distinct.data_ptr(), owned.data_ptr(), counts.data_ptr())
     tasks = min(tasks_for(length), ids.num_spaces)
     _number_keys(tasks, lookup, _raw(partition), last, work)
     _lay_out(tasks, lookup, partition.ranks, work, out.data_ptr())

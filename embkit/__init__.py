@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from . import datasets, metrics, models, ops, optim
 from ._bag import HashEmbeddingBag
 from ._batch import Batch, SparseBatch
+from ._checkpoint.exporting import export_by_score
 from ._checkpoint.loading import load
 from ._checkpoint.saving import save, save_delta
 from ._clip import clip_grad_norm_
@@ -21,7 +22,11 @@ from ._hashmap import HashMap
 from ._importance import slot_importance
 from ._keys import to_keys
 from ._launch import launch
+from ._memory import MemoryReport
+from ._planner import plan_memory
+from ._policies import LFU, LRU, TTL, MinCount, ScoreDecay
 from ._sharding import ShardedEmbedding, shard
+from ._tiering import stage, tier
 from ._training import evaluate, fit
 
 if TYPE_CHECKING:
@@ -31,19 +36,26 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CVM",
+    "LFU",
+    "LRU",
+    "TTL",
     "Batch",
     "CTRRows",
     "Dataset",
     "HashEmbedding",
     "HashEmbeddingBag",
     "HashMap",
+    "MemoryReport",
+    "MinCount",
     "Schema",
+    "ScoreDecay",
     "ShardedEmbedding",
     "SparseBatch",
     "StaticHashMap",
     "clip_grad_norm_",
     "datasets",
     "evaluate",
+    "export_by_score",
     "fit",
     "freeze",
     "launch",
@@ -52,11 +64,14 @@ __all__ = [
     "models",
     "ops",
     "optim",
+    "plan_memory",
     "read",
     "save",
     "save_delta",
     "shard",
     "slot_importance",
+    "stage",
+    "tier",
     "to_keys",
 ]
 

@@ -17,6 +17,7 @@ from ._embedding import HashEmbedding
 from ._exchange import Exchange
 from ._guards import eager
 from ._lookup import Feedback, Route, lookup
+from ._policies import Evict, MinCount
 from ._slots import Slotted, poolings_of, table_names
 from ._trainable import TrainableModule, new_store
 
@@ -36,7 +37,7 @@ class HashEmbeddingBag(TrainableModule, Slotted):
             two divide by a bag's id count or its root, whatever the ids' weights.
         shared: slots that use another slot's table, such as `{"history": "item"}`.
         cvm: a `CVM`, to filter by counters and put them before each pooled vector.
-        seed, init, capacity, dtype, device, counters, rows: as for `HashEmbedding`.
+        seed, init, capacity, dtype, device, counters, rows, admit, evict: as for `HashEmbedding`.
 
     Example:
         >>> bag = HashEmbeddingBag(["item", "history"], dim=8, shared={"history": "item"})
@@ -61,6 +62,8 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         device: torch.device | str | None = None,
         counters: Sequence[str] = (),
         rows: CTRRows | None = None,
+        admit: MinCount | None = None,
+        evict: Evict | None = None,
     ) -> None:
         slots = check.names("slots", slots)
         tables = table_names(slots, {} if shared is None else shared)
@@ -74,7 +77,18 @@ class HashEmbeddingBag(TrainableModule, Slotted):
             cvm._resolve(len(slots), check.integer("dim", dim, 1))
         least = cvm.cvm_offset if cvm else 0
         store = new_store(
-            tuple(spaces), dim, seed, init, capacity, dtype, device, counters, rows, least
+            tuple(spaces),
+            dim,
+            seed,
+            init,
+            capacity,
+            dtype,
+            device,
+            counters,
+            rows,
+            admit,
+            evict,
+            least,
         )
         super().__init__(store, {space: f"{name}." for name, space in spaces.items()})
         self._space_of = {slot: spaces[table] for slot, table in tables.items()}

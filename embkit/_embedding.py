@@ -11,6 +11,7 @@ from . import _checks as check
 from ._ctr_rows import CTRRows
 from ._guards import eager
 from ._lookup import Feedback, Route, lookup
+from ._policies import Evict, MinCount
 from ._ranks import Trip
 from ._storage.column import Column
 from ._storage.store import Store
@@ -32,6 +33,8 @@ class HashEmbedding(TrainableModule):
         counters: which of "show", "click" and "conversion" to keep for each key. Each brings those
             before it.
         rows: a `CTRRows`, for PaddleBox's layout. It turns on show and click counters.
+        admit: a `MinCount`, to give rows only to keys that recur.
+        evict: an `LRU`, `LFU`, `TTL` or `ScoreDecay`, to free rows.
     """
 
     def __init__(
@@ -45,8 +48,12 @@ class HashEmbedding(TrainableModule):
         device: torch.device | str | None = None,
         counters: Sequence[str] = (),
         rows: CTRRows | None = None,
+        admit: MinCount | None = None,
+        evict: Evict | None = None,
     ) -> None:
-        store = new_store(("",), dim, seed, init, capacity, dtype, device, counters, rows)
+        store = new_store(
+            ("",), dim, seed, init, capacity, dtype, device, counters, rows, admit, evict
+        )
         super().__init__(store, {0: ""})
 
     @classmethod

@@ -72,8 +72,12 @@ class Exchange:
         self._slots = tuple((space, 0, SUM) for space in range(index.num_spaces)) * shards.size
         bags = torch.cat([arrived[me : me + 1], arrived[:me], arrived[me + 1 :]])[:, 2:]
         self._offsets = pad(bags.reshape(-1).cumsum(0), (1, 0))
-        self._keys = keys.new_empty(self._size)
-        self._keys[: self._own.stop] = distinct[: self._own.stop]
+        self._keys = keys.new_empty(self._size, 2 if store.admission else 1)
+        self._keys[: self._own.stop, 0] = distinct[: self._own.stop]
+        if store.admission:  # each key takes its occurrences along
+            repeats = self._places.new_zeros(self._own.stop, 1)
+            index.kernels.tally(Column.over(repeats).blocks, self._places, None)
+            self._keys[: self._own.stop, 1:] = repeats
         self._wait = self._start_to_owners(self._keys)
         self.lap("exchange")
 
@@ -100,8 +104,9 @@ class Exchange:
         self._wait()
         self.lap("exchange")
         plan = index.plan(self._slots, learning)
-        ids = Ids(self._keys[own.start :], plan, index.num_spaces, self._offsets)
-        self.rows = store.insert(ids) if learning else index.find(ids)
+        ids = Ids(self._keys[own.start :, 0].contiguous(), plan, index.num_spaces, self._offsets)
+        repeats = self._keys[own.start :, 1].int() if store.admission else None
+        self.rows = store.admit(ids, repeats) if learning else index.find(ids)
         places, pulled = self._places, []
         del self._keys, self._wait, self._places  # an output may keep this object alive
         for name, column in zip(("vectors", "counts"), columns, strict=False):

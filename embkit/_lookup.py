@@ -77,8 +77,8 @@ def _recall(ctx: Any) -> tuple[_Call, Ids, Tensor]:
     call, (rows, offsets, weights, places) = ctx.call, ctx.saved_tensors
     if call.epoch != call.store.index.epoch:
         raise RuntimeError(
-            "this backward() is stale: keys were erased, or the table was loaded or moved, "
-            "after its lookup. Run the forward pass again"
+            "this backward() is stale: keys were erased, or the table was loaded, moved, "
+            "compacted or staged, after its lookup. Run the forward pass again"
         )
     # Backward kernels read rows, not keys, and take only the count from the first field.
     return call, Ids(rows, call.ids.plan, call.ids.num_spaces, offsets, weights, None, places), rows
@@ -101,7 +101,9 @@ class _Pool(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, call: _Call, feedback: Feedback) -> Tensor:
         out = call.pool()
         _remember(ctx, call)
-        ctx.feedback = feedback
+        ctx.feedback, eviction = feedback, call.store.eviction
+        if eviction and call.rows is not None:
+            ctx.hold = eviction.hold(call.exchange.rows if call.exchange else call.rows)
         return out
 
     @staticmethod
@@ -135,6 +137,8 @@ class _Pool(torch.autograd.Function):
                     group.count_samples(samples)
         if exchange is not None:
             exchange.lap("lookup")
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.hold = None
         return None, None, None
 
 
@@ -210,7 +214,8 @@ def lookup(
     columns = [store.vectors] if route.cvm is None else [store.vectors, store.columns["counts"]]
     rows: Tensor | None
     if store.shards is None:
-        rows = store.insert(ids) if learning else index.find(ids) if weighing else None
+        apart = weighing or index.behind is not None  # otherwise pooling finds the rows itself
+        rows = store.admit(ids) if learning else index.find(ids) if apart else None
     else:
         exchange = exchange or Exchange(store, route.slots, ids, feedback.samples)
         rows, columns = exchange.pull(learning, columns, keep=weighing)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _checks as check
+from ._memory import MemoryReport
 from ._ranks import ALONE, Ranks
 from ._storage.store import Store, checked_rows
 
@@ -88,6 +89,13 @@ class TableModule(nn.Module):
     def num_keys(self) -> int:
         """How many keys have a row. On a GPU this waits for queued work."""
         return sum(self._store.size(space) for space in self._spaces)
+
+    def memory_report(self) -> MemoryReport:
+        """The bytes that this rank holds, by purpose. A bag's tables are reported together.
+
+        Inside `stage`, they are those of the pass.
+        """
+        return self._store.report()
 
     def _widths(self) -> dict[str, int]:
         """What a state dict holds for each key."""

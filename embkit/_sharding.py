@@ -15,6 +15,7 @@ from ._embedding import HashEmbedding
 from ._guards import eager, uninterrupted
 from ._module import stores_in
 from ._ranks import Ranks
+from ._storage import placement
 from ._storage.column import Column
 from ._storage.shards import Shards
 from ._storage.store import Store
@@ -27,8 +28,7 @@ _CHUNK_VALUES = 1 << 22
 
 def _columns(store: Store) -> list[Column]:
     """Everything that a key has, in an order that all ranks share."""
-    members = (m for each in store.optimizers for m in each._members if m.store is store)
-    return [*store.columns.values(), *(column for m in members for column in m.state.values())]
+    return [*store.columns.values(), *store.optimizer_columns()]
 
 
 @uninterrupted
@@ -36,7 +36,10 @@ def _deal(store: Store, shards: Shards) -> None:
     """Send rows to their owners. Of several copies of a key, rank 0's wins, then the owner's."""
     index, columns = store.index, _columns(store)
     store.set_seeds(shards.objects(store.seeds)[0])
-    size = _CHUNK_VALUES // store.dim
+    size, policies = _CHUNK_VALUES // store.dim, {}
+    for space in sorted(store.spaces):
+        own = {name: value.cpu() for name, value in store.policy_state(space).items()}
+        policies[space] = shards.objects(own)[::-1]  # the last one's clock stays
     for space in range(len(store.names)):
         rows = index.rows_of(space)
         keys = index.read(index.keys, rows).view(-1)
@@ -53,11 +56,13 @@ def _deal(store: Store, shards: Shards) -> None:
                 zip(*(part.split(trip.received) for part in arrived), strict=True)
             ):
                 wanted = (index.find(index.ids(new, space)) < 0) | (source == 0)
-                own = store.set(new[wanted], space, {})
+                placed = store.set(new[wanted], space, {})
                 for column, value in zip(columns, values, strict=True):
-                    index.write(column, own, value[wanted])
+                    index.write(column, placed, value[wanted])
         store.erase(keys, space)
     store.shards, store.changes = shards, None
+    store.restore_policy_state(policies)
+    placement.compact(store)
 
 
 def _ranks_of(group: Any) -> Ranks:
@@ -90,10 +95,21 @@ def shard(module: M, group: Any = None, partition: str = "hash") -> M:
         for store in reached:
             if store.shards is not None and store.shards.limit is None:
                 raise ValueError("module has a table that is sharded already")
+            if store.tier is not None:
+                raise ValueError("module has a tiered table, which cannot be sharded")
             if any(store.pending):
                 raise ValueError("module has pending gradients; call step() or zero_grad() first")
     stores = [store for store in reached if store.shards is None]
-    layout = [(s.names, s.init, [(c.width, c.dtype) for c in _columns(s)]) for s in stores]
+    layout = [
+        (
+            s.names,
+            s.init,
+            s.admission and s.admission.rule,
+            s.eviction and s.eviction.rule,
+            [(c.width, c.dtype) for c in _columns(s)],
+        )
+        for s in stores
+    ]
     ranks.same("partition, tables and optimisers", (partition, layout))
     for store in stores if ranks.joined else ():
         _deal(store, Shards(group, _RULES[partition]))

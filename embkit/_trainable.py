@@ -10,6 +10,8 @@ from . import _checks as check
 from ._ctr_rows import CTRRows, counter_names
 from ._keys import signed
 from ._module import TableModule
+from ._policies import Evict, MinCount, counters_for
+from ._storage import placement
 from ._storage.store import DTYPES, Store
 
 MAX_TABLES = 32767
@@ -25,6 +27,8 @@ def new_store(
     device: torch.device | str | None,
     counters: Sequence[str],
     rows: CTRRows | None,
+    admit: MinCount | None,
+    evict: Evict | None,
     least_counters: int = 0,
 ) -> Store:
     check.integer("the number of tables", len(names), 1, MAX_TABLES)
@@ -35,12 +39,24 @@ def new_store(
         raise TypeError(f"rows must be a CTRRows, got {check.describe(rows)}")
     if rows is not None and dim % rows.share:
         raise ValueError(f"dim is {dim}; expected a multiple of share={rows.share}")
-    counters = counter_names(counters, max(least_counters, 2 if rows else 0))
+    counters = counter_names(
+        counters, max(least_counters, 2 if rows else 0, counters_for(admit, evict))
+    )
     if seed is None:
         seed = int(torch.randint((1 << 63) - 1, (), device="cpu"))
     seed = signed(check.integer("seed", seed, -(1 << 63), (1 << 64) - 1))
     return Store(
-        names, dim, seed, init, capacity, dtype, check.resolve_device(device), counters, rows
+        names,
+        dim,
+        seed,
+        init,
+        capacity,
+        dtype,
+        check.resolve_device(device),
+        counters,
+        rows,
+        admit,
+        evict,
     )
 
 
@@ -49,17 +65,18 @@ class TrainableModule(TableModule):
 
     _store: Store
     _SCALARS = ("seed",)
-    _OPTIONAL = ("shard",)
+    _OPTIONAL = ("shard", "steps", "sketch", "waiting_keys", "waiting_counts")
 
     @property
     def device(self) -> torch.device:
         return self._store.index.device
 
     def num_keys(self) -> int:
-        whole = len(self._spaces) == len(self._store.names)
-        return sum(
-            self._store.ranks.objects(len(self._store.index) if whole else super().num_keys())
-        )
+        store = self._store
+        if self._spaces != store.spaces:
+            return sum(store.ranks.objects(super().num_keys()))
+        whole = store.index if store.index.behind is None else store.index.behind
+        return sum(store.ranks.objects(len(whole)))
 
     def reset_counts(self) -> None:
         """Set every key's counters to zero. Vectors stay, earned ones included."""
@@ -68,6 +85,20 @@ class TrainableModule(TableModule):
             for rows in store.chunks(space, 1 << 22):
                 store.index.clear([store.columns["counts"]], rows)
                 store.touch(rows)
+
+    def shrink(self) -> int:
+        """With `ScoreDecay`, let a day pass: decay the counters, and delete what has faded.
+
+        Returns how many keys were deleted, over all ranks. Their rows are reused.
+        """
+        store = self._store
+        if "unseen_days" not in store.columns:
+            raise ValueError("shrink() needs a table made with evict=ScoreDecay()")
+        return sum(store.ranks.objects(store.shrink(self._spaces)))
+
+    def compact(self) -> None:
+        """Give back the memory of erased keys, unused capacity and workspaces. No value changes."""
+        placement.compact(self._store)
 
     def _events(
         self, clicks: Tensor | None, conversions: Tensor | None, shape: tuple[int, ...]
@@ -105,10 +136,10 @@ class TrainableModule(TableModule):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         store = self._store
-        stored = fn(torch.empty(0, dtype=self.dtype, device=self.device))
-        returned = fn(torch.empty(0, dtype=store.out_dtype, device=self.device))
+        stored = fn(torch.empty(0, dtype=self.dtype, device=store.device))
+        returned = fn(torch.empty(0, dtype=store.out_dtype, device=store.device))
         check.choice("dtype", stored.dtype, DTYPES)
-        store.move(stored.device, stored.dtype)
+        placement.move(store, stored.device, stored.dtype)
         store.out_dtype = returned.dtype
         return super()._apply(fn, recurse)
 

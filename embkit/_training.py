@@ -1,9 +1,11 @@
 """A short training loop."""
 
+import contextlib
 import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +21,14 @@ from ._data.across import Across
 from ._data.dataset import Dataset, Passes
 from ._module import TableModule, ranks_of, stores_in
 from ._ranks import Ranks
+from ._tiering import in_passes
 from ._trainable import TrainableModule
 from .metrics import CTRMetrics
 
 
 def _device_of(model: nn.Module) -> torch.device:
-    stores_in(model)  # checks that it is a module
-    devices = [child.device for child in model.modules() if isinstance(child, TableModule)]
+    devices = [store.device for store in stores_in(model)]
+    devices += [child.device for child in model.modules() if isinstance(child, TableModule)]
     return next(iter([*devices, *(p.device for p in model.parameters())]), torch.device("cpu"))
 
 
@@ -41,9 +44,13 @@ def _steps(data: Dataset, batch_size: int, ranks: Ranks) -> int | None:
     return None if isinstance(data, Passes) else math.ceil(len(data) / (batch_size * ranks.size))
 
 
-def _batches(model: nn.Module, data: Dataset, size: int, shuffle: bool) -> Iterator[Batch]:
-    """This rank's batches, on the model's device."""
+def _batches(model: nn.Module, data: Dataset, size: int, shuffle: bool) -> Any:
+    """This rank's batches, on the model's device, as a generator that must be closed."""
     ranks, device = ranks_of(model), _device_of(model)
+    if any(store.tier for store in stores_in(model)):
+        if ranks.size > 1:
+            raise ValueError("model has both tiered and sharded tables; expected one kind")
+        return in_passes(model, data.batches(size, shuffle), device)
     if ranks.size == 1 or isinstance(data, Across):
         return data.batches(size, shuffle, device=device)
     samples = data._samples
@@ -95,7 +102,7 @@ def evaluate(
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), contextlib.closing(batches):
             hidden = not progress or ranks.rank > 0
             for batch in tqdm(batches, "evaluate", steps, leave=False, disable=hidden):
                 logits, labels = _predict(model, batch)
@@ -195,14 +202,14 @@ def fit(
                 if isinstance(module, TrainableModule):
                     module.reset_counts()
             totals = torch.zeros(2, dtype=torch.float64, device=device)
-            batches = _batches(model, train, batch_size, True)
-            for loss, samples in _epoch(replica, batches, optimizers):
-                totals[0] += loss * samples
-                totals[1] += samples
-                taken += 1
-                bar.update()
-                if on_step is not None:
-                    on_step(taken, loss)
+            with contextlib.closing(_batches(model, train, batch_size, True)) as batches:
+                for loss, samples in _epoch(replica, batches, optimizers):
+                    totals[0] += loss * samples
+                    totals[1] += samples
+                    taken += 1
+                    bar.update()
+                    if on_step is not None:
+                        on_step(taken, loss)
 
             total, seen = ranks.sum(totals)
             record = {"epoch": epoch, "loss": float(total / seen)}

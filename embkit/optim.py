@@ -129,10 +129,12 @@ class _SparseOptimizer(torch.optim.Optimizer):
                 member.store.take_means(group, rows, gradients)
                 if (earned := self._apply(member, group, rows, gradients)) is not None:
                     member.store.grant_vectors(earned)
-                member.store.touch(rows)
+                member.store.stepped(group, rows)
                 group.clear()
             member.steps += bool(groups)
             member.store.version += bool(groups)
+        for member, groups in work:
+            member.store.apply_policies(member.spaces if groups else frozenset())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the pending gradients and counts."""
@@ -180,6 +182,8 @@ class _SparseOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Replace the state. Its keys are inserted if absent, so the module may load after."""
         self._check_saved(state_dict)
+        for member in self._members:
+            member.store.index.need_whole()
         super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         for member, saved in zip(self._members, state_dict["modules"], strict=True):
             store, index = member.store, member.store.index
@@ -299,6 +303,7 @@ class CTRAdagrad(_SparseOptimizer):
         weight_decay: adds `weight_decay * row` to g.
     """
 
+    _STATE: ClassVar = {"g2sum": 2}  # for each embedding in a row
     _OPTIONAL = ("embedx_lr", "embedx_initial_g2sum", "embedx_bound", "batch_size")
 
     def __init__(

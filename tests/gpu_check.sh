@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Tests and benchmarks on a GPU, from a bare checkout, within 8 minutes.
-# Needs torch, triton, numba, pyarrow, safetensors, xxhash, typer, tqdm and pytest. Records go to $OUT or data/results.
+# Needs embkit's dependencies and pytest. Records go to $OUT or data/results.
+# The sharding tests and the last benchmarks use NCCL, on as many GPUs as there are.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD:$PWD/kernels${PYTHONPATH:+:$PYTHONPATH}"
@@ -16,7 +17,7 @@ status=0
 files=(tests/library/test_*.py tests/gpu_free/test_host.py)
 running=()
 for file in "${files[@]}"; do
-  OMP_NUM_THREADS=2 timeout 280 "$python" -m pytest -q --tb=short -p no:cacheprovider \
+  OMP_NUM_THREADS=2 timeout 250 "$python" -m pytest -q --tb=short -p no:cacheprovider \
     -k cuda "$file" >"$logs/$(basename "$file")" 2>&1 &
   running+=($!)
 done
@@ -32,6 +33,10 @@ for i in "${!files[@]}"; do
 done >"$out/gpu-tests.txt"
 cat "$out/gpu-tests.txt"
 
-timeout 170 "$python" -m embkit bench --device cuda --out "$out" \
-  -w small -w large -w ragged -w cvm -w sequence || status=1
+# Records are saved after each workload, so a timeout loses only those still to come.
+bench() { timeout "$1" "$python" -m embkit bench "${@:2}" || status=1; }
+gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())')
+bench 160 --device cuda --out "$out" --rounds 3 -w small -w large -w ragged -w cvm -w sequence -w dcnv2 -w find
+bench 35 scale --device cuda --out "$out" --rounds 2 --ranks "$gpus"
+bench 20 serve --threads 0 --json >"$out/gpu-serve.json"
 exit $status

@@ -78,7 +78,11 @@ def _checksum(content: Content) -> str:
 
 def files_of(content: Content | None) -> set[str]:
     parts = [content["dense"], *content["tables"].values()] if content else []
-    return {segment["file"] for part in parts for segment in part["segments"]}
+    return {
+        segment["file"]
+        for part in parts
+        for segment in (*part["segments"], *part.get("policy", ()))
+    }
 
 
 def read_manifest(folder: Path) -> Content:

@@ -59,6 +59,10 @@ def segments_of(
         yield erases, {field: values[own] for field, values in fields.items()}
 
 
+def _policy_state(folder: Path, saved: Content) -> Iterator[Fields]:
+    return (read_segment(folder, segment) for segment in saved.get("policy", ()))
+
+
 def _latest(folder: Path, name: str, store: FrozenStore, saved: Content) -> Fields:
     """A table as its last delta left it, converted for a frozen store."""
     parts = [store.converted(name, store.read(store.keys.new_empty(0)))]
@@ -146,11 +150,16 @@ def _apply(
             torch.optim.Optimizer.load_state_dict(optimizer, saved)
     for store, buffers in rebuilt.items():
         store.adopt(buffers)
+    policies: dict[Store, dict[int, Iterator[Fields]]] = {}
     for name, table in tables.items():
         if isinstance(table.module._store, Store):
+            own = policies.setdefault(table.module._store, {})
+            own[table.space] = _policy_state(folder, content["tables"][name])
             _fill(folder, table, content["tables"][name])
             table.module.zero_grad()
             table.settle(content["id"])
+    for trained, parts in policies.items():
+        trained.restore_policy_state(parts)
 
 
 def _prepare(
@@ -185,6 +194,8 @@ def _prepare(
         for erases, fields in segments_of(folder, saved, table.shards):  # twice, to hold no copy
             if not erases:
                 count += len(encoded(name, fields, table.module.dtype)["vectors"])
+        for part in _policy_state(folder, saved):
+            store.check_policy_state(part)
         more = min(count, saved["keys"]) - store.size(table.space)
         growth[store] = growth.get(store, 0) + max(more, 0)
     rebuilt = {store: store.replaced(spaces) for store, spaces in frozen.items()}

@@ -32,7 +32,7 @@ def _no_rows(table: Table) -> dict[str, Tensor]:
     return _read(table, torch.empty(0, dtype=torch.int32, device=table.module.device))
 
 
-def _fields(table: Table) -> dict[str, Any]:
+def fields_of(table: Table) -> dict[str, Any]:
     fields = _no_rows(table).items()
     return {
         k: {"width": v.shape[1], "dtype": dtype_name(v.dtype)} for k, v in fields if k != "keys"
@@ -67,7 +67,7 @@ def _check_delta(
             and isinstance(store, Store)
             and store.changes
             and store.changes.follows(table.space, previous["id"], table.columns().values())
-            and _fields(table) == previous["tables"].get(name, {}).get("fields")
+            and fields_of(table) == previous["tables"].get(name, {}).get("fields")
         ):
             raise ValueError(
                 f"table {name!r} does not continue the checkpoint in {folder}. A delta needs the "
@@ -104,12 +104,14 @@ def _dense(writer: Writer, module: nn.Module, optimizers: Sequence[Any]) -> Cont
 def _share(writer: Writer, table: Table, delta: bool) -> Content:
     """Write this rank's rows of a table, and describe them."""
     store = table.module._store
+    policy = store.policy_state(table.space) if isinstance(store, Store) else {}
     label = {"shard": store.shards.signature} if table.is_split else {}
     return {
         "seed": store.seeds[table.space] if isinstance(store, Store) else None,
         "keys": store.size(table.space),
-        "fields": _fields(table),
+        "fields": fields_of(table),
         "segments": [segment | label for segment in _segments(writer, table, delta)],
+        "policy": [writer.add(policy)] if policy else [],
     }
 
 
@@ -158,6 +160,7 @@ def written(
         described[name] = shares[0] | {
             "keys": sum(each["keys"] for each in shares),
             "segments": [s for each in (*earlier, *shares) for s in each["segments"]],
+            "policy": [s for each in shares for s in each.get("policy", ())],
         }
     covering = [describe_optimizer(each, tables) for each in optimizers]
     return {"optimizers": covering, "dense": dense, "tables": described}

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -14,10 +15,13 @@ from .. import _checks as check
 from .. import bench, datasets, models
 from .._training import evaluate, fit
 from ..bench import _records, _serve
+from ..bench._ceilings import ceiling_share, ceilings
 from ..bench._contenders import CONTENDERS
 from ..bench._cvm import CVM_CONTENDERS
+from ..bench._memory import memory
+from ..bench._model import dcnv2
 from ..bench._reading import reading
-from ..bench._run import copy_ceiling
+from ..bench._records import Record
 from ..bench._workloads import MAIN, SWEEPS, WORKLOADS
 from .model import trained
 from .options import Device, device_of
@@ -44,7 +48,9 @@ def benchmark(
     context: typer.Context,
     workload: Annotated[
         list[str] | None,
-        typer.Option("--workload", "-w", help=f"Repeatable: {', '.join(WORKLOADS)}, reading."),
+        typer.Option(
+            "--workload", "-w", help=f"Repeatable: {', '.join(WORKLOADS)}, reading, memory, dcnv2."
+        ),
     ] = None,
     contender: Annotated[
         list[str] | None,
@@ -62,22 +68,28 @@ def benchmark(
         device_of(device),
         dict.fromkeys([*(workload or MAIN), *(SWEEPS if sweeps else ())]),
     )
+    others: dict[str, Callable[[], list[Record]]] = {
+        "reading": lambda: reading(rounds),
+        "memory": lambda: memory(where),
+        "dcnv2": lambda: dcnv2(where, rounds),
+    }
     for name in names:
-        check.choice("--workload", name, [*WORKLOADS, "reading"])
+        check.choice("--workload", name, [*WORKLOADS, *others])
     for name in contender or ():
         check.choice("--contender", name, _CONTENDERS)
     print(f"{_records.hardware(where)}, {torch.get_num_threads()} CPU threads")
-    for name in [*names, "copy"]:
-        if name == "copy":
-            records = [copy_ceiling(where)]
-        elif name == "reading":
-            records = reading(rounds)
+    limits = ceilings(where)
+    for name in [*names, "ceiling"]:
+        if name not in WORKLOADS:
+            records = limits if name == "ceiling" else others[name]()
         else:
             known = CVM_CONTENDERS if WORKLOADS[name].cvm else CONTENDERS
             chosen = [each for each in contender or known if each in known] or None
             records = bench.run(
                 name, chosen, device=where, rounds=rounds, progress=sys.stderr.isatty()
             )
+            for record in (each for each in records if each["status"] == "ok"):
+                record["ceiling_share"] = ceiling_share(record, limits)
         print("\n".join(_records.lines(records)), flush=True)
         path = _records.save(records, out)
     print(f"Records are in {path}")

@@ -10,6 +10,7 @@ from embkit_kernels import backend_for
 from embkit_kernels.layout import CAPACITY, FIRST, STORED, Frozen, int8_row_bytes
 
 from .. import _checks as check
+from .._memory import MemoryReport
 from .._storage.column import zeros
 from .index import build_index, find_rows
 
@@ -125,6 +126,12 @@ class FrozenStore(nn.Module):
 
     def size(self, space: int) -> int:
         return int(self.spaces[space, STORED])
+
+    def report(self) -> MemoryReport:
+        sizes = [self.pilots.nbytes + self.spaces.nbytes, self.keys.nbytes, self.vectors.nbytes]
+        return MemoryReport._of(
+            [*sizes, 0, self.counts.nbytes, 0], int(self.spaces[:, STORED].sum())
+        )
 
     def chunks(self, space: int, size: int) -> Iterator[Tensor]:
         """A space's rows, at most `size` at a time."""

@@ -1,7 +1,10 @@
 """The growing map from (space, key) to row, and the columns that follow its rows."""
 
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,6 +15,9 @@ from embkit_kernels.workspace import Workspace
 
 from .column import Column, zeros
 from .size import SizeBound
+
+if TYPE_CHECKING:
+    from .tier import Pass
 
 # A rebuilt index is at the low load, and is rebuilt at the high one: 13 to 20 bytes a key.
 LOW_LOAD, HIGH_LOAD = 0.4, 0.6
@@ -26,8 +32,10 @@ class KeyIndex:
     def __init__(self, num_spaces: int, capacity: int, device: torch.device) -> None:
         self.num_spaces, self.device, self.kernels = num_spaces, device, backend_for(device)
         self.keys, self.spaces = Column(1, torch.int64, device), Column(1, torch.int16, device)
+        self.folder: Path | None = None  # for the files of added columns, if they are in files
+        self.behind: Pass | None = None  # the whole table, while this is one pass of it
         self.epoch = 0  # goes up whenever a row number may have changed its meaning
-        self._columns = weakref.WeakSet([self.keys, self.spaces])
+        self.columns = weakref.WeakSet([self.keys, self.spaces])
         self._plans: dict[tuple[Slots, frozenset[int]], Tensor] = {}
         self._bound, self.scratch = SizeBound(), Workspace(device)
         self._num_rows = self._erased = self._room = 0
@@ -39,16 +47,34 @@ class KeyIndex:
     def __len__(self) -> int:
         return int(self.raw.size)
 
+    @property
+    def top(self) -> int:
+        """No row from this one on is in use."""
+        return max(self.raw.top, len(self))
+
+    @property
+    def nbytes(self) -> int:
+        own = self.raw.entries.nbytes + self.raw.free.nbytes
+        return own + sum(column.nbytes for column in self.columns)
+
+    def need_whole(self) -> None:
+        if self.behind is not None:
+            raise RuntimeError("this needs the whole table, so it cannot be done inside stage()")
+
     def size_bound(self) -> int:
         """At least `len(self)`, with no stall."""
         return self._bound.get()
 
     def add_column(self, width: int, dtype: torch.dtype) -> Column:
         """A column that grows, moves and is erased with the rows, for as long as it is held."""
-        column = Column(width, dtype, self.device)
+        self.need_whole()
+        column = Column(width, dtype, self.device, self.folder)
         column.grow(self._num_rows)
-        self._columns.add(column)
+        self.columns.add(column)
         return column
+
+    def _entries_for(self, count: int) -> Tensor:
+        return zeros(min(int(count / LOW_LOAD) + 64, MAX_ENTRIES), torch.int64, self.device)
 
     def reserve(self, count: int) -> Index:
         """Make room for `count` more keys. A failed allocation leaves everything usable."""
@@ -59,14 +85,13 @@ class KeyIndex:
             raise ValueError(f"a module holds at most {MAX_ROWS:,} keys; {needed:,} were asked for")
         used = self._num_rows
         try:
-            for column in self._columns:
+            for column in self.columns:
                 column.grow(needed)
         finally:
             self.raw = self.raw._replace(keys=self.keys.blocks, spaces=self.spaces.blocks)
-        self._num_rows = min(column.num_rows for column in self._columns)
+        self._num_rows = min(column.num_rows for column in self.columns)
         if needed + self._erased > HIGH_LOAD * len(self.raw.entries):
-            entries = zeros(min(int(needed / LOW_LOAD) + 64, MAX_ENTRIES), torch.int64, self.device)
-            rebuilt = self.raw._replace(entries=entries)
+            rebuilt = self.raw._replace(entries=self._entries_for(needed))
             self.kernels.rebuild(rebuilt, min(used, max(self.raw.top, needed - count)))
             self.raw, self._erased = rebuilt, 0
         self._room = min(self._num_rows, int(HIGH_LOAD * len(self.raw.entries)) - self._erased)
@@ -83,13 +108,36 @@ class KeyIndex:
         """Flat keys of one space."""
         return Ids(keys, self.plan(((space, 0, SUM),), frozenset([space])), self.num_spaces)
 
-    def find(self, ids: Ids) -> Tensor:
+    def mixed_ids(self, keys: Tensor, spaces: Tensor) -> tuple[Ids, Tensor]:
+        """Keys of any spaces and device, as ids sorted by space. Gives that order too."""
+        spaces, order = spaces.to(self.device).sort(stable=True)
+        every = range(self.num_spaces)
+        edges = torch.arange(self.num_spaces + 1, dtype=spaces.dtype, device=self.device)
+        plan = self.plan(tuple((space, 0, SUM) for space in every), frozenset(every))
+        offsets = torch.searchsorted(spaces, edges)
+        return Ids(keys.to(self.device)[order], plan, self.num_spaces, offsets), order
+
+    def names_of(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's key and space."""
+        return self.read(self.keys, rows).view(-1), self.read(self.spaces, rows).view(-1).int() - 1
+
+    def keys_by_space(self, rows: Tensor) -> list[tuple[int, Tensor]]:
+        ids, _ = self.mixed_ids(*self.names_of(rows))
+        assert ids.offsets is not None
+        parts = ids.keys.split(ids.offsets.diff().tolist())
+        return [(space, keys) for space, keys in enumerate(parts) if len(keys)]
+
+    def find(self, ids: Ids, fetch: bool = True) -> Tensor:
+        if self.behind is not None and fetch:
+            self.behind.fetch(ids)
         rows = torch.empty_like(ids.keys, dtype=torch.int32)
         self.kernels.find(self.raw, ids, rows)
         return rows
 
-    def insert(self, ids: Ids) -> tuple[Tensor, Tensor]:
+    def insert(self, ids: Ids, fetch: bool = True) -> tuple[Tensor, Tensor]:
         """Every id's row, and the rows that are new."""
+        if self.behind is not None and fetch:
+            self.behind.fetch(ids)
         rows = torch.empty_like(ids.keys, dtype=torch.int32)
         new = self.kernels.insert(self.raw, ids, rows, self.reserve)
         if new.shape[0]:
@@ -98,6 +146,8 @@ class KeyIndex:
 
     def erase(self, ids: Ids) -> Tensor:
         """Free the ids' rows and zero them in every column. Returns those rows."""
+        if self.behind is not None:
+            self.behind.erase(ids)
         size, rows = len(self), torch.empty_like(ids.keys, dtype=torch.int32)
         self.kernels.erase(self.raw, ids, rows)
         rows = rows[rows >= 0]
@@ -111,7 +161,7 @@ class KeyIndex:
             self._erased += count
             self._room -= count
             self.epoch += 1
-            self.clear(self._columns, rows)
+            self.clear(self.columns, rows)
         return rows
 
     def clear(self, columns: Iterable[Column], rows: Tensor) -> None:
@@ -129,8 +179,16 @@ class KeyIndex:
         values = values.detach().to(self.device, column.dtype).contiguous()
         self.kernels.write_rows(column.blocks, rows, values)
 
+    def values(self, column: Column) -> Tensor:
+        """A copy of a column, up to `top`."""
+        starts, top = itertools.accumulate(map(len, column.slabs), initial=0), self.top
+        return torch.cat(
+            [s[: max(top - start, 0)] for s, start in zip(column.slabs, starts, strict=False)]
+        )
+
     def chunks(self, space: int, size: int, unless: Column | None = None) -> Iterator[Tensor]:
         """A space's rows, at most `size` at a time, leaving out those marked in `unless`."""
+        self.need_whole()
         found, start = self.raw.free[:0], 0
         for slab in self.spaces.slabs:
             for part in slab.view(-1).split(1 << 20):
@@ -152,11 +210,47 @@ class KeyIndex:
         keys, order = self.read(self.keys, rows).view(-1).sort()
         return keys, rows[order]
 
-    def move(self, device: torch.device, casts: dict[Column, torch.dtype]) -> None:
-        """Move to a device and cast some columns. Nothing changes until every copy exists."""
+    def compact(self) -> None:
+        """Move the last rows into the holes, and give back what is then unused."""
+        self.need_whole()
+        size = len(self)
+        entries, used = self._entries_for(size), self.values(self.spaces).view(-1) > 0
+        targets, sources = (~used[:size]).nonzero().view(-1), used[size:].nonzero().view(-1) + size
+        # Copies in the holes belong to no key until their spaces are written, so that comes last.
+        others = [column for column in self.columns if column is not self.spaces]
+        targets, sources = targets.int(), sources.int()
+        try:
+            for column in others:
+                for to, start in zip(targets.split(1 << 16), sources.split(1 << 16), strict=True):
+                    self.write(column, to, self.read(column, start))
+            self.write(self.spaces, targets, self.read(self.spaces, sources))
+        except BaseException:
+            self.clear(others, targets)
+            raise
+        self.clear(self.columns, sources)
+        self.raw = self.raw._replace(entries=entries, free=self.raw.free[:1].clone(), top=0)
+        self.kernels.rebuild(self.raw, size)
+        self.epoch, self._erased, self.scratch = self.epoch + 1, 0, Workspace(self.device)
+        try:
+            for column in self.columns:
+                column.truncate(size + 1)
+        finally:
+            self.raw = self.raw._replace(keys=self.keys.blocks, spaces=self.spaces.blocks)
+            self._num_rows, self._room = min(column.num_rows for column in self.columns), 0
+
+    def move(
+        self, device: torch.device, casts: dict[Column, torch.dtype], folder: Path | None = None
+    ) -> None:
+        """Move to a device or to files, and cast columns. Nothing changes until all is copied."""
+        self.need_whole()
         kernels, size = backend_for(device), len(self)
-        changing = list(casts if device == self.device else self._columns)
-        copies = [column.converted(device, casts.get(column)) for column in changing]
+        changing = list(casts if (device, folder) == (self.device, self.folder) else self.columns)
+        copies = [
+            c.converted(
+                device, casts.get(c, c.dtype), None if c in (self.keys, self.spaces) else folder
+            )
+            for c in changing
+        ]
         entries, counter, free = self.raw.entries, self.raw.size, self.raw.free
         if device != self.device:
             entries, counter, free = (
@@ -164,8 +258,15 @@ class KeyIndex:
                 for part in (entries, counter, free)
             )
         for column, copy in zip(changing, copies, strict=True):
-            column.become(copy)
+            column.exchange(copy)
         self.raw = Index(entries, self.keys.blocks, self.spaces.blocks, counter, free, self.raw.top)
         self.device, self.kernels, self._bound, self._plans = device, kernels, SizeBound(size), {}
-        self.scratch = Workspace(device)
+        self.epoch, self.folder, self.scratch = self.epoch + 1, folder, Workspace(device)
+
+    def exchange(self, other: "KeyIndex", pairs: Iterable[tuple[Column, Column]]) -> None:
+        """Trade contents with another index, whose added columns pair off with this one's."""
+        for own, theirs in ((self.keys, other.keys), (self.spaces, other.spaces), *pairs):
+            own.exchange(theirs)
+        for name in vars(self).keys() - {"keys", "spaces", "columns", "behind", "epoch"}:
+            vars(self)[name], vars(other)[name] = vars(other)[name], vars(self)[name]
         self.epoch += 1

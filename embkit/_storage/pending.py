@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from embkit_kernels.layout import Ids
+from embkit_kernels.workspace import Workspace, allocate
 
-from .column import zeros
 from .index import KeyIndex
 
 
@@ -13,8 +13,8 @@ class _Buffer:
     """Reused memory for (row, sum) entries. An entry of row -1 holds zeros."""
 
     def __init__(self, size: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.size, self.rows = size, zeros(size, torch.int32, device).fill_(-1)
-        self.values = zeros(size * width, dtype, device).view(size, width)
+        self.size, self.rows = size, allocate(size, torch.int32, device).zero_()
+        self.values = allocate(size * width, dtype, device).view(size, width)
         self._version = self.values._version
 
     def release(self, count: int, suspect: bool = False) -> None:
@@ -79,7 +79,13 @@ class Sums:
     def clear(self, suspect: bool) -> None:
         if self.count:
             self._buffer.release(self.count, suspect)
+        if not Workspace.reuse:
+            self._buffer = self._spare = _Buffer(0, *self._shape)
         self.count, self._merged = 0, True
+
+    @property
+    def nbytes(self) -> int:
+        return sum(b.rows.nbytes + b.values.nbytes for b in (self._buffer, self._spare))
 
     def forget(self, erased: Tensor) -> None:
         rows, values = self.entries()

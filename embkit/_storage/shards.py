@@ -45,16 +45,14 @@ class Shards(Ranks):
         return out
 
 
-def own_rows(
-    shards: Shards | None, saved: Mapping[str, Tensor], keys: str = "keys"
-) -> Tensor | slice:
+def own_rows(shards: Shards | None, saved: Mapping[str, Tensor]) -> Tensor | slice:
     """Which saved rows belong here. They are a whole table's, or else say whose share they are."""
     if "shard" in saved and (found := saved["shard"].tolist()) != (shards and shards.signature):
         raise ValueError(
             f"state_dict holds only the share of rank {found[0]} of {found[1]}, which this table "
             "is not. To change ranks or partition, use embkit.save and embkit.load"
         )
-    return slice(None) if shards is None else shards.owners(saved[keys]) == shards.rank
+    return slice(None) if shards is None else shards.owners(saved["keys"]) == shards.rank
 
 
 def shard_entry(shards: Shards | None, like: Tensor) -> dict[str, Tensor]:

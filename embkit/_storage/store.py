@@ -2,25 +2,30 @@
 
 import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
 
-from embkit_kernels.layout import Ids
+from embkit_kernels.layout import LEARNS, SPACE, Ids
 
 from .. import _checks as check
 from .._ctr_rows import CTRRows
 from .._guards import uninterrupted
 from .._keys import signed
+from .._memory import MemoryReport
+from .._policies import Evict, MinCount, flattened, rebuilt
 from .._ranks import ALONE, Ranks
+from .admission import Sketch, Waiting
 from .changes import Changes
 from .column import Column
+from .eviction import Eviction
 from .index import KeyIndex
 from .pending import Pending
 from .shards import Shards, own_rows, shard_entry
+from .tier import Tier
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -52,6 +57,8 @@ class Store:
         device: torch.device,
         counters: tuple[str, ...],
         rows: CTRRows | None,
+        admit: MinCount | None,
+        evict: Evict | None,
     ) -> None:
         self.names, self.dim, self.init = names, dim, init
         self.spaces = frozenset(range(len(names)))
@@ -68,6 +75,9 @@ class Store:
         if rows is not None and rows.embedx_threshold is not None:
             self._earned = range(rows.share, dim)
             self.columns["has_vector"] = self.index.add_column(1, torch.int16)
+        self.admission = admit and (Sketch if admit.sketch_bytes else Waiting)(admit, names, device)
+        self.eviction = evict and Eviction(evict, self.index, self.columns)
+        self.tier: Tier | None = None
         self.out_dtype = torch.float32
         self.fixed: frozenset[int] = frozenset()  # spaces with requires_grad off
         self.changes: Changes | None = None
@@ -83,6 +93,11 @@ class Store:
     @property
     def ranks(self) -> Ranks:
         return self.shards or ALONE
+
+    @property
+    def device(self) -> torch.device:
+        """Where lookups belong. Between passes, a tiered store's rows are elsewhere."""
+        return self.index.device if self.tier is None else self.tier.device
 
     def average(self) -> None:
         """From now on, divide a row's gradient by the occurrences that were counted for it."""
@@ -106,10 +121,10 @@ class Store:
             self.index, self.dim, len(self.counters) or 1, spaces, self.handles[min(spaces)]
         )
 
-    def _merged(self) -> list[tuple[Pending, Any, Any]]:
+    def merged(self) -> list[tuple[Pending, Any, Any]]:
         return [(group, group.merge(), group.counts.merge()) for group in self.pending if group]
 
-    def _regroup(self, groups: list[frozenset[int]], held: list[tuple[Pending, Any, Any]]) -> None:
+    def regroup(self, groups: list[frozenset[int]], held: list[tuple[Pending, Any, Any]]) -> None:
         """Deal what was pending into these groups, on the index's device."""
         for handle in self.handles:
             handle.grad = None
@@ -126,7 +141,7 @@ class Store:
         """The gradients of exactly these spaces, which from now on are kept apart from others."""
         if any(group.spaces & spaces and group.spaces - spaces for group in self.pending):
             parts = [p for g in self.pending for p in (g.spaces & spaces, g.spaces - spaces) if p]
-            self._regroup(parts, self._merged())
+            self.regroup(parts, self.merged())
         return [group for group in self.pending if group.spaces <= spaces]
 
     def track(self) -> Changes:
@@ -147,7 +162,20 @@ class Store:
         rows, new = self.index.insert(ids)
         if new.shape[0]:
             self._init_rows(new, range(self._earned.start))
+            if self.eviction:
+                self.eviction.stamp(new, self.spaces)
         return rows
+
+    @uninterrupted
+    def admit(self, ids: Ids, amounts: Tensor | None = None) -> Tensor:
+        """`insert` for a training lookup, in which each id occurs `amounts` times, or once."""
+        if not self.admission:
+            return self.insert(ids)
+        rows, plan = self.index.find(ids), ids.plan.clone()
+        plan[:, SPACE].masked_fill_(plan[:, LEARNS] == 0, -1)
+        absent = rows < 0 if ids.mask is None else (rows < 0) & ids.mask
+        ready = self.admission.count(ids._replace(plan=plan, mask=absent), amounts)
+        return rows.maximum(self.insert(ids._replace(mask=ready)))
 
     def insert_sparingly(self, keys: Tensor, space: int) -> Tensor:
         """`insert` that stalls a GPU, so as to make room for absent keys only."""
@@ -173,6 +201,8 @@ class Store:
         counts = index.read(self.columns["counts"], rows).add_(added)
         index.write(self.columns["counts"], rows, counts)
         self.touch(rows)
+        if self.eviction:
+            self.eviction.counted(rows, added)
         if not self._earned or (rule := self.ctr_rows) is None or rule.embedx_threshold is None:
             return None
         score = rule.show_coeff * (counts[:, 0] - counts[:, 1]) + rule.clk_coeff * counts[:, 1]
@@ -190,6 +220,45 @@ class Store:
         rows = self.index.erase(self.index.ids(keys, space))
         for group in self.pending:
             group.forget(rows)
+        if self.admission:
+            self.admission.forget(keys, space)
+
+    def stepped(self, group: Pending, rows: Tensor) -> None:
+        """Note that a step has just changed these rows."""
+        self.touch(rows)
+        if self.eviction:
+            for space in group.spaces - self.fixed:
+                self.eviction.clocks[space] += 1
+            self.eviction.stamp(rows, group.spaces)
+
+    def awaited(self) -> Iterator[Tensor]:
+        return (s.entries()[0] for g in self.pending if g for s in (g.gradients, g.counts))
+
+    def _evict(self, rows: Tensor | None) -> None:
+        if rows is not None and len(rows):
+            epoch = self.index.epoch
+            for space, keys in self.index.keys_by_space(rows):
+                self.erase(keys, space)
+            self.index.epoch = epoch  # no backward pass that is still to come has those rows
+            self.version += 1
+
+    def apply_policies(self, stepped: frozenset[int]) -> None:
+        """End a step of those spaces."""
+        if self.admission:
+            self.admission.sweep()
+        if self.eviction:
+            spaces, share = self.spaces - self.fixed, (self.ranks.rank, self.ranks.size)
+            self._evict(self.eviction.victims(spaces, stepped, self.awaited(), share))
+
+    @uninterrupted
+    def shrink(self, spaces: frozenset[int]) -> int:
+        assert self.eviction
+        before = len(self.index)
+        for space in spaces - self.fixed:
+            self._evict(self.eviction.decay(space, self.awaited()))
+            for rows in self.chunks(space, 1 << 20) if self.changes else ():
+                self.touch(rows)
+        return before - len(self.index)
 
     @uninterrupted
     def set(self, keys: Tensor, space: int, fields: Mapping[str, Tensor]) -> Tensor:
@@ -203,6 +272,8 @@ class Store:
         if self._earned:
             given.setdefault("has_vector", torch.ones_like(keys, dtype=torch.int16))
         rows = self.insert_sparingly(keys, space)
+        if self.eviction:
+            self.eviction.stamp(rows, [space])
         for name, values in given.items():
             index.write(columns[name], rows, values)
         self.touch(rows)
@@ -222,12 +293,39 @@ class Store:
     def export(self, space: int) -> dict[str, Tensor]:
         keys, rows = self.index.items(space)
         seed = {"seed": keys.new_tensor(self.seeds[space])}
-        return self.read(rows) | seed | shard_entry(self.shards, keys)
+        return self.read(rows) | seed | self.policy_state(space) | shard_entry(self.shards, keys)
+
+    def policy_state(self, space: int) -> dict[str, Tensor]:
+        """What policies know of a table, beyond its rows."""
+        state = self.admission.export(space) if self.admission else {}
+        if self.eviction and "last_step" in self.columns:
+            state["steps"] = torch.tensor(self.eviction.clocks[space], device=self.index.device)
+        return state
+
+    def check_policy_state(self, saved: Mapping[str, Tensor]) -> None:
+        if self.admission:
+            self.admission.check(saved)
+        if "steps" in saved:
+            check.shaped("steps", saved["steps"], ())
+
+    def restore_policy_state(self, tables: Mapping[int, Iterable[Mapping[str, Tensor]]]) -> None:
+        """Replace it in these spaces. Each has a part from every rank that saved it."""
+        for space in tables if self.admission else ():
+            self.admission.reset(space)  # type: ignore[union-attr]
+        for space, parts in tables.items():
+            for saved in parts:
+                if self.admission:
+                    self.admission.merge(space, saved, self.shards)
+                if self.eviction and "steps" in saved:
+                    self.eviction.clocks[space] = int(saved["steps"])
 
     @uninterrupted
     def restore(self, tables: Mapping[int, Mapping[str, Tensor]]) -> None:
         """Replace tables by checked exports. A key that stays keeps its optimiser state."""
         seeds, index = list(self.seeds), self.index
+        index.need_whole()
+        for saved in tables.values():
+            self.check_policy_state(saved)
         own = {space: own_rows(self.shards, saved) for space, saved in tables.items()}
         wanted = {s: saved["keys"][own[s]].to(index.device) for s, saved in tables.items()}
         missing = (index.find(index.ids(keys, space)) < 0 for space, keys in wanted.items())
@@ -242,18 +340,25 @@ class Store:
             present = index.read(index.keys, index.rows_of(space)).view(-1)
             if len(present) > len(keys):
                 self.erase(present[~torch.isin(present, keys)], space)
+        self.restore_policy_state({space: [saved] for space, saved in tables.items()})
         self.set_seeds(seeds)
         index.epoch += 1
 
-    @uninterrupted
-    def move(self, device: torch.device, dtype: torch.dtype) -> None:
-        if (device, dtype) != (self.index.device, self.vectors.dtype):
-            held = self._merged()
-            if self.changes and dtype != self.vectors.dtype:
-                self.changes = None  # every vector may round
-            self.index.move(device, {self.vectors: dtype})
-            self.set_seeds(self.seeds)
-            self._regroup([group.spaces for group in self.pending], held)
+    def optimizer_columns(self) -> list[Column]:
+        members = (m for each in self.optimizers for m in each._members if m.store is self)
+        return [column for member in members for column in member.state.values()]
+
+    def report(self) -> MemoryReport:
+        index = self.index
+        parts = [
+            index.raw.entries.nbytes + index.raw.free.nbytes,
+            index.keys.nbytes + index.spaces.nbytes,
+            self.vectors.nbytes,
+            sum(column.nbytes for column in self.optimizer_columns()),
+        ]
+        rest = index.nbytes - sum(parts) + (self.admission.nbytes if self.admission else 0)
+        buffers = sum(group.gradients.nbytes + group.counts.nbytes for group in self.pending)
+        return MemoryReport._of([*parts, rest, buffers + index.scratch.nbytes], len(index))
 
     def __getstate__(self) -> dict[str, Any]:
         """By key, so that pickles hold no addresses and outlive changes to the layout."""
@@ -265,6 +370,9 @@ class Store:
             "rows": self.ctr_rows and dataclasses.asdict(self.ctr_rows),
             "fixed": sorted(self.fixed),
             "shards": self.shards,
+            "admit": flattened(self.admission and self.admission.rule),
+            "evict": flattened(self.eviction and self.eviction.rule),
+            "tier": self.tier and tuple(self.tier),
             "averages": self.averages is not None,
             "tables": [self.export(space) for space in range(len(self.names))],
         }
@@ -274,7 +382,16 @@ class Store:
         size = sum(len(table["keys"]) for table in state["tables"])
         shape = (state["names"], like.shape[1], 0, state["init"], size, like.dtype, like.device)
         rows = CTRRows(**state["rows"]) if state.get("rows") else None
-        Store.__init__(self, *shape, state.get("counters", ()), rows)
+        policies = rebuilt(state.get("admit")), rebuilt(state.get("evict"))
+        Store.__init__(self, *shape, state.get("counters", ()), rows, *policies)
+        if state.get("tier"):  # a folder or GPU that is gone must not lock the rows in
+            tier = Tier(*state["tier"])
+            gone = tier.device.type == "cuda" and tier.device.index >= torch.cuda.device_count()
+            folder = tier.folder if tier.folder and tier.folder.is_dir() else None
+            self.tier = Tier(like.device if gone else tier.device, folder, tier.pass_size)
+            self.index.move(torch.device("cpu"), {}, folder)
+            self.set_seeds(self.seeds)
+            self.regroup([self.spaces], [])
         self.out_dtype, self.fixed = state["out_dtype"], frozenset(state["fixed"])
         self.shards = state.get("shards")
         if state.get("averages"):

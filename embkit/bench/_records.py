@@ -14,6 +14,11 @@ from typing import Any
 import torch
 
 Record = dict[str, Any]
+_FIGURES = (
+    *("ceiling_share", "table_share", "sent_bytes", "routing_ms", "exchange_ms", "lookup_ms"),
+    *("dense_ms", "bytes_per_key", "peak_over_final", "report_error", "time_growth"),
+    *("memory_growth", "allocated_bytes", "held_bytes"),
+)
 _PACKAGES = {
     "numba": ["numba"],
     "pyarrow": ["pyarrow"],
@@ -82,11 +87,7 @@ def lines(records: Sequence[Record]) -> list[str]:
             line += f"  {record['median_ms'] / base['median_ms']:.2f}x embkit's time"
         if "bytes" in record:
             line += f"  {record['bytes'] / record['median_ms'] / 1e6:.1f} GB/s"
-        if "sent_bytes" in record:
-            line += f"  sent {record['sent_bytes'] / 1e6:.2f} MB"
-        if "routing_ms" in record:
-            stages = ("routing", "exchange", "lookup", "dense")
-            line += "  " + ", ".join(f"{s} {record[f'{s}_ms']:.2f}" for s in stages)
+        line += "".join(f"  {name}={record[name]:,}" for name in _FIGURES if name in record)
         result.append(line)
     return result
 

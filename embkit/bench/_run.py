@@ -132,6 +132,7 @@ def run(
 
     shape = dataclasses.asdict(spec)
     shape["ids_per_batch"] = sum(len(sample.rows) for sample in samples) // BATCHES
+    shape["distinct_per_batch"] = len(samples[0].batch.keys.unique())
     label, context = shape.pop("name"), environment(where)
     return [
         {"workload": label, "mode": mode, "contender": name}
@@ -142,12 +143,3 @@ def run(
         for name, kind in kinds.items()
         if kind.trains or mode == "forward"
     ]
-
-
-def copy_ceiling(device: torch.device) -> Record:
-    """The time to copy 256 MiB, which reads and writes that much: the memory's ceiling."""
-    source = torch.ones(1 << 28, dtype=torch.uint8, device=device)
-    target = source.clone()
-    times = [timed(partial(target.copy_, source), device) for _ in range(BATCHES)]
-    labels = {"workload": "copy", "mode": "copy", "contender": "torch", "status": "ok"}
-    return labels | summary(times) | {"bytes": 2 * source.nbytes} | environment(device)

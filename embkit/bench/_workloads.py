@@ -85,7 +85,8 @@ SWEEPS = _named(
 GPU = _named(
     Workload(
         "sequence", batch_size=104_858, slots=10, ids_per_slot=4_000_000, dim=128, optimizer="sgd"
-    )
+    ),
+    Workload("find", 1 << 20, slots=1, ids_per_slot=1 << 26, skew=0, dim=8, optimizer="sgd"),
 )
 WORKLOADS = MAIN | SWEEPS | GPU
 

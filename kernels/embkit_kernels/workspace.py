@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 
 
-def _prefer_huge_pages(buffer: Tensor) -> None:
-    """On Linux, spare a large host buffer most of its TLB misses. A refusal does no harm."""
+def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`. On Linux, a large host buffer asks for huge pages, which spare TLB misses."""
+    try:
+        with torch.inference_mode(False):
+            buffer = torch.empty(count, dtype=dtype, device=device)
+    except RuntimeError as error:
+        if "memory" not in str(error):
+            raise
+        size = count * dtype.itemsize
+        raise MemoryError(f"a workspace needed {size:,} bytes on {device}: {error}") from error
     if buffer.is_cpu and buffer.nbytes >= 4 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -buffer.data_ptr() % mmap.PAGESIZE
-        span = (
-            ctypes.c_void_p(buffer.data_ptr() + skipped),
-            ctypes.c_size_t(buffer.nbytes - skipped),
-        )
-        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+        start, size = buffer.data_ptr() + skipped, buffer.nbytes - skipped
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return buffer
 
 
 class Workspace:
@@ -32,10 +38,8 @@ class Workspace:
         """Uninitialised memory, valid until the same name is taken again."""
         count, buffer = math.prod(shape), self._buffers.get((name, dtype))
         if buffer is None or buffer.shape[0] < count:
-            with torch.inference_mode(False):
-                buffer = torch.empty(count + count // 8, dtype=dtype, device=self._device)
+            buffer = allocate(count + count // 8, dtype, self._device)
             if self.reuse:
-                _prefer_huge_pages(buffer)
                 self._buffers[name, dtype] = buffer
         return buffer[:count] if len(shape) == 1 else buffer[:count].view(shape)
 

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import embkit as ek
+from embkit._storage.shards import Shards
 from tests import reference
 from tests.gpu_free.tour import around_launches
 
@@ -67,11 +68,11 @@ def watched(monkeypatch):
         yield stalls, launches
 
 
-def make_step(slots, optimizer, device, sequence=False):
+def make_step(slots, optimizer, device, sequence=False, **options):
     names = [f"s{slot}" for slot in range(slots)]
     with torch.device("cpu"):
         batch = reference.random_batch(random.Random(0), names, 4, range(50)).to(device)
-    bag = ek.HashEmbeddingBag(names, 8, capacity=5000, device=device)
+    bag = ek.HashEmbeddingBag(names, 8, capacity=5000, device=device, **options)
     update = optimizer(bag)
 
     def step():
@@ -135,6 +136,29 @@ def test_a_frozen_lookup_is_one_launch_and_no_stall(interpreter, monkeypatch, cv
     assert stalls == [] and len(launches) == 1
 
 
+@pytest.mark.parametrize("sketch", [None, 4096])
+def test_admission_and_ageing_do_not_stall(interpreter, monkeypatch, sketch):
+    policies = {"admit": ek.MinCount(2, sketch), "evict": ek.LRU(5000)}
+    _, step = make_step(3, ek.optim.SGD, "cpu", sequence=True, **policies)
+    step(), step()
+    with watched(monkeypatch) as (stalls, _):
+        step()
+    assert stalls == []
+
+
+def test_a_sharded_step_stalls_once(interpreter, monkeypatch):
+    counts = set()
+    for slots in (1, 9):
+        bag, step = make_step(slots, ek.optim.SGD, "cpu")
+        bag._store.shards = Shards(None, 0)
+        step()
+        with watched(monkeypatch) as (stalls, launches):
+            step()
+        assert stalls == ["tolist"]
+        counts.add(len(launches))
+    assert len(counts) == 1
+
+
 def test_the_watcher_sees_stalls(interpreter, monkeypatch):
     bag, _ = make_step(2, ek.optim.SGD, "cpu")
     for stalling in (
@@ -178,5 +202,13 @@ def test_nothing_lands_on_the_default_device(device, tmp_path):
             ek.load(tmp_path, each)
         assert frozen.table("s0")(keys[1::2]).min() > 0.9
         assert ek.StaticHashMap(keys).find(keys[3]) == 3
+        for policies in (
+            {"admit": ek.MinCount(2), "evict": ek.LFU(5)},
+            {"admit": ek.MinCount(2, 64), "evict": ek.TTL(1)},
+        ):
+            make_step(2, ek.optim.SGD, device, **policies)[0].compact()
+        ek.ShardedEmbedding(5, 2, device=device)(keys[:3]).sum().backward()
+        with ek.stage(tiered := ek.tier(ek.HashEmbedding(2, device=device)), keys):
+            tiered(keys)
         bag.half()
         assert bag.eval().table("s0")(keys[1::2]).min() > 0.9

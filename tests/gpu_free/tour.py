@@ -91,10 +91,23 @@ def visit_sharded(rule):
     bag.table("a").get(batch.keys)
 
 
+def visit_with_policies(admit, sharded):
+    bag = ek.HashEmbeddingBag(["a", "b"], 4, admit=admit, evict=ek.LRU(10))
+    bag._store.shards = Shards(None, 0) if sharded else None
+    step, rng = ek.optim.SGD(bag), random.Random(0)
+    for _ in range(2):
+        batch = reference.random_batch(rng, ["a", "x", "b"], 15, range(30))
+        (bag(batch).sum() + bag.sequence(batch, "b", 3)[0].sum()).backward()
+        step.step()
+    bag.compact()
+
+
 VISITS = {f"{stop[0]}-{stop[2].__name__}": partial(visit, *stop) for stop in STOPS} | {
     f"{stop[0]}-counters": partial(visit_with_counters, *stop) for stop in COUNTING_STOPS
 }
 VISITS |= {f"sharded-{rule}": partial(visit_sharded, rule) for rule in range(3)}
+VISITS["exact"] = partial(visit_with_policies, ek.MinCount(2), False)
+VISITS["sketch"] = partial(visit_with_policies, ek.MinCount(2, 4096), True)
 
 
 @contextlib.contextmanager

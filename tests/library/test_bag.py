@@ -195,3 +195,22 @@ def test_bad_batches():
     with pytest.raises(TypeError, match="batch must be a SparseBatch, got dict"):
         bag({"a": [1]})
     assert bag.num_keys() == 0
+
+
+def test_deterministic_runs_do_not_depend_on_row_numbers(device):
+    """On a GPU, inserts race for rows. Here the keys are given theirs in two orders."""
+    keys, results = reference.vocabulary(40), []
+    batch = reference.random_batch(random.Random(0), ["a", "b"], 60, keys, 6).to(device)
+    upstream = torch.randn(60, 2, 5).to(device)
+    torch.use_deterministic_algorithms(True)
+    for order in (keys, keys[::-1]):
+        bag = ek.HashEmbeddingBag(["a", "b"], 5, seed=0, device=device)
+        optimizer = ek.optim.Adagrad(bag)
+        for slot in ("a", "b"):
+            bag.table(slot)(torch.tensor(order, device=device))
+        for _ in range(2):
+            (bag(batch) + bag(batch)).backward(upstream)
+            ek.clip_grad_norm_(bag, 1.0)
+            optimizer.step()
+        results.append(bag.state_dict())
+    assert_close(*results, rtol=0, atol=0)

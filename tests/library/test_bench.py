@@ -13,12 +13,14 @@ import embkit as ek
 from embkit._cli import app
 from embkit.bench import _serve
 from embkit.bench._contenders import Embkit
+from embkit.bench._memory import memory
+from embkit.bench._model import dcnv2
 from embkit.bench._workloads import WORKLOADS
 
 TOY = {"batch_size": 9, "slots": 2, "ids_per_slot": 50, "dim": 16}
 
 
-@pytest.mark.parametrize("workload", ["ragged", "new-ids", "sequence", "cvm"])
+@pytest.mark.parametrize("workload", ["ragged", "new-ids", "sequence", "find", "cvm"])
 def test_every_contender_gives_the_right_answer_or_is_absent(fast_device, workload):
     records = ek.bench.run(workload, device=fast_device, rounds=1, **TOY)
     assert len(records) == (8 if workload == "cvm" else 9)
@@ -56,8 +58,18 @@ def test_the_command_reports_absent_peers_and_replaces_only_rerun_records(tmp_pa
     (path,) = tmp_path.iterdir()
     with path.open() as file:
         rows = list(csv.DictReader(file))
-    assert [row["workload"] for row in rows] == ["large"] * 4 + ["small"] * 4 + ["copy"]
+    assert [row["workload"] for row in rows] == ["large"] * 4 + ["small"] * 4 + ["ceiling"] * 3
     assert all(row["hardware"] and row["torch"] == torch.__version__ for row in rows)
+
+
+def test_the_model_and_memory_benchmarks_run(fast_device):
+    records = dcnv2(fast_device, 1, sizes=(4,))
+    assert [record["contender"] for record in records] == ["embkit", "embkit-frozen"]
+    assert all(record["table_share"] > 0 for record in records)
+    growth, drift, reused, fresh = memory(fast_device, 40_000, **TOY)
+    assert growth["peak_over_final"] >= 1 and drift["memory_growth"] > 0
+    assert reused["allocated_bytes"] < fresh["allocated_bytes"]
+    assert reused["held_bytes"] > fresh["held_bytes"] == 0
 
 
 def test_the_reading_benchmark_runs():

@@ -108,7 +108,7 @@ def test_get_set_contains_erase(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-def test_storage_dtypes_round_to_nearest(device, dtype):
+def test_new_rows_round_to_nearest_and_steps_to_a_neighbour(device, dtype):
     table, keys = (
         ek.HashEmbedding(8, seed=0, init=1, dtype=dtype, device=device),
         on(device, *range(9)),
@@ -122,9 +122,13 @@ def test_storage_dtypes_round_to_nearest(device, dtype):
     assert_close(out.cpu(), first, rtol=0, atol=0)
     out.backward(gradient.to(device))
     optimizer.step()
-    assert_close(
-        table.get(keys).cpu(), (first - gradient).to(dtype), rtol=0, atol=0, equal_nan=True
+    exact, found = first - gradient, table.get(keys).cpu()
+    nearest = exact.to(dtype)
+    beyond = torch.where(
+        exact > nearest, torch.inf, torch.where(exact < nearest, -torch.inf, exact)
     )
+    other = torch.nextafter(nearest, beyond.to(dtype))
+    assert_close(found, torch.where(found == other, other, nearest), rtol=0, atol=0, equal_nan=True)
 
 
 def test_casts_touch_vectors_only(device):
@@ -206,7 +210,7 @@ def test_row_two_to_the_24_at_width_128(device):
     optimizer = ek.optim.SGD(table, lr=1)
     expected = torch.stack([reference.first_row(0, "", key, 128) for key in (1, 2, 3)])
     out = table(keys)
-    assert table._find(keys).max() == 2**24 + 1
+    assert table._store.index.rows_of(0).max() == 2**24 + 1
     assert_close(out.cpu(), expected)
     out.sum().backward()
     optimizer.step()
@@ -220,7 +224,7 @@ def test_growth_moves_no_row_and_memory_follows_the_keys():
         before = table._store.vectors.blocks.addresses.tolist()
         table(torch.arange(end - 20_000, end))
         assert table._store.vectors.blocks.addresses.tolist()[: len(before)] == before
-        slabs = [slab for column in index._columns for slab in column.slabs]
+        slabs = [slab for column in index.columns for slab in column.slabs]
         sizes[end] = sum(part.nbytes for part in [*slabs, index.raw.entries])
     assert 8 < sizes[2_000_000] / sizes[200_000] < 11
 

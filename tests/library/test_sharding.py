@@ -1,10 +1,13 @@
 """Ranks against one process. Starting ranks takes seconds, so each start runs many checks."""
 
+import contextlib
 import copy
 import pickle
 import random
+import tempfile
 import traceback
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -372,6 +375,46 @@ def a_pass_is_shuffled_across_ranks(device):
             assert all(owner(user[0], ranks) == rank for user, *_ in found if user)
         else:
             assert len(found) == pytest.approx(len(expected) / ranks, abs=ranks)
+
+
+@on_ranks
+def policies_work_sharded(device):
+    rank, ranks = place()
+    batches = list(joined_batches(ranks, steps=8))
+    for policies in (
+        {"admit": ek.MinCount(3), "evict": ek.TTL(2)},
+        {"admit": ek.MinCount(2, sketch_bytes=1 << 20), "evict": ek.ScoreDecay()},
+    ):
+        train_whole(*(alone := build(device, **policies)), batches[:5], device)
+        model, optimizers = build(device, **policies)
+        train_shares(ek.shard(model), optimizers, batches[:5], device)
+        with shared_folder() as folder:
+            ek.save(folder, model, *optimizers)
+            model, optimizers = build(device, **policies)
+            ek.load(folder, ek.shard(model, partition="remainder"), *optimizers)
+        train_whole(*alone, batches[5:], device)
+        train_shares(model, optimizers, batches[5:], device)
+        assert_same(model, alone[0], rtol=1e-4, atol=2e-5)
+    assert model.bag.shrink() == alone[0].bag.shrink() > 0
+    with shared_folder() as folder:
+        ek.export_by_score(folder / "ranks", model)
+        ek.export_by_score(folder / str(rank), alone[0])
+        found, expected = ek.freeze(model), ek.freeze(model)
+        ek.load(folder / "ranks", found), ek.load(folder / str(rank), expected)
+    assert_same(found, expected, rtol=1e-4, atol=2e-5)
+    assert found.bag.num_keys() < model.bag.num_keys()
+
+    model, optimizers = build(device, evict=ek.LRU(23))
+    train_shares(ek.shard(model), optimizers, batches, device)
+    assert 20 <= model.bag.num_keys() <= 23
+
+
+@contextlib.contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as own:
+        distributed.all_gather_object(folders := [None] * place()[1], own)
+        yield Path(folders[0])
+        distributed.all_gather_object(folders, own)
 
 
 def run_checks(kind):

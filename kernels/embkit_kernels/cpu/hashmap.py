@@ -172,25 +172,28 @@ def find_chunk(
 @Kernel
 def _find(task: int, tasks: int, raw: tuple, lookup: tuple, out: int, missing: int) -> None:
     index, ids = RawIndex(*raw), RawIds(*lookup)
-    hashes = np.empty(CHUNK, np.uint64)
+    hashes, chosen = np.empty(CHUNK, np.uint64), np.empty(CHUNK, np.int64)
+    places, found = np.empty(CHUNK, np.int32), np.empty(CHUNK, np.int32)
     start, stop = share(task, tasks, ids.length)
     absent = 0
     for slot in range(ids.slots):
         plan, end = planned(ids, slot), min(slot_end(ids, slot), stop)
         while start < end:
             count, rows = min(CHUNK, end - start), pointer(out + 4 * start, int32)
-            if plan[SPACE] >= 0:
-                keys = pointer(ids.keys + 8 * start, int64)
+            keys = pointer(ids.keys + 8 * start, int64)
+            if plan[SPACE] >= 0 and not ids.mask:
                 find_chunk(index, keys, count, plan[SPACE], hashes, rows)
-            if plan[SPACE] < 0 or ids.mask:
-                for i in range(count):
-                    if plan[SPACE] < 0 or is_masked(ids, start + i):
-                        rows[i] = -1
-                    else:
-                        absent += plan[LEARNS] * (rows[i] < 0)
-            elif plan[LEARNS]:
-                for i in range(count):
+                for i in range(count * plan[LEARNS]):
                     absent += rows[i] < 0
+            else:
+                wanted = 0
+                for i in range(count):
+                    rows[i], chosen[wanted], places[wanted] = -1, keys[i], i
+                    wanted += (plan[SPACE] >= 0) & (not is_masked(ids, start + i))
+                find_chunk(index, chosen, wanted, plan[SPACE], hashes, found)
+                for j in range(wanted):
+                    rows[places[j]] = found[j]
+                    absent += plan[LEARNS] * (found[j] < 0)
             start += count
     if missing:
         pointer(missing, int64)[task] = absent

@@ -1,0 +1,44 @@
+"""What a table's memory is spent on."""
+
+import html
+from collections.abc import Iterable
+
+PARTS = ("index", "keys", "vectors", "optimizer", "counters", "workspaces")
+
+
+class MemoryReport(dict[str, int]):
+    """Bytes for `index`, `keys`, `vectors`, `optimizer` state, `counters` and `workspaces`.
+
+    Counters include what policies and checkpoint deltas keep. A notebook shows it as a table.
+
+    Attributes:
+        num_keys: the keys that those bytes hold.
+    """
+
+    num_keys = 0
+
+    @classmethod
+    def _of(cls, sizes: Iterable[float], num_keys: int) -> "MemoryReport":
+        report = cls(zip(PARTS, map(round, sizes), strict=True))
+        report.num_keys = num_keys
+        return report
+
+    @property
+    def total(self) -> int:
+        return sum(self.values())
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        rows = [
+            (name, f"{size / 1e6:,.2f}", f"{size / self.num_keys:,.1f}" if self.num_keys else "-")
+            for name, size in (*self.items(), ("total", self.total))
+        ]
+        return [(f"{self.num_keys:,} keys", "MB", "bytes a key"), *rows]
+
+    def __repr__(self) -> str:
+        return "\n".join("{:<20}{:>14}{:>14}".format(*row) for row in self._rows())
+
+    def _repr_html_(self) -> str:
+        heading, *rows = self._rows()
+        lines = ["".join(f"<th>{cell}</th>" for cell in heading)]
+        lines += ["".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in rows]
+        return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"

@@ -1,0 +1,140 @@
+"""The counts of keys that wait for a row: exact, or in a count-min sketch."""
+
+from collections.abc import Mapping
+
+import torch
+import xxhash
+from torch import Tensor
+
+from embkit_kernels import backend_for
+from embkit_kernels.layout import Ids
+
+from .. import _checks as check
+from .._keys import signed
+from .._policies import MinCount
+from .column import Column, zeros
+from .index import KeyIndex
+from .shards import Shards, own_rows
+
+DEPTH = 4  # cells of a sketch that a key counts in
+
+
+class Waiting:
+    """A second index, of counts. Those that reached the threshold are swept out in batches."""
+
+    def __init__(self, rule: MinCount, names: tuple[str, ...], device: torch.device) -> None:
+        self.rule, self._index = rule, KeyIndex(len(names), 0, device)
+        self._counts, self._swept, self._longest = self._index.add_column(1, torch.int32), 0, 1024
+
+    def count(self, ids: Ids, amounts: Tensor | None) -> Tensor:
+        """Count the unmasked ids. Says which have now occurred often enough."""
+        index, self._longest = self._index, max(self._longest, ids.keys.shape[0])
+        rows, _ = index.insert(ids)
+        index.kernels.tally(self._counts.blocks, rows, amounts)
+        return index.read(self._counts, rows).view(-1) >= self.rule.n
+
+    def sweep(self) -> None:
+        # The bound is loose by a few lookups on a GPU, which alone must not cause a stall.
+        if self._index.size_bound() > 2 * self._swept + 8 * self._longest:
+            self._drop_admitted()
+
+    def _drop_admitted(self) -> None:
+        index = self._index
+        admitted = (index.values(self._counts).view(-1) >= self.rule.n).nonzero().view(-1).int()
+        for space, keys in index.keys_by_space(admitted):
+            self.forget(keys, space)
+        self._swept = len(index)
+
+    def forget(self, keys: Tensor, space: int) -> None:
+        self._index.erase(self._index.ids(keys, space))
+
+    def compact(self) -> None:
+        self._drop_admitted()
+        self._index.compact()
+
+    def move(self, device: torch.device) -> None:
+        self._index.move(device, {})
+
+    @property
+    def nbytes(self) -> int:
+        return self._index.nbytes
+
+    def export(self, space: int) -> dict[str, Tensor]:
+        keys, rows = self._index.items(space)
+        counts = self._index.read(self._counts, rows).view(-1)
+        return {
+            "waiting_keys": keys[counts < self.rule.n],
+            "waiting_counts": counts[counts < self.rule.n],
+        }
+
+    def check(self, saved: Mapping[str, Tensor]) -> None:
+        if "sketch" in saved:
+            raise ValueError("the saved table counts in a sketch, but this one's MinCount is exact")
+        if "waiting_keys" in saved:
+            shape = (saved["waiting_keys"].numel(),)
+            for name in ("waiting_keys", "waiting_counts"):
+                check.shaped(name, check.int64s(name, saved.get(name)), shape)
+
+    def reset(self, space: int) -> None:
+        self.forget(self._index.items(space)[0], space)
+
+    def merge(self, space: int, saved: Mapping[str, Tensor], shards: Shards | None) -> None:
+        """Raise counts to at least the saved ones."""
+        if "waiting_keys" in saved:
+            index, own = self._index, own_rows(shards, {"keys": saved["waiting_keys"]})
+            keys, counts = (saved[f"waiting_{n}"][own].to(index.device) for n in ("keys", "counts"))
+            rows, _ = index.insert(index.ids(keys.long(), space))
+            index.write(self._counts, rows, counts.maximum(index.read(self._counts, rows).view(-1)))
+
+
+class Sketch:
+    """One sketch serves all of a module's tables. It is saved with the first."""
+
+    def __init__(self, rule: MinCount, names: tuple[str, ...], device: torch.device) -> None:
+        assert rule.sketch_bytes is not None
+        self.rule, self._size = rule, rule.sketch_bytes // (4 * DEPTH)
+        salts = [signed(xxhash.xxh64_intdigest(name.encode())) for name in names]
+        self._salts = torch.tensor(salts, device=device)
+        self._cells = zeros(DEPTH * self._size, torch.int32, device)
+        self.move(device)
+
+    def count(self, ids: Ids, amounts: Tensor | None) -> Tensor:
+        rows = ids.keys.new_empty(DEPTH, ids.keys.shape[0], dtype=torch.int32)
+        self._kernels.sketch_rows(ids, self._salts, self._size, rows)
+        amounts = None if amounts is None else amounts.repeat(DEPTH)
+        self._kernels.tally(self._column.blocks, rows.view(-1), amounts)
+        counts = torch.empty_like(rows)
+        self._kernels.read_rows(self._column.blocks, rows.view(-1), counts.view(-1, 1))
+        return counts.amin(0) >= self.rule.n
+
+    def sweep(self) -> None: ...
+
+    def forget(self, keys: Tensor, space: int) -> None: ...
+
+    def compact(self) -> None: ...
+
+    def move(self, device: torch.device) -> None:
+        self._cells, self._salts = self._cells.to(device), self._salts.to(device)
+        self._column, self._kernels = Column.over(self._cells.view(-1, 1)), backend_for(device)
+
+    @property
+    def nbytes(self) -> int:
+        return self._cells.nbytes
+
+    def export(self, space: int) -> dict[str, Tensor]:
+        return {"sketch": self._cells.view(DEPTH, -1).clone()} if space == 0 else {}
+
+    def check(self, saved: Mapping[str, Tensor]) -> None:
+        if "waiting_keys" in saved:
+            raise ValueError("the saved table counts exactly, but this one's MinCount has a sketch")
+        if "sketch" in saved:
+            check.shaped("the saved sketch", saved["sketch"], (DEPTH, self._size))
+
+    def reset(self, space: int) -> None:
+        if space == 0:
+            self._cells.zero_()
+
+    def merge(self, space: int, saved: Mapping[str, Tensor], shards: Shards | None) -> None:
+        """The maximum of all ranks' sketches undercounts no key, whoever owns it next."""
+        if "sketch" in saved:
+            self._cells.copy_(self._cells.maximum(saved["sketch"].reshape(-1).to(self._cells)))

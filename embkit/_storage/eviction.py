@@ -1,0 +1,139 @@
+"""Ages and scores, and the choice of rows to evict."""
+
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .._policies import LFU, LRU, TTL, Evict, ScoreDecay
+from .column import Column
+from .index import KeyIndex
+
+
+class Hold:
+    """Keeps a lookup's rows from eviction, for as long as it is held."""
+
+    def __init__(self, rows: Tensor, epoch: int) -> None:
+        self.rows, self.epoch = rows, epoch
+
+
+def columns_for(rule: Evict | None) -> dict[str, torch.dtype]:
+    """What a policy keeps for each key, beside the counters."""
+    if isinstance(rule, ScoreDecay):
+        return {"unseen_days": torch.int32, "delta_score": torch.float64}
+    return {"last_step": torch.int32} if isinstance(rule, LRU | TTL) else {}
+
+
+def score(rule: ScoreDecay, counts: Tensor) -> Tensor:
+    return rule.show_coeff * (counts[:, 0] - counts[:, 1]) + rule.clk_coeff * counts[:, 1]
+
+
+def _lowest(count: int, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Which values are surely among that many lowest, and which tie for the last places."""
+    edge = values.kthvalue(count).values
+    return values < edge, values == edge
+
+
+class Eviction:
+    """Each space has a clock of its own steps, as several optimisers may share a store."""
+
+    def __init__(self, rule: Evict, index: KeyIndex, columns: dict[str, Column]) -> None:
+        self.rule, self._index, self._columns = rule, index, columns
+        self.clocks = [0] * index.num_spaces
+        self._holds: weakref.WeakSet[Hold] = weakref.WeakSet()
+        columns |= {name: index.add_column(1, dtype) for name, dtype in columns_for(rule).items()}
+
+    def hold(self, rows: Tensor) -> Hold:
+        self._holds.add(hold := Hold(rows, self._index.epoch))
+        return hold
+
+    def _now(self, spaces: Tensor) -> Tensor:
+        """The clocks of spaces as the index stores them."""
+        return torch.tensor([0, *self.clocks], dtype=torch.int32, device=spaces.device)[
+            spaces.int()
+        ]
+
+    def stamp(self, rows: Tensor, spaces: Iterable[int]) -> None:
+        """Note that these rows, which are of those spaces, are in use."""
+        index, clocks = self._index, {self.clocks[space] for space in spaces}
+        if (column := self._columns.get("unseen_days")) is not None:
+            index.write(column, rows, torch.zeros_like(rows))
+        elif (column := self._columns.get("last_step")) is not None:
+            if len(clocks) == 1:
+                index.write(column, rows, torch.full_like(rows, clocks.pop()))
+            else:
+                index.write(column, rows, self._now(index.read(index.spaces, rows)))
+
+    def counted(self, rows: Tensor, added: Tensor) -> None:
+        if isinstance(self.rule, ScoreDecay):
+            column = self._columns["delta_score"]
+            gained = self._index.read(column, rows).view(-1) + score(self.rule, added)
+            self._index.write(column, rows, gained)
+
+    def _candidates(self, spaces: Iterable[int], pending: Iterable[Tensor]) -> Tensor:
+        """The rows of these spaces that await no gradient."""
+        index = self._index
+        chosen = torch.zeros(index.num_spaces + 1, dtype=torch.bool, device=index.device)
+        chosen[[space + 1 for space in spaces]] = True
+        free = chosen[index.values(index.spaces).view(-1).int()]
+        for rows in (*pending, *(h.rows for h in self._holds if h.epoch == index.epoch)):
+            free[rows[rows >= 0]] = False
+        return free.nonzero().view(-1).int()
+
+    def _ages(self, rows: Tensor) -> Tensor:
+        now = self._now(self._index.read(self._index.spaces, rows))
+        return (now - self._index.read(self._columns["last_step"], rows)).view(-1)
+
+    def victims(
+        self,
+        spaces: frozenset[int],
+        stepped: frozenset[int],
+        pending: Iterable[Tensor],
+        share: tuple[int, int],
+    ) -> Tensor | None:
+        """What to evict from these spaces after a step. `share` is this rank and their number."""
+        rule, index = self.rule, self._index
+        if isinstance(rule, TTL):
+            due = [s for s in spaces & stepped if self.clocks[s] % max(1, rule.steps // 10) == 0]
+            rows = self._candidates(due, pending) if due else None
+            return None if rows is None else rows[self._ages(rows) >= rule.steps]
+        if isinstance(rule, ScoreDecay):
+            return None
+        limit = len(range(share[0], rule.max_keys, share[1]))
+        if index.size_bound() <= limit or len(index) <= limit:
+            return None
+        rows = self._candidates(spaces, pending)
+        if (count := len(index) - (limit - limit // 10)) >= len(rows):
+            return rows
+        if isinstance(rule, LFU):
+            below, tied = _lowest(count, index.read(self._columns["counts"], rows)[:, 0])
+        else:
+            below, tied = _lowest(count, -self._ages(rows))
+        sure, rows, count = rows[below], rows[tied], count - int(below.sum())
+        below, tied = _lowest(count, index.read(index.keys, rows).view(-1))
+        last = rows[tied][index.read(index.spaces, rows[tied]).view(-1).argsort()]
+        return torch.cat([sure, rows[below], last[: count - int(below.sum())]])
+
+    def decay(self, space: int, pending: Iterable[Tensor]) -> Tensor:
+        """Let a day pass in a space. Gives the rows to delete."""
+        rule, index = self.rule, self._index
+        assert isinstance(rule, ScoreDecay)
+        counts, unseen, doomed = self._columns["counts"], self._columns["unseen_days"], []
+        for rows in index.chunks(space, 1 << 20):
+            decayed, days = index.read(counts, rows).mul_(rule.decay), index.read(unseen, rows) + 1
+            index.write(counts, rows, decayed)
+            index.write(unseen, rows, days)
+            stale = days.view(-1) > rule.delete_after_days
+            doomed.append(rows[stale | (score(rule, decayed) < rule.delete_threshold)])
+        rows = torch.cat(doomed)
+        return rows[torch.isin(rows, self._candidates([space], pending))]
+
+    def exported(self, rows: Tensor, delta: bool) -> Tensor:
+        """Those of the rows that an export by score holds."""
+        if not isinstance(rule := self.rule, ScoreDecay):
+            return rows
+        names = ("counts", "unseen_days", "delta_score")
+        counts, days, gained = (self._index.read(self._columns[name], rows) for name in names)
+        wanted = (score(rule, counts) >= rule.base_threshold) & (days[:, 0] <= rule.keep_days)
+        return rows[wanted & (gained[:, 0] >= rule.delta_threshold) if delta else wanted]

@@ -1,0 +1,146 @@
+"""Memory as the process sees it: while a table grows, while ids drift, and from step to step."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from embkit_kernels.workspace import Workspace
+
+from .. import _checks as check
+from .. import optim
+from .._embedding import HashEmbedding
+from .._launch import launch
+from .._policies import LRU
+from ._contenders import Embkit
+from ._records import Record, environment
+from ._run import BATCHES, one_step, starting_point, summary, timed
+from ._workloads import Workload, resolve
+
+
+def _in_use(device: torch.device) -> np.ndarray:
+    """Bytes now, and at their peak."""
+    if device.type == "cuda":
+        return np.array([torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()])
+    status = Path("/proc/self/status").read_text()
+    return np.array(
+        [int(re.findall(rf"{name}:\s*(\d+)", status)[0]) << 10 for name in ("VmRSS", "VmHWM")]
+    )
+
+
+def _steps(kind: str, new: int, steps: int, old: int, **options: Any) -> Iterator[Any]:
+    """Train on a window of ids that moves. Gives each step's table, time, and memory added."""
+    device = check.resolve_device(kind)
+
+    def step(start: int) -> None:
+        table(torch.arange(start, start + old + new, device=device)).sum().backward()
+        optimizer.step()
+
+    for last in (3, steps):  # the first table loads the kernels
+        table = HashEmbedding(
+            16, device=device, **(options if last == steps else {"evict": LRU(9)})
+        )
+        optimizer, before = optim.RowwiseAdagrad(table), _in_use(device)[0]
+        for number in range(last):
+            taken = timed(partial(step, number * new), device)
+            if last == steps:
+                yield table, taken, _in_use(device) - before
+
+
+def _growth(kind: str, keys: int) -> Record:
+    """The worst figures at any size from half that many keys up."""
+    worst, times = np.zeros(3), []
+    for table, taken, (now, peak) in _steps(kind, keys // 1000, 1000, 0):
+        times.append(taken)
+        if (held := table.num_keys()) >= keys // 2:
+            error = abs(table.memory_report().total / now - 1)
+            worst = np.maximum(worst, [now / held, peak / now, error])
+    names = ("bytes_per_key", "peak_over_final", "report_error")
+    return summary(times) | dict(zip(names, worst.round(3).tolist(), strict=True))
+
+
+def _drift(kind: str, keys: int) -> Record:
+    """The last tenth of a stream of 100 times `max_keys`, over its second tenth."""
+    found = [
+        (t, used[0]) for _, t, used in _steps(kind, keys // 20, 2000, keys // 20, evict=LRU(keys))
+    ]
+    (early_time, early_bytes), (late_time, late_bytes) = (
+        np.mean(part, 0) for part in (found[200:400], found[-200:])
+    )
+    growth = {"time_growth": late_time / early_time, "memory_growth": late_bytes / early_bytes}
+    return summary([t for t, _ in found]) | {name: round(float(x), 3) for name, x in growth.items()}
+
+
+class _Allocated(TorchDispatchMode):
+    """Adds up the tensors that operators make."""
+
+    nbytes = 0
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        if not any(out.alias_info for out in operator._schema.returns):
+            outs = result if isinstance(result, tuple | list) else [result]
+            self.nbytes += sum(out.nbytes for out in outs if isinstance(out, Tensor))
+        return result
+
+
+def allocations(
+    workload: str | Workload = "ragged",
+    *,
+    steps: int = 24,
+    device: torch.device | str | None = None,
+    **changes: Any,
+) -> list[Record]:
+    """Training steps with workspaces reused, as they always are, and with that switched off.
+
+    Each step's record has `step`, `reuse`, the `allocated_bytes` that it asked torch for, the
+    `held_bytes` of workspaces after it, and its `ms` on a later visit to the same batch. The
+    other arguments are as for `run`. No other thread may be training meanwhile.
+    """
+    spec, where = resolve(workload, changes), check.resolve_device(device)
+    (vectors, upstream), random = starting_point(spec, where), np.random.default_rng(0)
+    batches = [spec._sample(random, where).batch for _ in range(BATCHES)]
+    tables, records = {reuse: Embkit(spec, vectors) for reuse in (True, False)}, list[Record]()
+    try:
+        for timing in (False, True):
+            for number in range(2 * check.integer("steps", steps, 1)):
+                step, reuse = number // 2, number % 2 == 0
+                Workspace.reuse = reuse
+                action = partial(one_step, tables[reuse], upstream, batches[step % BATCHES])
+                if timing:
+                    records[number]["ms"] = timed(action, where)
+                    continue
+                with _Allocated() as allocated:
+                    action()
+                held = tables[reuse].bag.memory_report()["workspaces"]
+                sizes = {"allocated_bytes": allocated.nbytes, "held_bytes": held}
+                records.append({"step": step + 1, "reuse": reuse} | sizes)
+    finally:
+        Workspace.reuse = True
+    return records
+
+
+def memory(device: torch.device, keys: int = 20_000_000, **changes: Any) -> list[Record]:
+    """Growth and drift each run in a new process, whose resident memory is measured."""
+    found = {
+        ("growth", "embkit"): launch(_growth, 1, device.type, keys, device=device.type)[0],
+        ("drift", "embkit"): launch(_drift, 1, device.type, keys // 100, device=device.type)[0],
+    }
+    steps = allocations(steps=5 * BATCHES, device=device, **changes)[2 * BATCHES :]
+    for name, own in (("embkit", steps[::2]), ("no reuse", steps[1::2])):
+        sizes = {size: max(r[size] for r in own) for size in ("allocated_bytes", "held_bytes")}
+        found["reuse", name] = summary([r["ms"] for r in own]) | sizes
+    return [
+        {"workload": "memory", "mode": mode, "contender": name, "status": "ok"}
+        | figures
+        | environment(device)
+        for (mode, name), figures in found.items()
+    ]

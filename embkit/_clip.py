@@ -27,7 +27,9 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
     for store, spaces in stores.items():
         gradients = []
         for group in filter(None, store.pending_for(spaces)):
-            gradients.append(group.merge()[1])
+            rows, sums = group.merge()
+            gradients.append(sums if store.averages is None else sums.clone())
+            store.take_means(group, rows, gradients[-1])
             tensors.append(group.handle)
         norm = (
             get_total_norm(gradients) if gradients else torch.zeros((), device=store.index.device)

@@ -177,7 +177,7 @@ def _warn_of_misuse(store: Store, learning: frozenset[int]) -> None:
                 "embkit.optim.Adagrad(model), or call requires_grad_(False) on the table",
                 stacklevel=7,
             )
-    if store.shards is None and in_a_group() and torch.distributed.get_world_size() > 1:
+    if not store.ranks.joined and in_a_group() and torch.distributed.get_world_size() > 1:
         warnings.warn(
             "an unsharded embkit table is training on several ranks. DDP does not synchronise its "
             "rows, so the ranks will drift apart. Call embkit.shard(model), or "

@@ -13,7 +13,8 @@ _MOST = (1 << 31) - 1
 class MinCount:
     """Give a key a row once training lookups have met it `n` times, the current one included.
 
-    Until then it reads zeros and learns nothing. `set` does not wait.
+    Until then it reads zeros and learns nothing. `set` does not wait. Every training lookup counts,
+    so keep the table outside `torch.utils.checkpoint`, which repeats them.
 
     Args:
         n: the occurrences needed.
@@ -42,7 +43,8 @@ class _Bounded:
 class LRU(_Bounded):
     """When a step leaves more than `max_keys`, keep the nine tenths of that last trained.
 
-    The limit is for the whole module, over all ranks. Among equals, lower keys go first.
+    The limit is for the whole module, over all ranks. Among equals, lower keys go first. Keys
+    of a table with `requires_grad_` off count towards it, but are never evicted.
     """
 
 

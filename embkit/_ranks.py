@@ -50,7 +50,7 @@ class Ranks:
     @property
     def device(self) -> torch.device:
         """Where host data must be to travel."""
-        only_gpus = self._connected() and distributed.get_backend(self.group) == "nccl"
+        only_gpus = self._connected() and "cpu:" not in distributed.get_backend_config(self.group)
         return torch.device("cuda" if only_gpus else "cpu")
 
     def start_swap(

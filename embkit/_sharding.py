@@ -36,6 +36,8 @@ def _deal(store: Store, shards: Shards) -> None:
     """Send rows to their owners. Of several copies of a key, rank 0's wins, then the owner's."""
     index, columns = store.index, _columns(store)
     store.set_seeds(shards.objects(store.seeds)[0])
+    for member in store.members():
+        member.steps = shards.objects(member.steps)[0]
     size, policies = _CHUNK_VALUES // store.dim, {}
     for space in sorted(store.spaces):
         own = {name: value.cpu() for name, value in store.policy_state(space).items()}
@@ -95,6 +97,11 @@ def shard(module: M, group: Any = None, partition: str = "hash") -> M:
         for store in reached:
             if store.shards is not None and store.shards.limit is None:
                 raise ValueError("module has a table that is sharded already")
+            if store.shards is not None and ranks.size > 1 and not store.shards.joined:
+                raise ValueError(
+                    "module has a ShardedEmbedding from before the process group; "
+                    "make it on the ranks"
+                )
             if store.tier is not None:
                 raise ValueError("module has a tiered table, which cannot be sharded")
             if any(store.pending):
@@ -164,14 +171,14 @@ class ShardedEmbedding(HashEmbedding):
             limit = check.integer("num_embeddings", num_embeddings, 0, MAX_ROWS * ranks.size)
             check.choice("reduce", reduce, ["sum", "mean"])
             edges = () if bounds is None else _checked_bounds(bounds, limit, ranks.size)
-            own = range(ranks.rank, limit, ranks.size)
-            own = range(*edges[ranks.rank : ranks.rank + 2]) if edges else own
+            shards = Shards(group, BY_RANGE if edges else BY_REMAINDER, edges, limit)
+            own = shards.own_ids()
             super().__init__(
                 dim, seed=seed, init=init, capacity=len(own), dtype=dtype, device=device
             )
         ranks.same("ShardedEmbedding's arguments", (limit, dim, edges, reduce, init, dtype))
         self.num_embeddings, store = limit, self._store
-        store.shards = Shards(group, BY_RANGE if edges else BY_REMAINDER, edges, limit)
+        store.shards = shards
         store.set_seeds(ranks.objects(store.seeds)[0])
         if reduce == "mean":
             store.average()

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -57,16 +57,18 @@ def tier(
 
 def _sparse_parts(data: Any) -> Iterator[SparseBatch | Tensor]:
     if isinstance(data, Dataset):
-        data = data.batches(1 << 16)
-    if isinstance(data, Batch | SparseBatch):
+        yield from (batch.sparse for batch in data.batches(1 << 16))
+    elif isinstance(data, Batch | SparseBatch):
         yield (data.sparse if isinstance(data, Batch) else data).to("cpu")
     elif isinstance(data, Tensor):
         yield check.int64s("data", data).cpu().view(-1)
-    elif isinstance(data, Iterable) and not isinstance(data, str):
+    elif isinstance(data, list | tuple):
         for part in data:
             yield from _sparse_parts(part)
     else:
-        raise TypeError(f"data must be a Dataset, batches or keys, got {check.describe(data)}")
+        raise TypeError(
+            f"data must be a Dataset, a batch, keys or a list of them, got {check.describe(data)}"
+        )
 
 
 def _wanted(module: nn.Module, data: Any, stores: list[Store]) -> dict[Store, Tensor]:

@@ -65,7 +65,7 @@ class TrainableModule(TableModule):
 
     _store: Store
     _SCALARS = ("seed",)
-    _OPTIONAL = ("shard", "steps", "sketch", "waiting_keys", "waiting_counts")
+    _OPTIONAL = ("shard", "steps", "export", "sketch", "waiting_keys", "waiting_counts")
 
     @property
     def device(self) -> torch.device:

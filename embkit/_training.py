@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,9 +18,11 @@ from . import _checks as check
 from . import optim
 from ._bag import HashEmbeddingBag
 from ._batch import Batch
+from ._checkpoint.loading import load
+from ._checkpoint.saving import save
 from ._data.across import Across
 from ._data.dataset import Dataset, Passes
-from ._module import TableModule, ranks_of, stores_in
+from ._module import TableModule, dense_only, ranks_of, stores_in
 from ._ranks import Ranks
 from ._tiering import in_passes
 from ._trainable import TrainableModule
@@ -143,6 +146,28 @@ def _epoch(
         yield loss.detach(), samples
 
 
+@contextlib.contextmanager
+def _snapshots(model: nn.Module) -> Iterator[Callable[[], Callable[[], Any]]]:
+    """Gives a function that remembers the model, and returns one that restores it."""
+
+    def in_memory() -> Callable[[], Any]:
+        state = model.state_dict()  # its tables are copies already
+        with dense_only():
+            state.update(copy.deepcopy(model.state_dict()))
+        return lambda: model.load_state_dict(state)
+
+    def on_disk() -> Callable[[], Any]:
+        save(folder, model)
+        return lambda: load(folder, model)
+
+    folders = [store.tier.folder for store in stores_in(model) if store.tier and store.tier.folder]
+    if not folders:
+        yield in_memory
+        return
+    with tempfile.TemporaryDirectory(dir=folders[0], prefix="embkit-") as folder:
+        yield on_disk
+
+
 def fit(
     model: nn.Module,
     train: Dataset,
@@ -193,10 +218,11 @@ def fit(
         )
 
     history: list[dict[str, float]] = []
-    best_epoch, best_auc, best_state = 0, -math.inf, None
+    best_epoch, best_auc, restore = 0, -math.inf, None
     model.train()
     replica, hidden = _replicated(model, ranks), not progress or ranks.rank > 0
-    with tqdm(desc="fit", total=steps and epochs * steps, disable=hidden) as bar:
+    bar = tqdm(desc="fit", total=steps and epochs * steps, disable=hidden)
+    with bar, _snapshots(model) as remember:
         for epoch in range(1, epochs + 1):
             for module in model.modules() if reset_counts and epoch > 1 else ():
                 if isinstance(module, TrainableModule):
@@ -219,9 +245,9 @@ def fit(
             bar.set_postfix({key: record[key] for key in ("loss", "valid_auc") if key in record})
             if record.get("valid_auc", math.nan) > best_auc:
                 best_epoch, best_auc = epoch, record["valid_auc"]
-                best_state = copy.deepcopy(model.state_dict()) if epoch < epochs else None
+                restore = remember() if epoch < epochs else None
             elif patience is not None and epoch - best_epoch >= patience:
                 break
-    if best_state is not None:
-        model.load_state_dict(best_state)
+        if restore is not None:
+            restore()
     return history

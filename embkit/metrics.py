@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from . import _checks as check
+from ._ranks import Ranks
 
 __all__ = ["CTRMetrics"]
 
@@ -129,18 +130,16 @@ class CTRMetrics:
 
     def all_reduce(self, group: Any = None) -> "CTRMetrics":
         """A new CTRMetrics of all ranks' samples. Every rank must call this, even with none."""
-        result = CTRMetrics(self._buckets)
-        if not (distributed.is_available() and distributed.is_initialized()):
+        result, ranks = CTRMetrics(self._buckets), Ranks(group)
+        if not ranks.joined:
             result.merge(self)
             return result
-        parts: list[Any] = [None] * distributed.get_world_size(group)
-        distributed.all_gather_object(parts, (self._buckets, self._host_samples()), group)
+        parts = ranks.objects((self._buckets, self._host_samples()))
         if len(sizes := {buckets for buckets, _ in parts}) > 1:
             raise ValueError(f"the ranks must have the same buckets, got {sorted(sizes)}")
-        device = torch.device("cuda" if distributed.get_backend(group) == "nccl" else "cpu")
-        totals = result._totals_on(device)
+        totals = result._totals_on(ranks.device)
         result.merge(self)
-        distributed.all_reduce(totals, group=group)
+        ranks.sum(totals)
         result._samples = [samples for _, samples in parts if samples]
         return result
 

@@ -110,7 +110,6 @@ class _SparseOptimizer(torch.optim.Optimizer):
                 loss = closure()
         if getattr(self, "found_inf", False):
             self.zero_grad()
-            return loss
         self._step(getattr(self, "grad_scale", None))
         return loss
 
@@ -118,9 +117,10 @@ class _SparseOptimizer(torch.optim.Optimizer):
     @uninterrupted
     def _step(self, scale: Tensor | None) -> None:
         work = [(m, [g for g in m.store.pending_for(m.spaces) if g]) for m in self._members]
-        for _, groups in work:
+        for member, groups in work:
             for group in groups:
                 self._check_pending(group)
+                member.store.check_counted(group)
         for member, groups in work:
             for group in groups:
                 rows, gradients = group.merge()

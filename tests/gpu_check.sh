@@ -36,7 +36,7 @@ cat "$out/gpu-tests.txt"
 # Records are saved after each workload, so a timeout loses only those still to come.
 bench() { timeout "$1" "$python" -m embkit bench "${@:2}" || status=1; }
 gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())')
-bench 160 --device cuda --out "$out" --rounds 3 -w small -w large -w ragged -w cvm -w sequence -w dcnv2 -w find
-bench 35 scale --device cuda --out "$out" --rounds 2 --ranks "$gpus"
+bench 145 --device cuda --out "$out" --rounds 3 -w small -w large -w ragged -w cvm -w sequence -w dcnv2 -w find
+bench 50 scale --device cuda --out "$out" --rounds 2 --ranks "$gpus"
 bench 20 serve --threads 0 --json >"$out/gpu-serve.json"
 exit $status

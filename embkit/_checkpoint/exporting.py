@@ -22,6 +22,10 @@ def _fields(table: Table) -> dict[str, Any]:
     return {name: spec for name, spec in fields_of(table).items() if name in _FIELDS}
 
 
+def _number(save_id: str) -> int:
+    return int(save_id[-15:], 16)
+
+
 def _exported_keys(folder: Path, saved: Content | None, table: Table) -> Tensor:
     keys = torch.empty(0, dtype=torch.int64, device="cpu")
     for erases, fields in segments_of(folder, saved, table.shards) if saved else ():
@@ -68,7 +72,12 @@ def export_by_score(
         stores = [table.module._store for table in tables.values()]
         if not all(isinstance(store, Store) for store in stores):
             raise ValueError("module has a frozen table; expected training tables")
-        if not any("delta_score" in store.columns for store in stores):
+        scored = [
+            (t.module._store.eviction, t.space)
+            for t in tables.values()
+            if "delta_score" in t.columns()
+        ]
+        if not scored:
             raise ValueError("module has no table with evict=ScoreDecay(), so no score; use save()")
 
     def check(folder: Path, previous: Content) -> None:
@@ -77,12 +86,19 @@ def export_by_score(
         found = {name: saved["fields"] for name, saved in previous["tables"].items()}
         if delta and found != {name: _fields(table) for name, table in tables.items()}:
             raise ValueError(f"the export in {folder} has other tables; use delta=False")
+        if delta and any(each.exports[space] != _number(previous["id"]) for each, space in scored):
+            raise ValueError(
+                f"the export in {folder} is not the one that this module wrote last, which its "
+                "scores count from; use delta=False"
+            )
 
     def share(name: str, table: Table) -> Content:
         saved = writer.previous["tables"][name] if delta and writer.previous else None
         return _share(writer, table, _exported_keys(as_folder(path), saved, table), delta, done)
 
     def reset() -> None:
+        for each, space in scored:
+            each.exports[space] = _number(writer.id)
         for store, rows in done:
             if "delta_score" in store.columns:
                 store.index.clear([store.columns["delta_score"]], rows)

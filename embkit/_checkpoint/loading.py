@@ -17,7 +17,7 @@ from .._module import dense_only, ranks_of, unwrapped
 from .._storage.shards import Shards, own_rows
 from .._storage.store import Store, checked_rows
 from ..optim import _SparseOptimizer
-from .folder import Content, locked, read_manifest, read_segment
+from .folder import Content, Segment, locked, read_manifest, read_segment
 from .parts import Table, as_folder, describe_optimizer, tables_of
 from .tree import decode
 
@@ -44,14 +44,19 @@ def _check_table(folder: Path, name: str, table: Table, saved: Content) -> None:
             )
 
 
+def _relevant(segments: Sequence[Segment], shards: Shards | None) -> Iterator[Segment]:
+    """Leaves out what other ranks wrote, if keys were split as they are now."""
+    for segment in segments:
+        rank, *split = segment.get("shard", [0])
+        if shards is None or split != shards.signature[1:] or rank == shards.rank:
+            yield segment
+
+
 def segments_of(
     folder: Path, saved: Content, shards: Shards | None = None
 ) -> Iterator[tuple[bool, Fields]]:
     """In order, whether each segment erases, and those of its checked rows that belong here."""
-    for segment in saved["segments"]:
-        rank, *split = segment.get("shard", [0])
-        if shards is not None and split == shards.signature[1:] and rank != shards.rank:
-            continue
+    for segment in _relevant(saved["segments"], shards):
         fields, erases = read_segment(folder, segment), segment["holds"] == "erased"
         widths = {} if erases else {field: spec["width"] for field, spec in saved["fields"].items()}
         keys = checked_rows(f"in {folder / segment['file']}, ", fields, widths, distinct=False)
@@ -59,8 +64,8 @@ def segments_of(
         yield erases, {field: values[own] for field, values in fields.items()}
 
 
-def _policy_state(folder: Path, saved: Content) -> Iterator[Fields]:
-    return (read_segment(folder, segment) for segment in saved.get("policy", ()))
+def _policy_state(folder: Path, saved: Content, shards: Shards | None) -> Iterator[Fields]:
+    return (read_segment(folder, segment) for segment in _relevant(saved.get("policy", ()), shards))
 
 
 def _latest(folder: Path, name: str, store: FrozenStore, saved: Content) -> Fields:
@@ -154,7 +159,7 @@ def _apply(
     for name, table in tables.items():
         if isinstance(table.module._store, Store):
             own = policies.setdefault(table.module._store, {})
-            own[table.space] = _policy_state(folder, content["tables"][name])
+            own[table.space] = _policy_state(folder, content["tables"][name], table.shards)
             _fill(folder, table, content["tables"][name])
             table.module.zero_grad()
             table.settle(content["id"])
@@ -194,8 +199,10 @@ def _prepare(
         for erases, fields in segments_of(folder, saved, table.shards):  # twice, to hold no copy
             if not erases:
                 count += len(encoded(name, fields, table.module.dtype)["vectors"])
-        for part in _policy_state(folder, saved):
+        for part in _policy_state(folder, saved, table.shards):
             store.check_policy_state(part)
+        if store.shards and store.shards.limit is not None:
+            store.shards.check_complete(saved["keys"], store.shards.limit)
         more = min(count, saved["keys"]) - store.size(table.space)
         growth[store] = growth.get(store, 0) + max(more, 0)
     rebuilt = {store: store.replaced(spaces) for store, spaces in frozen.items()}

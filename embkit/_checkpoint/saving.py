@@ -111,7 +111,7 @@ def _share(writer: Writer, table: Table, delta: bool) -> Content:
         "keys": store.size(table.space),
         "fields": fields_of(table),
         "segments": [segment | label for segment in _segments(writer, table, delta)],
-        "policy": [writer.add(policy)] if policy else [],
+        "policy": [writer.add(policy) | label] if policy else [],
     }
 
 

@@ -52,7 +52,13 @@ class Across(Passes):
             seed = int(torch.randint(1 << 62, (), device="cpu")) if seed is None else seed
             seed = check.integer("seed", seed, 0, (1 << 64) - 1)
         ranks.same("by, slots and dense features", (by, local.slots, local.num_dense))
+        schemas = ranks.objects(local.schema and local.schema.to_dict())
         ranks.same("the presence of labels", local._samples.labels is not None)
+        if any(each != schemas[0] for each in schemas):
+            raise ValueError(
+                "the ranks read their data with different schemas, so its columns or scaling "
+                "differ. Read one file that all can see, and then each rank's own with like="
+            )
         nothing = torch.empty(0, dtype=torch.int64, device="cpu")
         self._samples, self.schema = Samples.of(local._samples.pack(nothing)), local.schema
         self._local, self._by = local, by

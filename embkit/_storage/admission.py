@@ -75,8 +75,9 @@ class Waiting:
             for name in ("waiting_keys", "waiting_counts"):
                 check.shaped(name, check.int64s(name, saved.get(name)), shape)
 
-    def reset(self, space: int) -> None:
-        self.forget(self._index.items(space)[0], space)
+    def reset(self, spaces: frozenset[int], whole: bool) -> None:
+        for space in spaces:
+            self.forget(self._index.items(space)[0], space)
 
     def merge(self, space: int, saved: Mapping[str, Tensor], shards: Shards | None) -> None:
         """Raise counts to at least the saved ones."""
@@ -130,8 +131,8 @@ class Sketch:
         if "sketch" in saved:
             check.shaped("the saved sketch", saved["sketch"], (DEPTH, self._size))
 
-    def reset(self, space: int) -> None:
-        if space == 0:
+    def reset(self, spaces: frozenset[int], whole: bool) -> None:
+        if whole:
             self._cells.zero_()
 
     def merge(self, space: int, saved: Mapping[str, Tensor], shards: Shards | None) -> None:

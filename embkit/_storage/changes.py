@@ -24,7 +24,8 @@ class Changes:
     def erasing(self, keys: Tensor, space: int) -> None:
         if space in self.erased:
             rows = self._index.find(self._index.ids(keys, space))
-            self.erased[space].append(keys[self._index.read(self.stored, rows).view(-1) > 0].cpu())
+            if len(stored := keys[self._index.read(self.stored, rows).view(-1) > 0]):
+                self.erased[space].append(stored.cpu())
 
     def settle(self, space: int, checkpoint: str, columns: Iterable[Column]) -> None:
         """Note that a checkpoint now holds these columns of a space."""

@@ -1,6 +1,7 @@
 """Per-row arrays that grow without moving."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import tempfile
@@ -18,6 +19,9 @@ def _mapped(size: int) -> Tensor:
     """Pages cost nothing until touched, go back to the system when freed, and are huge where that
     fits, which spares most TLB misses."""
     slack = _HUGE_PAGE if size >= _HUGE_PAGE else 0
+    # Each growth leaves a few lasting scraps on glibc's heap, which strand a step's freed tensors.
+    if slack and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
     pages = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE)
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     start = -memory.data_ptr() % _HUGE_PAGE if slack else 0

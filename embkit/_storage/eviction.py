@@ -31,7 +31,10 @@ def score(rule: ScoreDecay, counts: Tensor) -> Tensor:
 
 def _lowest(count: int, values: Tensor) -> tuple[Tensor, Tensor]:
     """Which values are surely among that many lowest, and which tie for the last places."""
-    edge = values.kthvalue(count).values
+    if values.is_cuda:  # where kthvalue runs on one thread block
+        edge = values.topk(count, largest=False, sorted=False).values.max()
+    else:
+        edge = values.kthvalue(count).values
     return values < edge, values == edge
 
 
@@ -41,6 +44,7 @@ class Eviction:
     def __init__(self, rule: Evict, index: KeyIndex, columns: dict[str, Column]) -> None:
         self.rule, self._index, self._columns = rule, index, columns
         self.clocks = [0] * index.num_spaces
+        self.exports = [0] * index.num_spaces  # the export that each one's delta scores count from
         self._holds: weakref.WeakSet[Hold] = weakref.WeakSet()
         columns |= {name: index.add_column(1, dtype) for name, dtype in columns_for(rule).items()}
 
@@ -50,9 +54,11 @@ class Eviction:
 
     def _now(self, spaces: Tensor) -> Tensor:
         """The clocks of spaces as the index stores them."""
-        return torch.tensor([0, *self.clocks], dtype=torch.int32, device=spaces.device)[
-            spaces.int()
-        ]
+        clocks = torch.empty(
+            len(self.clocks) + 1, dtype=torch.int32, device="cpu", pin_memory=spaces.is_cuda
+        )
+        clocks.numpy()[:] = [0, *self.clocks]
+        return clocks.to(spaces.device, non_blocking=True)[spaces.int()]
 
     def stamp(self, rows: Tensor, spaces: Iterable[int]) -> None:
         """Note that these rows, which are of those spaces, are in use."""

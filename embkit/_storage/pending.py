@@ -59,7 +59,9 @@ class Sums:
             used = index.kernels.reduce_gradients(*arguments, index.scratch)
             self._buffer.release(self.count)
             self._buffer, self._spare, self._merged = target, self._buffer, True
-            self.count = min(used, index.size_bound() + 1)
+            # The bound depends on timing, and the count on it decides the order of a norm's sum.
+            exact = torch.are_deterministic_algorithms_enabled()
+            self.count = min(used, (len(index) if exact else index.size_bound()) + 1)
         return self.entries()
 
     def flagged(self, flag: Tensor) -> Tensor:

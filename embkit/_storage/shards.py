@@ -33,6 +33,19 @@ class Shards(Ranks):
         bounds = constant(self.bounds, torch.int64, device) if self.bounds else None
         return Partition(self.rule, self.size, bounds)
 
+    def own_ids(self) -> range:
+        assert self.limit is not None
+        if self.bounds:
+            return range(*self.bounds[self.rank : self.rank + 2])
+        return range(self.rank, self.limit, self.size)
+
+    def check_complete(self, found: int, expected: int) -> None:
+        if found != expected:
+            raise ValueError(
+                f"a ShardedEmbedding of {self.limit:,} ids needs them all, "
+                f"but was given {found:,} where it has {expected:,}"
+            )
+
     def outside(self, keys: Tensor) -> Tensor:
         assert self.limit is not None
         return (keys < 0) | (keys >= self.limit)

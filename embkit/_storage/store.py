@@ -16,7 +16,7 @@ from .._ctr_rows import CTRRows
 from .._guards import uninterrupted
 from .._keys import signed
 from .._memory import MemoryReport
-from .._policies import Evict, MinCount, flattened, rebuilt
+from .._policies import LFU, Evict, MinCount, ScoreDecay, flattened, rebuilt
 from .._ranks import ALONE, Ranks
 from .admission import Sketch, Waiting
 from .changes import Changes
@@ -223,6 +223,14 @@ class Store:
         if self.admission:
             self.admission.forget(keys, space)
 
+    def check_counted(self, group: Pending) -> None:
+        rule = self.eviction and self.eviction.rule
+        if group.samples is None and isinstance(rule, LFU | ScoreDecay):
+            raise ValueError(
+                f"{type(rule).__name__} needs counts, but no lookup in this step was counted. "
+                "Give clicks if the table counts them, or count=True to sequence()"
+            )
+
     def stepped(self, group: Pending, rows: Tensor) -> None:
         """Note that a step has just changed these rows."""
         self.touch(rows)
@@ -300,24 +308,28 @@ class Store:
         state = self.admission.export(space) if self.admission else {}
         if self.eviction and "last_step" in self.columns:
             state["steps"] = torch.tensor(self.eviction.clocks[space], device=self.index.device)
+        if self.eviction and "delta_score" in self.columns:
+            state["export"] = torch.tensor(self.eviction.exports[space], device=self.index.device)
         return state
 
     def check_policy_state(self, saved: Mapping[str, Tensor]) -> None:
         if self.admission:
             self.admission.check(saved)
-        if "steps" in saved:
-            check.shaped("steps", saved["steps"], ())
+        for name in saved.keys() & {"steps", "export"}:
+            check.shaped(name, saved[name], ())
 
     def restore_policy_state(self, tables: Mapping[int, Iterable[Mapping[str, Tensor]]]) -> None:
         """Replace it in these spaces. Each has a part from every rank that saved it."""
-        for space in tables if self.admission else ():
-            self.admission.reset(space)  # type: ignore[union-attr]
+        if self.admission:
+            self.admission.reset(frozenset(tables), whole=len(tables) == len(self.names))
         for space, parts in tables.items():
             for saved in parts:
                 if self.admission:
                     self.admission.merge(space, saved, self.shards)
                 if self.eviction and "steps" in saved:
                     self.eviction.clocks[space] = int(saved["steps"])
+                if self.eviction:
+                    self.eviction.exports[space] = int(saved.get("export", 0))
 
     @uninterrupted
     def restore(self, tables: Mapping[int, Mapping[str, Tensor]]) -> None:
@@ -328,6 +340,8 @@ class Store:
             self.check_policy_state(saved)
         own = {space: own_rows(self.shards, saved) for space, saved in tables.items()}
         wanted = {s: saved["keys"][own[s]].to(index.device) for s, saved in tables.items()}
+        if self.shards and self.shards.limit is not None:
+            self.shards.check_complete(len(wanted[0]), len(self.shards.own_ids()))
         missing = (index.find(index.ids(keys, space)) < 0 for space, keys in wanted.items())
         index.reserve(sum(int(flags.sum()) for flags in missing))
         for space, keys in wanted.items():
@@ -344,9 +358,12 @@ class Store:
         self.set_seeds(seeds)
         index.epoch += 1
 
+    def members(self) -> list[Any]:
+        """Each optimiser's share of this store, oldest first."""
+        return [m for each in self.optimizers for m in each._members if m.store is self]
+
     def optimizer_columns(self) -> list[Column]:
-        members = (m for each in self.optimizers for m in each._members if m.store is self)
-        return [column for member in members for column in member.state.values()]
+        return [column for member in self.members() for column in member.state.values()]
 
     def report(self) -> MemoryReport:
         index = self.index

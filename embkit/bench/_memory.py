@@ -1,5 +1,6 @@
 """Memory as the process sees it: while a table grows, while ids drift, and from step to step."""
 
+import gc
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -38,19 +39,19 @@ def _steps(kind: str, new: int, steps: int, old: int, **options: Any) -> Iterato
     """Train on a window of ids that moves. Gives each step's table, time, and memory added."""
     device = check.resolve_device(kind)
 
-    def step(start: int) -> None:
-        table(torch.arange(start, start + old + new, device=device)).sum().backward()
-        optimizer.step()
+    def run(count: int, options: Any) -> Iterator[Any]:
+        def step(start: int) -> None:
+            table(torch.arange(start, start + old + new, device=device)).sum().backward()
+            optimizer.step()
 
-    for last in (3, steps):  # the first table loads the kernels
-        table = HashEmbedding(
-            16, device=device, **(options if last == steps else {"evict": LRU(9)})
-        )
-        optimizer, before = optim.RowwiseAdagrad(table), _in_use(device)[0]
-        for number in range(last):
-            taken = timed(partial(step, number * new), device)
-            if last == steps:
-                yield table, taken, _in_use(device) - before
+        gc.collect()
+        before, table = _in_use(device)[0], HashEmbedding(16, device=device, **options)
+        optimizer = optim.RowwiseAdagrad(table)
+        for number in range(count):
+            yield table, timed(partial(step, number * new), device), _in_use(device) - before
+
+    list(run(3, {"evict": LRU(9)}))  # loads the kernels
+    return run(steps, options)
 
 
 def _growth(kind: str, keys: int) -> Record:

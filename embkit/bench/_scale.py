@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -99,28 +98,42 @@ class _Traffic(TorchDispatchMode):
 
 
 class _Model:
-    """The sharded bag under a tower, whose step is timed by stage."""
+    """The sharded bag under a tower."""
 
     def __init__(self, tables: Sharded) -> None:
-        self.tables, self.device, self.spent = tables, tables.bag.device, Counter[str]()
+        self.tables, self.device = tables, tables.bag.device
         tower = _tower([tables.workload.slots * tables.workload.dim, 128, 64], self.device)
-        self.tower, self._last = nn.parallel.DistributedDataParallel(tower), 0.0
+        self.tower = nn.parallel.DistributedDataParallel(tower)
         self.optimizer = torch.optim.SGD(tower.parameters(), 1e-4)
 
-    def lap(self, stage: str) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        before, self._last = self._last, time.perf_counter()
-        self.spent[stage] += (self._last - before) * 1e3  # type: ignore[assignment]
-
-    def step(self, batch: Any) -> None:
-        self._last = time.perf_counter()
+    def step(self, batch: Any, lap: Callable[[str], None] = lambda _: None) -> None:
         self.optimizer.zero_grad()
         self.tower(self.tables(batch).flatten(1)).tanh().mean().backward()
         self.optimizer.step()
-        self.lap("dense")
+        lap("dense")
         self.tables.step()
-        self.lap("lookup")
+        lap("lookup")
+
+    def stages(self, batches: Sequence[Any]) -> dict[str, float]:
+        """Mean milliseconds by stage, from steps of their own: a GPU must stop after each stage."""
+        spent, marks, shards = (
+            dict.fromkeys(STAGES, 0.0),
+            [time.perf_counter()],
+            self.tables.bag._store.shards,
+        )
+        assert shards is not None
+
+        def lap(stage: str) -> None:
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+            marks.append(time.perf_counter())
+            spent[stage] += (marks[-1] - marks[-2]) * 1e3 / len(batches)
+
+        shards.lap = lap
+        for batch in batches:
+            self.step(batch, lap)
+        shards.lap = None
+        return spent
 
 
 def _measure(spec: Workload, modes: Sequence[str], peer: bool, rounds: int) -> list[Record]:
@@ -145,7 +158,6 @@ def _measure(spec: Workload, modes: Sequence[str], peer: bool, rounds: int) -> l
         actions: dict[str, Callable[..., None]] = {"embkit": model.step}
         if mode == "table":
             actions = {name: partial(one_step, each, upstream) for name, each in built.items()}
-        bag._store.shards.lap = None if mode == "table" else model.lap
         times, sent = {name: list[float]() for name in actions}, {}
         for turn in range(rounds + 1):
             for name, action in actions.items():
@@ -158,7 +170,7 @@ def _measure(spec: Workload, modes: Sequence[str], peer: bool, rounds: int) -> l
                     for each in inputs:
                         action(each)
                 sent[name] = traffic.sent
-                model.spent.clear()
+        spent = model.stages([sample.batch for sample in samples]) if mode != "table" else {}
 
         ids = sum(len(sample.rows) for sample in samples) // BATCHES
         shape = dataclasses.asdict(own) | {"ids_per_batch": ids, "ranks": ranks.size}
@@ -177,9 +189,8 @@ def _measure(spec: Workload, modes: Sequence[str], peer: bool, rounds: int) -> l
                 # Each id that another rank owns would go out, and fetch a row, and send a gradient.
                 record["naive_bytes"] = ids * (ranks.size - 1) * (8 + 8 * spec.dim) // ranks.size
                 record["largest_share"] = round(max(held) / sum(held), 4)
-            for stage in STAGES if mode != "table" else ():
-                spent = np.mean(ranks.objects(model.spent[stage])) / (rounds * BATCHES)
-                record[f"{stage}_ms"] = float(f"{spent:.4g}")
+            for stage, taken in spent.items():
+                record[f"{stage}_ms"] = float(f"{np.mean(ranks.objects(taken)):.4g}")
             records.append(record | shape | environment(device))
     return records
 

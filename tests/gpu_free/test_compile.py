@@ -15,12 +15,13 @@ from tests.conftest import use_interpreter
 from tests.gpu_free import tour
 
 ROOT = Path(__file__).parents[2]
-# Kernels that probe. Their loops have no barrier: these few share a ticket or turn a tile.
+# Kernels that probe. Their loops have no barrier: these share a ticket or turn a tile, which
+# pooling does both for short bags and for long ones.
 BARRIERS = {
     "_find_kernel": 0,
     "_rebuild_kernel": 0,
     "_claim_kernel": 1,
-    "_pool_kernel": 5,
+    "_pool_kernel": 10,
     "_meet_kernel": 0,
 }
 ATOMIC = {"_find_kernel", "_claim_kernel", "_rebuild_kernel", "_meet_kernel", "_tally_kernel"}

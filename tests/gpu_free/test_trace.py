@@ -23,6 +23,7 @@ def test_results_hold_in_any_program_order():
     with traced():
         test_hashmap.test_follows_a_dict(cpu, seed=5)
         test_bag.compare_with_dense(cpu, 4, 9, 40, weighted=True)
+        test_bag.test_long_bags_among_short_ones(cpu, False)
         test_seqpool.compare(cpu, seed=7, values=4, size=37, max_ids=4)
 
 

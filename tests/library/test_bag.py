@@ -197,13 +197,14 @@ def test_bad_batches():
     assert bag.num_keys() == 0
 
 
-def test_deterministic_runs_do_not_depend_on_row_numbers(device):
-    """On a GPU, inserts race for rows. Here the keys are given theirs in two orders."""
+def test_deterministic_runs_do_not_depend_on_row_numbers_or_timing(device, monkeypatch):
+    """On a GPU, inserts race for rows, and the table's size reaches the host sooner or later."""
     keys, results = reference.vocabulary(40), []
     batch = reference.random_batch(random.Random(0), ["a", "b"], 60, keys, 6).to(device)
     upstream = torch.randn(60, 2, 5).to(device)
     torch.use_deterministic_algorithms(True)
     for order in (keys, keys[::-1]):
+        monkeypatch.setattr("embkit._storage.size.Reading.arrived", lambda _: not results)
         bag = ek.HashEmbeddingBag(["a", "b"], 5, seed=0, device=device)
         optimizer = ek.optim.Adagrad(bag)
         for slot in ("a", "b"):
@@ -214,3 +215,16 @@ def test_deterministic_runs_do_not_depend_on_row_numbers(device):
             optimizer.step()
         results.append(bag.state_dict())
     assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_long_bags_among_short_ones(device, weighted):
+    rng, keys = random.Random(0), reference.vocabulary(30)
+    for lengths in ([0, 1] * 400 + [17, 16, 600, 0, 33], [65, 2, 3, 1100, 64] + [3] * 60):
+        ids = torch.tensor(rng.choices(keys, k=sum(lengths)))
+        offsets, weights = torch.tensor([0, *lengths]).cumsum(0), torch.rand(len(ids))
+        batch = ek.SparseBatch(["a"], ids, offsets, weights if weighted else None)
+        bag = ek.HashEmbeddingBag(["a"], 4, seed=0, pooling="sqrtn", device=device)
+        expected = reference.DenseBag(["a"], 4, keys, 0, "sqrtn")(batch)
+        assert_close(bag(batch.to(device)).cpu(), expected)
+        assert_close(ek.freeze(bag)(batch.to(device)).cpu(), expected)

@@ -162,6 +162,24 @@ def test_a_row_that_awaits_its_gradient_stays(device, evict):
     assert set(contents(bag).values()) == {-1}
 
 
+@pytest.mark.parametrize("evict", [ek.LFU(5), ek.ScoreDecay()])
+def test_a_policy_of_counters_refuses_an_uncounted_step(evict):
+    table, key = ek.HashEmbedding(1, init=0, counters=["click"], evict=evict), torch.tensor([1])
+    optimizer = ek.optim.SGD(table)
+    table(key).sum().backward()
+    with pytest.raises(ValueError, match="no lookup in this step was counted"):
+        optimizer.step()
+    assert table.get(key).item() == 0
+
+
+def test_a_skipped_step_still_evicts():
+    table, scaler = ek.HashEmbedding(1, evict=ek.LRU(10)), torch.amp.GradScaler("cpu")
+    optimizer = ek.optim.SGD(table)
+    scaler.scale(table(torch.arange(100)).sum() * torch.inf).backward()
+    scaler.step(optimizer)
+    assert table.num_keys() == 9 and table.get(table.keys()).isfinite().all()
+
+
 def test_the_worked_example_of_scores(device):
     table, keys = ek.HashEmbedding(1, evict=ek.ScoreDecay(), device=device), [8] * 8 + [9] * 9
     optimizer = ek.optim.SGD(table)
@@ -193,6 +211,11 @@ def test_exports_follow_the_reference(fast_device, tmp_path, monkeypatch):
         assert contents(frozen) == pytest.approx(served, abs=1e-4)
     assert deletions and 0 < len(served) < len(plain.rows)
     ek.save(tmp_path / "full", bag)
+    restarted = make(fast_device, evict=DECAY)[0]
+    with pytest.raises(ValueError, match="not the one that this module wrote last"):
+        ek.export_by_score(tmp_path, restarted, delta=True)
+    ek.load(tmp_path / "full", restarted)
+    ek.export_by_score(tmp_path, restarted, delta=True)
     with pytest.raises(ValueError, match="full checkpoint"):
         ek.export_by_score(tmp_path / "full", bag)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import pickle
 import random
 import tempfile
@@ -200,7 +201,9 @@ def existing_rows_go_to_their_owners(device):
         (table(own).sum() * (rank + 1)).backward()
     assert ranks == 1 or "embkit.shard" in str(caught[0].message)
     optimizer.step()
+    optimizer._members[0].steps += rank
     ek.shard(table)
+    assert optimizer.state_dict()["modules"][0]["steps"] == 1
     kept = 20 if ranks == 1 else 40
     assert table.get(keys[:kept])[:, 0].tolist() == ([1] * 20 + [ranks] * 20)[:kept]
     state = optimizer.state_dict()["modules"][0]["tables"][""]
@@ -375,6 +378,13 @@ def a_pass_is_shuffled_across_ranks(device):
             assert all(owner(user[0], ranks) == rank for user, *_ in found if user)
         else:
             assert len(found) == pytest.approx(len(expected) / ranks, abs=ranks)
+    own = ek.read(io.StringIO(f"click,user,price\n1,a,0.5\n0,b,{rank}.25\n"), label="click")
+    with (
+        pytest.raises(ValueError, match="different schemas")
+        if ranks > 1
+        else contextlib.nullcontext()
+    ):
+        own.shuffle_across_ranks()
 
 
 @on_ranks
@@ -432,6 +442,15 @@ def run_checks(kind):
 @pytest.mark.parametrize(("kind", "ranks"), WORLDS)
 def test_on_ranks(kind, ranks):
     assert ek.launch(run_checks, ranks, kind, device=kind) == [list(CHECKS)] * ranks
+
+
+@pytest.mark.skipif(GPUS != 1, reason="with one GPU, NCCL has no other rank to send rows to")
+def test_two_ranks_share_one_cuda_device_over_gloo(monkeypatch):
+    original = ek._launch._environment
+    monkeypatch.setattr(
+        ek._launch, "_environment", lambda rank, size, _: original(rank, size, True)
+    )
+    assert ek.launch(run_checks, 2, "cuda:0", device="cpu") == [list(CHECKS)] * 2
 
 
 def interpreted():
@@ -562,12 +581,20 @@ def test_with_no_process_group(device, tmp_path, monkeypatch):
     table.all_set_embedding(values)
     optimizer = ek.optim.SGD(table, 1.0)
     table(torch.tensor([4, 4, 1], device=device)).sum().backward()
+    assert ek.clip_grad_norm_(table, 3.0) == pytest.approx(2.0)
     optimizer.step()
     values[[1, 4]] -= 1
     assert_close(table.all_get_embedding(), values)
     ek.save(tmp_path, table)
     with pytest.raises(ValueError, match="expected ids from 0 to 3"):
         ek.load(tmp_path, ek.ShardedEmbedding(4, 2, device=device))
+    larger = ek.ShardedEmbedding(7, 2, device=device)
+    for action in (
+        lambda: ek.load(tmp_path, larger),
+        lambda: larger.load_state_dict(table.state_dict()),
+    ):
+        with pytest.raises(ValueError, match="needs them all"):
+            action()
     plain = ek.HashEmbedding(2, device=device)
     assert ek.shard(plain) is plain
     monkeypatch.setenv("WORLD_SIZE", "2")

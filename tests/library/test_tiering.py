@@ -47,7 +47,7 @@ def test_fit_stages_by_itself(fast_device, tmp_path):
         largest.clear()
         options = {"on_step": lambda *_, m=model: largest.append(m.bag.memory_report().num_keys)}
         history = ek.fit(
-            model, train, valid=valid, epochs=2, batch_size=100, progress=False, **options
+            model, train, valid=valid, epochs=3, batch_size=100, progress=False, **options
         )
         results.append((history, {k: v.cpu() for k, v in model.state_dict().items()}))
     exact = {"rtol": 0, "atol": 0} if fast_device.type == "cpu" else {"rtol": 1e-2, "atol": 1e-3}
@@ -112,4 +112,4 @@ def test_what_tiering_refuses(tmp_path):
     with pytest.raises(ValueError, match="scratch"):
         ek.tier(ek.HashEmbedding(1), scratch=tmp_path / "absent")
     with pytest.raises(TypeError, match="data must be"):
-        ek.stage(ek.tier(ek.HashEmbedding(1)), [3]).__enter__()
+        ek.stage(ek.tier(ek.HashEmbedding(1)), iter([torch.arange(3)])).__enter__()

@@ -156,7 +156,8 @@ def _add_carries_kernel(
     number = tl.load(numbers + start)
     continues = tl.load(numbers + start - 1, mask=segment > 0, other=-1) == number
     earlier = tl.load(numbers + start - RUN - 1, mask=segment > 1, other=-1) == number
-    if continues & (earlier == 0):  # the first segment with a carry for this row adds them all
+    # The first segment with a carry for this row adds them all. Padding has nothing to add.
+    if continues & (earlier == 0) & (tl.load(out_rows + number) >= 0):
         for first in range(0, WIDTH, COLUMNS):
             column = first + tl.arange(0, COLUMNS)
             total = tl.zeros([RUN, COLUMNS], out.dtype.element_ty)
@@ -289,7 +290,8 @@ def scatter_gradients(
         sums = scratch.take("sums", out.dtype, rows.shape[0], out.shape[1])
         reduce_gradients(ids, rows, upstream, listed, sums, scratch)  # padding is never read
         write_rows(blocks_of(out), listed, sums)
-        out.mul_(scale)
+        if scale != 1:
+            out.mul_(scale)
 
 
 def weight_gradients(

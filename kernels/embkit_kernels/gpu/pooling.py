@@ -2,18 +2,59 @@
 
 A program is one warp. It owns BAGS bags and fetches IDS ids of each at a time, with IDS chosen
 from the mean bag length: short bags and long ones both keep a full tile of 16-byte loads in
-flight. Bytes moved: one row an id and one output row a bag.
+flight. A bag far longer than the mean is left until last, when all lanes take it together.
+Bytes moved: one row an id and one output row a bag.
 """
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..layout import Blocks, Frozen, Ids, Index, dtype_name
 from .frozen import frozen_rows
 from .hashmap import probe
-from .ids import COLUMN, POOLING, SPACE, bag_range, bag_scale, planned, unmasked
+from .ids import COLUMN, POOLING, SPACE, any_lane, bag_range, bag_scale, planned, unmasked
 from .memory import frozen_cells, load_tile, row_cells
 from .runtime import WARP, kernel, launch, programs, tile
+
+
+@triton.jit
+def _sum_ids(
+    table: tl.tuple,
+    inputs: tl.tuple,
+    position: tl.tensor,
+    left: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """Each lane's sum over every STRIDE-th of the `left` ids from its position on."""
+    stored_keys, entries, capacity, pilots, spaces, vectors, space = table
+    keys, mask, weights, rows, column = inputs
+    pooled = tl.zeros([position.shape[0], COLUMNS], tl.float32)
+    longest, done = tl.max(left, 0), 0
+    while done < longest:
+        at, live = position + done, done < left
+        if rows is None:
+            key = tl.load(keys + at, mask=live, other=0)
+            wanted = unmasked(mask, at, live)
+            if pilots is None:
+                row, _ = probe(entries, capacity, stored_keys, key, space, wanted)
+            else:
+                row = frozen_rows(stored_keys, pilots, spaces, key, space, wanted)
+        else:
+            row = tl.load(rows + at, mask=live, other=-1)
+        if pilots is None:
+            source = row_cells(vectors, row, row >= 0, WIDTH, DTYPE)
+        else:
+            source = frozen_cells(vectors, row, WIDTH, DTYPE)
+        values = load_tile(source, column, row >= 0, WIDTH, DTYPE)
+        if weights is not None:
+            values *= tl.load(weights + at, mask=row >= 0, other=0.0)[:, None]
+        pooled += values
+        done += STRIDE
+    return pooled
 
 
 @kernel("capacity", "length", "batch_size", "out_columns")
@@ -51,36 +92,32 @@ def _pool_kernel(
         bag = slot.to(tl.int64) * batch_size + tl.minimum(sample, batch_size - 1)
         start, end = bag_range(offsets, bag, length)
         count = tl.where(sample < batch_size, end - start, 0).to(tl.int32)
-        longest = tl.max(count, 0)
-        pooled = tl.zeros([BAGS * IDS, COLUMNS], tl.float32)
-        done = 0
-        while done < longest:
-            position = start + done + lane % IDS
-            live = done + lane % IDS < count
-            if rows is None:
-                key = tl.load(keys + position, mask=live, other=0)
-                wanted = unmasked(mask, position, live)
-                if pilots is None:
-                    row, _ = probe(entries, capacity, stored_keys, key, space, wanted)
-                else:
-                    row = frozen_rows(stored_keys, pilots, spaces, key, space, wanted)
-            else:
-                row = tl.load(rows + position, mask=live, other=-1)
-            if pilots is None:
-                source = row_cells(vectors, row, row >= 0, WIDTH, DTYPE)
-            else:
-                source = frozen_cells(vectors, row, WIDTH, DTYPE)
-            values = load_tile(source, column, row >= 0, WIDTH, DTYPE)
-            if weights is not None:
-                values *= tl.load(weights + position, mask=row >= 0, other=0.0)[:, None]
-            pooled += values
-            done += IDS
+        table = (stored_keys, entries, capacity, pilots, spaces, vectors, space)
+        inputs = (keys, mask, weights, rows, column)
+        long = (count > 16 * IDS) & (BAGS > 1)
+        left = tl.where(long, 0, count) - lane % IDS
+        pooled = _sum_ids(table, inputs, start + lane % IDS, left, IDS, WIDTH, DTYPE, COLUMNS)
         pooled *= bag_scale(planned(plan, slot, POOLING), count)[:, None]
         if IDS > 1:
             pooled = tl.sum(tl.reshape(pooled, [BAGS, IDS, COLUMNS]), 1)
         samples = (first + tl.arange(0, BAGS))[:, None]
         target = out + (samples * out_columns + planned(plan, slot, COLUMN)) * WIDTH + column
         tl.store(target, pooled, mask=(samples < batch_size) & (column < WIDTH))
+
+        if BAGS > 1 and offsets is not None:
+            while any_lane(long):
+                leader = tl.min(tl.where(long, lane, BAGS * IDS), 0)
+                own = first + leader // IDS
+                low, high = bag_range(offsets, slot.to(tl.int64) * batch_size + own, length)
+                rest = (high - low).to(tl.int32) - lane
+                sums = _sum_ids(table, inputs, low + lane, rest, BAGS * IDS, WIDTH, DTYPE, COLUMNS)
+                total = tl.sum(sums, 0)[None, :] * bag_scale(
+                    planned(plan, slot, POOLING), high - low
+                )
+                place = out + (own * out_columns + planned(plan, slot, COLUMN)) * WIDTH + column
+                tl.debug_barrier()  # other lanes stored zeros there
+                tl.store(place, total, mask=column < WIDTH)
+                long = long & (lane >= leader + IDS)
 
 
 def _launch(finder: tuple, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor) -> None:

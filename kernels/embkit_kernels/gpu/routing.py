@@ -115,7 +115,7 @@ def _buckets_kernel(
     bucket = tl.where(owner == last, ranks - 1, owner - (owner > last)) * num_spaces + space
     tl.store(firsts + position, first.to(tl.int32), mask=inside)
     bucket = tl.where(first == position, bucket, ranks * num_spaces)
-    tl.store(buckets + position, bucket.to(tl.int32), mask=inside)
+    tl.store(buckets + position, bucket.to(buckets.dtype.element_ty), mask=inside)
 
 
 @kernel("length")
@@ -153,7 +153,11 @@ def route(
     length, (rule, ranks, bounds) = ids.keys.shape[0], partition
     entries = scratch.take("distinct keys", torch.int64, 2 * length + 1).zero_()
     links = scratch.take("links", torch.int64, length)
-    buckets = scratch.take("buckets", torch.int32, length)
+    narrow = torch.int16 if counts.numel() < 1 << 15 else torch.int32  # half the sort's passes
+    buckets, ranked = (
+        scratch.take("buckets", narrow, length),
+        scratch.take("ranked", torch.int32, length),
+    )
     lookup, sizes = (ids.keys, ids.plan, ids.offsets), (length, ids.plan.shape[0], ids.batch_size)
     arguments = (entries, entries.shape[0], *lookup, ids.mask, *sizes, links)
     launch(_meet_kernel, (programs(length, WARP),), *arguments, num_warps=1)
@@ -162,7 +166,7 @@ def route(
         _buckets_kernel, grid, entries, links, *lookup, *sizes, *split, places, buckets, RULE=rule
     )
     ordered, order = torch.sort(buckets, stable=True)
-    launch(_lay_out_kernel, grid, order, ids.keys, length, out, buckets)
-    launch(_follow_kernel, grid, places, buckets, length)
-    edges = torch.arange(counts.numel() + 1, dtype=torch.int32, device=counts.device)
+    launch(_lay_out_kernel, grid, order, ids.keys, length, out, ranked)
+    launch(_follow_kernel, grid, places, ranked, length)
+    edges = torch.arange(counts.numel() + 1, dtype=narrow, device=counts.device)
     counts.view(-1).copy_(torch.searchsorted(ordered, edges).diff())

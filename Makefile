@@ -10,7 +10,7 @@ TEST_NEEDS := $(FLOOR)/ready
 export EMBKIT_TRITON_FLOOR := $(CURDIR)/$(FLOOR)
 endif
 
-.PHONY: lab demo test lint bench peers notebooks
+.PHONY: lab demo test test-browser lint bench peers notebooks
 
 lab: $(READY)
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) notebooks
@@ -21,6 +21,10 @@ demo: $(READY)
 test: lint $(TEST_NEEDS)
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 	$(BIN)/pytest -q --nbmake --nbmake-timeout=600 notebooks
+
+# Needs Chromium, from the system's packages.
+test-browser: $(READY)
+	$(BIN)/pytest -q tests/browser.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

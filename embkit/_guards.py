@@ -1,7 +1,7 @@
 """Decorators for code that reaches kernels."""
 
+import _signal as signal  # `signal` wraps this in enums, at 20 µs a guard
 import functools
-import signal
 import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar

@@ -43,7 +43,8 @@ class Sums:
                 self._buffer.rows[: self.count] = old_rows
                 self._buffer.values[: self.count] = old_values
                 self._spare = _Buffer(0, *self._shape)
-        free = (self._buffer.rows[self.count :], self._buffer.values[self.count :])
+        rest = self._buffer.rows, self._buffer.values
+        free = (rest[0][self.count :], rest[1][self.count :]) if self.count else rest
         added = self._index.kernels.reduce_gradients(
             ids, rows, upstream, *free, self._index.scratch
         )

@@ -27,6 +27,10 @@ def _plain(text: Any) -> str:
     return str(text).replace("$", r"\$")
 
 
+def _short(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
 def _fields(record: Mapping[str, Any]) -> list[str]:
     return [field for field in record if field not in RESERVED]
 
@@ -100,7 +104,9 @@ class Plot:
                 at = [groups.index(x) + (placed[x] + 0.5 - crowds[x] / 2) * width for x in xs]
                 placed.update(xs)
                 artists[label] = axes.bar(at, ys, width * 0.95, **style)
-                axes.bar_label(artists[label], fmt="%.3g", fontsize=7)
+                turned = 90 * (len(everything) * len(self.figure.axes) > 16)
+                axes.bar_label(artists[label], fmt=_short, fontsize=7, rotation=turned, padding=2)
+                axes.margins(y=0.14)
             else:
                 at, marker = list(xs), "o" if len(xs) < 25 else ""
                 (artists[label],) = axes.plot(at, ys, _DASHES[age], marker=marker, ms=3, **style)

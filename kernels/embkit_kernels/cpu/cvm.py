@@ -4,6 +4,9 @@ Bag lengths and filters are unpredictable, and a mispredicted branch costs more 
 task takes its bags in chunks, through four flat loops: judge each row, give it an output block,
 keep a running float64 sum that restarts at each block, and finish the blocks. Options pick among
 whole loops, so only the width and dtype are compiled in.
+
+The loops read a float32 matrix of counters and values, into which a table's rows are first copied.
+A row is summed as one `wide` vector, which reaches into the next row; those lanes are never used.
 """
 
 import math
@@ -34,11 +37,11 @@ from .simd import (
     store,
     store_double,
     trunc,
+    with_front,
     zeros,
 )
 
-_BLOCKS = 128  # output blocks in a chunk
-_TALLY = kind_of(4)  # show, click, conversion, and 1 for the row itself
+_BLOCKS = 256  # output blocks in a chunk
 
 
 class _Source(NamedTuple):
@@ -52,58 +55,46 @@ class _Source(NamedTuple):
 
 
 @helper
-def _tally(tallies: int, i: int, own: Pointer, how: Cvm, known: bool) -> None:
-    tally = pointer(tallies + 16 * i, float32)
-    if known:
-        tally[0], tally[1], tally[2], tally[3] = own[0], own[1], own[how.counters - 1], 1
-    else:
-        tally[0], tally[1], tally[2], tally[3] = 0, 0, 0, 1
+def _stage(kind: Kind, row: int, how: Cvm, counts: Pointer, vector: int) -> None:
+    """Copy a key's counters and vector to a row of the matrix; or zeros, if there is no vector."""
+    for j in range(how.counters):
+        pointer(row, float32)[j] = counts[j] if vector else 0
+    store(kind, row + 4 * how.counters, load_row(kind, vector) if vector else zeros(kind))
 
 
 @helper
-def _read(kind: Kind, source: _Source, start: int, count: int, how: Cvm, work: tuple) -> None:
-    """Copy each row's counters to its tally, and note where its values are."""
-    (places, tallies, blank), rows = work, pointer(source.rows + 4 * start, int32)
-    for i in range(count if source.matrix else 0):
-        own = source.matrix + (start + i) * source.stride
-        _tally(tallies, i, pointer(own, float32), how, True)
-        places[i] = own + 4 * how.counters
-    for i in range(0 if source.matrix else count):
-        prefetch(cell(source.counts, max(rows[min(i + AHEAD, count - 1)], 0), source.stride))
-        kept = cell(source.counts, max(rows[i], 0), source.stride)
-        _tally(tallies, i, pointer(kept, float64), how, rows[i] >= 0)
-        places[i] = cell(source.vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else blank
-        prefetch_span(places[i], row_bytes(kind))
+def _read(kind: Kind, source: _Source, rows: Pointer, count: int, how: Cvm, matrix: int) -> None:
+    for i in range(-min(AHEAD, count), count):
+        ahead = max(rows[min(i + min(AHEAD, count), count - 1)], 0)
+        prefetch(cell(source.counts, ahead, source.stride))
+        prefetch_span(cell(source.vectors, ahead, row_bytes(kind)), row_bytes(kind))
+        if i >= 0:
+            counts = pointer(cell(source.counts, max(rows[i], 0), source.stride), float64)
+            vector = cell(source.vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else 0
+            _stage(kind, matrix + i * (4 * how.counters + float_bytes(kind)), how, counts, vector)
 
 
 @helper
 def _read_frozen(
-    kind: Kind, frozen: RawFrozen, stride: int, count: int, how: Cvm, work: tuple
+    kind: Kind, frozen: RawFrozen, stride: int, rows: Pointer, count: int, how: Cvm, matrix: int
 ) -> None:
-    """The same, where the places hold rows to begin with."""
-    places, tallies, blank = work
     for i in range(count):
-        prefetch(frozen.counts + places[min(i + AHEAD, count - 1)] * stride)
-        row = places[i]
-        _tally(tallies, i, pointer(frozen.counts + row * stride, float32), how, row >= 0)
-        places[i] = frozen.vectors + row * row_bytes(kind) if row >= 0 else blank
+        prefetch(frozen.counts + rows[i] * stride)
+    for i in range(count):
+        counts = pointer(frozen.counts + rows[i] * stride, float32)
+        vector = frozen.vectors + rows[i] * row_bytes(kind) if rows[i] >= 0 else 0
+        _stage(kind, matrix + i * (4 * how.counters + float_bytes(kind)), how, counts, vector)
 
 
 @helper
-def _judge(kind: Kind, count: int, how: Cvm, threshold: float, work: tuple, keep: Pointer) -> None:
+def _judge(matrix: int, size: int, count: int, how: Cvm, threshold: float, keep: Pointer) -> None:
     """Set `keep` to -1 for the rows that pass the filters, and to 0 for the rest."""
-    places, tally, staged = work[0], pointer(work[1], float32), scratch(kind)
-    show_coeff, clk_coeff, values = (
-        float32(how.show_coeff),
-        float32(how.clk_coeff),
-        pointer(staged, float32),
-    )
+    show_coeff, clk_coeff = float32(how.show_coeff), float32(how.clk_coeff)
     for i in range(count):
-        show, click = tally[4 * i], tally[4 * i + 1]
+        show, click = pointer(matrix + i * size, float32)[0], pointer(matrix + i * size, float32)[1]
         keep[i] = (how.filtered & (show_coeff * (show - click) + clk_coeff * click < threshold)) - 1
     for i in range(count if how.magnitude else 0):
-        store(kind, staged, load_row(kind, places[i]))
-        squares = float32(0)
+        values, squares = pointer(matrix + i * size + 4 * how.counters, float32), float32(0)
         for j in range(1, how.magnitude):
             squares += values[j] * values[j]
         keep[i] &= (abs(values[0]) + math.sqrt(squares) < float32(how.min_magnitude)) - 1
@@ -135,23 +126,32 @@ def _place(ids: RawIds, bags: range, count: int, how: Cvm, keep: Pointer, steps:
 
 
 @helper
-def _sum(kind: Kind, count: int, how: Cvm, work: tuple, flags: tuple, sums: int) -> None:
-    """Leave each block's tally and values in `sums`, as float64."""
-    (places, tallies, _), (keep, steps, onward) = work, flags
-    pooled, tally = doubled(zeros(kind)), doubled(zeros(_TALLY))
+def _sum(wide: Kind, rows: tuple, how: Cvm, keep: Pointer, steps: Pointer, sums: int) -> None:
+    """Leave each block's counters and values in `sums`, as float64."""
+    (at, size, count, onward), pooled = rows, doubled(zeros(wide))
     for i in range(count):
-        vector = load_row(kind, places[i])
-        prefetch_span(places[i] + onward, row_bytes(kind) if onward else 0)
+        vector = load(wide, at)
+        for line in range(0, min(float_bytes(wide), 512), 64):
+            prefetch(at + onward + line)
         if how.rounding == TRUNCATE:
-            vector = trunc(vector * how.ratio + 0.5)
+            vector = with_front(trunc(vector * how.ratio + 0.5), vector, how.counters)
         elif how.rounding == FLOOR:
-            vector = floor(vector * how.ratio + 0.5)
-        going_on = (steps[i] - 1) >> 31
-        pooled = masked(pooled, going_on) + doubled(masked(vector, keep[i]))
-        tally = masked(tally, going_on) + doubled(masked(load(_TALLY, tallies + 16 * i), keep[i]))
-        sums += steps[i] * (32 + 2 * float_bytes(kind))
-        store_double(_TALLY, sums, tally)
-        store_double(kind, sums + 32, pooled)
+            vector = with_front(floor(vector * how.ratio + 0.5), vector, how.counters)
+        pooled = masked(pooled, (steps[i] - 1) >> 31) + doubled(masked(vector, keep[i]))
+        at, sums = at + size, sums + steps[i] * 2 * float_bytes(wide)
+        store_double(wide, sums, pooled)
+
+
+@helper
+def _pad(blocks: int, count: int, how: Cvm, keep: Pointer, steps: Pointer, pads: Pointer) -> None:
+    """Set `pads` for the blocks in which no row survives."""
+    for j in range(blocks):
+        pads[j] = how.pad
+    block = 0
+    for i in range(count):
+        block += steps[i]
+        if keep[i]:
+            pads[block] = 0
 
 
 @helper
@@ -169,21 +169,21 @@ def _log(x: float) -> float:
 
 
 @helper
-def _finish(kind: Kind, count: int, how: Cvm, sums: int, targets: Pointer, logs: Pointer) -> None:
+def _finish(kind: Kind, wide: Kind, count: int, how: Cvm, sums: int, blocks: tuple) -> None:
     """Write blocks to their targets, and zero their sums for the next chunk."""
-    head_bytes, staged, unit = 4 * layout.HEAD_WIDTHS[how.head], scratch(kind), 1 / how.ratio
+    (targets, pads, logs), staged, unit = blocks, scratch(kind), 1 / how.ratio
+    head_bytes = 4 * layout.HEAD_WIDTHS[how.head]
     for j in range(count):
-        tally = pointer(sums, float64)
-        pad = how.pad * (1 - min(tally[3], 1.0))
-        logs[j], logs[count + j] = 1 + pad + tally[0], 1 + pad + tally[1]
-        logs[2 * count + j] = 1 + pad + tally[2]
-        values = targets[j] + head_bytes
-        store(kind, staged if how.skip else values, load_double(kind, sums + 32) * unit + pad)
+        counts, pad = pointer(sums, float64), float64(pads[j])
+        logs[j], logs[count + j] = 1 + pad + counts[0], 1 + pad + counts[1]
+        if how.counters == 3:
+            logs[2 * count + j] = 1 + pad + counts[2]
+        values, pooled = targets[j] + head_bytes, load_double(kind, sums + 8 * how.counters)
+        store(kind, staged if how.skip else values, pooled * unit + pad)
         if how.skip:
             copy_bytes(values, staged + 4 * how.skip, float_bytes(kind) - 4 * how.skip)
-        store_double(_TALLY, sums, zeros(_TALLY))
-        store_double(kind, sums + 32, zeros(kind))
-        sums += 32 + 2 * float_bytes(kind)
+        store_double(wide, sums, zeros(wide))
+        sums += 2 * float_bytes(wide)
     for j in range(how.counters * count if head_bytes else 0):
         logs[j] = _log(logs[j])
     for j in range(count if head_bytes else 0):
@@ -205,6 +205,7 @@ def _cvm_pool(
     task: int,
     tasks: int,
     kind: Kind,
+    wide: Kind,
     where: tuple,
     fixed: tuple,
     lookup: tuple,
@@ -216,11 +217,10 @@ def _cvm_pool(
     source, frozen, ids, how = _Source(*where), RawFrozen(*fixed), RawIds(*lookup), Cvm(*options)
     block_bytes = 4 * (layout.HEAD_WIDTHS[how.head] - how.skip) + float_bytes(kind)
     stride, at_once = columns * how.positions * block_bytes, max(1, _BLOCKS // how.positions)
-    most, blank = at_once * how.positions, scratch(kind)
-    store_double(kind, blank, zeros(kind))
-    # Scratch for each block (sum, target, logarithms) and each row (place, tally, keep, step).
-    sum_bytes = 32 + 2 * float_bytes(kind)
-    by_block, by_row = np.zeros(most * (sum_bytes + 20), np.uint8), np.empty(0, np.uint8)
+    most, size = at_once * how.positions, 4 * how.counters + float_bytes(kind)
+    # Scratch for each block (sum, target, pad, logarithms) and each row (found, keep, step, copy).
+    sum_bytes = 2 * float_bytes(wide)
+    by_block, by_row = np.zeros(most * (sum_bytes + 24) + 64, np.uint8), np.empty(0, np.uint8)
     first, last = bag_share(ids, task, tasks)
     while first < last:  # being carried round this loop keeps both arrays alive
         slot, sample = divmod(first, ids.batch_size)
@@ -229,32 +229,37 @@ def _cvm_pool(
         if plan[SPACE] < 0:
             continue
         count = max(bag_start(ids, bags.stop) - start, 0)
-        if len(by_row) < 32 * count + 4:
-            by_row = np.empty(48 * count + 4, np.uint8)
-        sums, rows = int64(by_block.ctypes.data), int64(by_row.ctypes.data)
-        targets, logs = (
-            pointer(sums + most * sum_bytes, int64),
-            pointer(sums + most * (sum_bytes + 8), float32),
-        )
-        work = (pointer(rows + 16 * count, int64), rows, blank)
-        keep, steps = pointer(rows + 24 * count, int32), pointer(rows + 28 * count, int32)
+        in_place = source.matrix != 0 and (ids.length - start - count) * size >= float_bytes(wide)
+        needed = count * (16 if in_place else 16 + size) + float_bytes(wide) + 4
+        if len(by_row) < needed:
+            by_row = np.zeros(needed + needed // 2, np.uint8)
+        sums, rows = (int64(by_block.ctypes.data) + 63) & -64, int64(by_row.ctypes.data)
+        targets = pointer(sums + most * sum_bytes, int64)
+        pads = pointer(sums + most * (sum_bytes + 8), float32)
+        logs = pointer(sums + most * (sum_bytes + 12), float32)
+        keep, steps = pointer(rows + 8 * count, int32), pointer(rows + 12 * count, int32)
 
         origin = out + sample * stride + plan[COLUMN] * how.positions * block_bytes
         for position in range(how.positions):
             for j in range(len(bags)):
                 targets[j * how.positions + position] = origin + j * stride + position * block_bytes
                 prefetch(origin + j * stride + (position + 1) * block_bytes - 1)
+        matrix = source.matrix + start * size if in_place else rows + 16 * count + 4
         if frozen.keys:
-            keys, found = pointer(ids.keys + 8 * start, int64), pointer(rows + 16 * count, uint64)
-            frozen_chunk(frozen, keys, count, plan[SPACE], found, row_bytes(kind))
-            _read_frozen(kind, frozen, source.stride, count, how, work)
-        else:
-            _read(kind, source, start, count, how, work)
-        _judge(kind, count, how, pointer(thresholds, float32)[plan[COLUMN]], work, keep)
+            keys = pointer(ids.keys + 8 * start, int64)
+            frozen_chunk(frozen, keys, count, plan[SPACE], pointer(rows, uint64), row_bytes(kind))
+            _read_frozen(kind, frozen, source.stride, pointer(rows, int64), count, how, matrix)
+        elif source.rows:
+            _read(kind, source, pointer(source.rows + 4 * start, int32), count, how, matrix)
+        elif not in_place:  # the last rows, past which nothing may be read
+            copy_bytes(matrix, source.matrix + start * size, count * size)
+        _judge(matrix, size, count, how, pointer(thresholds, float32)[plan[COLUMN]], keep)
         _place(ids, bags, count, how, keep, steps)
-        onward = count * source.stride if source.matrix else 0  # to a matrix's next chunk
-        _sum(kind, count, how, work, (keep, steps, onward), sums)
-        _finish(kind, len(bags) * how.positions, how, sums, targets, logs)
+        blocks, onward = len(bags) * how.positions, count * size * in_place  # to the next chunk
+        _sum(wide, (matrix, size, count, onward), how, keep, steps, sums)
+        if how.pad:
+            _pad(blocks, count, how, keep, steps, pads)
+        _finish(kind, wide, blocks, how, sums, (targets, pads, logs))
 
 
 @Kernel
@@ -318,7 +323,8 @@ def cvm_pool(
     if out.numel():
         tasks = tasks_for(ids.keys.shape[0] + out.shape[0] * out.shape[1], width)
         arguments = (thresholds.data_ptr(), out.data_ptr(), out.shape[1])
-        _cvm_pool(tasks, kind_of(width, dtype), where, fixed, raw_ids(ids), tuple(how), *arguments)
+        kinds = kind_of(width, dtype), kind_of(-(-(width + 3) // 8) * 8)
+        _cvm_pool(tasks, *kinds, where, fixed, raw_ids(ids), tuple(how), *arguments)
 
 
 def cvm_spread(ids: Ids, how: Cvm, upstream: Tensor, counts: Tensor | None, out: Tensor) -> None:

@@ -5,6 +5,8 @@ space's distinct rows in a cache-sized scratch table; the next adds every id's g
 number. Each sum is taken in input order, so the result does not depend on the thread count.
 """
 
+import array
+
 import numpy as np
 import torch
 from numba import float32, int32, int64, uint64
@@ -175,10 +177,10 @@ def reduce_gradients(
     length, width, lookup = rows.shape[0], out.shape[1], raw_ids(ids)
     if not length:
         return 0
-    # Each space's count; each id's number; and each space's distinct rows.
-    work = scratch.take("numbering", torch.int64, length + 2 * ids.num_spaces)
-    numbers = work.data_ptr() + 8 * ids.num_spaces
-    numbering = (numbers, numbers + 4 * length, work.data_ptr())
+    # Each id's number, then each space's distinct rows.
+    work = scratch.take("numbering", torch.int32, 2 * length + ids.num_spaces)
+    counts = array.array("q", bytes(8 * ids.num_spaces))
+    numbering = (work.data_ptr(), work.data_ptr() + 4 * length, counts.buffer_info()[0])
     _number_rows(min(tasks_for(length), ids.num_spaces), lookup, rows.data_ptr(), *numbering)
     _sum_gradients(
         tasks_for(length, width),
@@ -191,7 +193,7 @@ def reduce_gradients(
         out_rows.data_ptr(),
         out.data_ptr(),
     )
-    return sum(work.numpy()[: ids.num_spaces].tolist())
+    return sum(counts)
 
 
 def scatter_gradients(

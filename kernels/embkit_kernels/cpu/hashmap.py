@@ -5,11 +5,11 @@ at a time, so that both are prefetched. Inserting is a parallel find and a seria
 misses, which gives rows in arrival order: frequent keys end up close together.
 """
 
+import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import int16, int32, int64, uint64
 from numba.extending import intrinsic
@@ -283,9 +283,9 @@ def find(index: Index, ids: Ids, rows: Tensor) -> None:
 
 def insert(index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]) -> Tensor:
     tasks, lookup = tasks_for(rows.shape[0]), raw_ids(ids)
-    missing = torch.empty(tasks, dtype=torch.int64, device="cpu")
-    _find(tasks, raw_index(index), lookup, rows.data_ptr(), missing.data_ptr())
-    new = rows.new_empty(int(missing.numpy().sum()))
+    missing = array.array("q", bytes(8 * tasks))
+    _find(tasks, raw_index(index), lookup, rows.data_ptr(), missing.buffer_info()[0])
+    new = rows.new_empty(sum(missing))
     if not new.shape[0]:
         return new
     index = reserve(new.shape[0])

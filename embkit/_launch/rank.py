@@ -1,5 +1,6 @@
 """One rank of `launch`. It leaves `<rank>.result` or `<rank>.error` in the run's folder."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -27,6 +28,12 @@ def _leave(folder: Path, name: str, value: Any) -> None:
     staged.replace(folder / name)
 
 
+def _schedule(policy: str) -> None:
+    """Set this thread's policy, where the system has it. New threads inherit it."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, getattr(os, policy), os.sched_param(0))
+
+
 def main(folder: Path, device: str) -> None:
     rank, size, shared = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), cores()
     threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True).start()
@@ -36,12 +43,14 @@ def main(folder: Path, device: str) -> None:
     try:
         if device == "cuda":
             torch.cuda.set_device(rank)
+        _schedule("SCHED_BATCH")  # or, on a shared core, Gloo's threads keep preempting each other
         distributed.init_process_group(
             "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
             store=distributed.FileStore(str(folder / "store"), size),
             rank=rank,
             world_size=size,
         )
+        _schedule("SCHED_OTHER")
         fn, args = pickle.loads((folder / "job").read_bytes())
         distributed.all_reduce(torch.zeros(1))  # no rank leaves while others are still connecting
         _leave(folder, f"{rank}.result", fn(*args))

@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 READY := .venv/ready
 FLOOR := .venv/triton-floor
+
+# Python compiles the few installed modules that are used, as it meets them.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Triton exists for Linux only.
 ifeq ($(shell uname),Linux)
@@ -18,9 +21,11 @@ lab: $(READY)
 demo: $(READY)
 	$(BIN)/embkit demo
 
+# Two workers share the cores, so idle threads must sleep rather than spin.
+test: export OMP_WAIT_POLICY := passive
 test: lint $(TEST_NEEDS)
 	$(BIN)/pytest -q -n 2 --dist loadgroup
-	$(BIN)/pytest -q --nbmake --nbmake-timeout=600 notebooks
+	$(BIN)/pytest -q -n 2 --nbmake --nbmake-timeout=600 notebooks
 
 # Needs Chromium, from the system's packages.
 test-browser: $(READY)

@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.conftest import use_interpreter
 from tests.gpu_free import tour
+from tests.gpu_free.tracer import traced_launches
 
 ROOT = Path(__file__).parents[2]
 # Kernels that probe. Their loops have no barrier: these share a ticket or turn a tile, which
@@ -25,32 +25,16 @@ BARRIERS = {
     "_meet_kernel": 0,
 }
 ATOMIC = {"_find_kernel", "_claim_kernel", "_rebuild_kernel", "_meet_kernel", "_tally_kernel"}
-pytestmark = pytest.mark.xdist_group("compile")
+pytestmark = pytest.mark.xdist_group("tour")
 
 
 @pytest.fixture(scope="module")
 def launches():
     distinct = {}
-
-    def record(run, kernel, arguments, options):
-        varying = kernel.kwargs["do_not_specialize"]
-        described, shape = [], []
-        for name, value in zip(kernel.arg_names, arguments, strict=False):
-            if isinstance(value, torch.Tensor):
-                misaligned = int(value.data_ptr() % 16 > 0)
-                value = {"dtype": str(value.dtype).split(".")[1], "misaligned": misaligned}
-            assert not isinstance(value, int) or name in varying, f"{name} would recompile"
-            described.append(value)
-            shape.append(value if isinstance(value, dict) else type(value).__name__)
-        launch = {"module": kernel.fn.__module__, "name": kernel.__name__, "options": options}
-        distinct[json.dumps([launch, shape])] = launch | {"arguments": described}
-        return run()
-
     with pytest.MonkeyPatch.context() as patch:
         use_interpreter(patch)
-        with tour.around_launches(record):
-            for visit in tour.VISITS.values():
-                visit()
+        for stop in tour.VISITS:
+            distinct |= traced_launches(stop)
     # Each kernel once more with sizes of 2^31, which Triton passes as 64-bit.
     last = {launch["name"]: launch for launch in distinct.values()}.values()
     huge = [

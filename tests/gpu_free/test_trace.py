@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.gpu_free import tour
-from tests.gpu_free.tracer import traced
+from tests.gpu_free.tracer import traced, traced_launches
 from tests.library import test_bag, test_hashmap, test_seqpool
 
 triton = pytest.importorskip("triton")
@@ -12,10 +12,10 @@ tl = triton.language
 pytestmark = pytest.mark.usefixtures("interpreter")
 
 
+@pytest.mark.xdist_group("tour")
 @pytest.mark.parametrize("stop", tour.VISITS)
 def test_the_tour_is_clean(stop):
-    with traced():
-        tour.VISITS[stop]()
+    assert traced_launches(stop)
 
 
 def test_results_hold_in_any_program_order():

@@ -5,7 +5,9 @@ Programs run in a shuffled order.
 """
 
 import contextlib
+import functools
 import itertools
+import json
 import random
 import weakref
 
@@ -15,7 +17,7 @@ import torch
 
 from embkit._storage.column import Column
 from embkit_kernels import layout
-from tests.gpu_free.tour import around_launches
+from tests.gpu_free.tour import VISITS, around_launches
 
 LOAD, STORE, ATOMIC = range(3)
 
@@ -120,3 +122,27 @@ def traced():
         patch.setattr(Builder, "set_grid_dim", set_grid_dim)
         patch.setattr(Builder, "set_grid_idx", set_grid_idx)
         yield
+
+
+@functools.cache
+def traced_launches(stop):
+    """Trace one stop of the tour, and describe its distinct launches for the compiler."""
+    distinct = {}
+
+    def record(run, kernel, arguments, options):
+        varying = kernel.kwargs["do_not_specialize"]
+        described, shape = [], []
+        for name, value in zip(kernel.arg_names, arguments, strict=False):
+            if isinstance(value, torch.Tensor):
+                misaligned = int(value.data_ptr() % 16 > 0)
+                value = {"dtype": str(value.dtype).split(".")[1], "misaligned": misaligned}
+            assert not isinstance(value, int) or name in varying, f"{name} would recompile"
+            described.append(value)
+            shape.append(value if isinstance(value, dict) else type(value).__name__)
+        launch = {"module": kernel.fn.__module__, "name": kernel.__name__, "options": options}
+        distinct[json.dumps([launch, shape])] = launch | {"arguments": described}
+        return run()
+
+    with traced(), around_launches(record):
+        VISITS[stop]()
+    return distinct

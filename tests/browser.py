@@ -18,6 +18,10 @@ from playwright.sync_api import expect, sync_playwright
 
 SOURCE = Path(__file__).parents[1] / "notebooks"
 NOTEBOOKS = sorted(path.name for path in SOURCE.glob(os.environ.get("EMBKIT_NOTEBOOKS", "03*")))
+SETTINGS = {
+    "notebook-extension/tracker": {"windowingMode": "none"},
+    "apputils-extension/notification": {"fetchNews": "false"},
+}
 expect.set_options(timeout=300_000)
 
 
@@ -29,11 +33,12 @@ def lab(tmp_path):
     folder, token = shutil.copytree(SOURCE, tmp_path / "notebooks"), secrets.token_hex()
     places = ("CONFIG", "RUNTIME")
     environment = {f"JUPYTER_{place}_DIR": str(tmp_path / place) for place in places}
-    settings = tmp_path / "CONFIG/lab/user-settings/@jupyterlab/notebook-extension"
-    settings.mkdir(parents=True)
-    (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
+    for plugin, settings in SETTINGS.items():
+        path = tmp_path / f"CONFIG/lab/user-settings/@jupyterlab/{plugin}.jupyterlab-settings"
+        path.parent.mkdir(parents=True)
+        path.write_text(json.dumps(settings))
     options = [
-        *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"),
+        *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
         *(f"--IdentityProvider.token={token}", "--LabApp.extension_manager=readonly"),
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.news_url=None",
@@ -70,9 +75,15 @@ def move_a_control(panel):
 def test_every_panel_answers_its_controls(lab, name):
     page, address = lab
     page.goto(address.format(name))
-    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
-    page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
-    expect(page.locator(".jp-InputPrompt", has_text="*")).to_have_count(0)
+    idle = page.locator(".jp-StatusBar-TextItem", has_text="(ipykernel) | Idle")
+    expect(idle).to_be_visible()
+    page.wait_for_timeout(3000)  # the kernel's first messages make it busy again
+    expect(idle).to_be_visible()
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.locator("[data-command='runmenu:run-all']").click()
+    running = page.locator(".jp-InputPrompt", has_text="*")
+    expect(running.first).to_be_attached(timeout=20_000)
+    expect(running).to_have_count(0)
     assert page.get_by_text("Traceback (most recent call last)").count() == 0
 
     buttons = (
@@ -81,7 +92,9 @@ def test_every_panel_answers_its_controls(lab, name):
         .filter(has_not_text="Clear")
     )
     panels = page.locator(".jp-OutputArea-output").filter(has_text="Clear earlier runs")
-    expect(buttons).to_have_count((SOURCE / name).read_text().count("ek.lab.panel("))
+    expect(buttons).to_have_count(
+        (SOURCE / name).read_text().count("ek.lab.panel("), timeout=20_000
+    )
     for number, (panel, button) in enumerate(zip(panels.all(), buttons.all(), strict=True)):
         panel.scroll_into_view_if_needed()
         page.wait_for_timeout(1000)

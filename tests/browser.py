@@ -102,7 +102,7 @@ def test_every_panel_answers_its_controls(lab, name):
         move_a_control(panel)
         button.click()
         deadline = time.monotonic() + 300
-        while shown(panel) == before or not panel.get_by_text("Measured in").count():
+        while shown(panel) == before or not panel.get_by_text("Ran in").count():
             assert time.monotonic() < deadline and not panel.get_by_text("Failed").count()
             page.wait_for_timeout(300)
         if pictures := os.environ.get("EMBKIT_SCREENSHOTS"):

@@ -129,7 +129,7 @@ class Panel:
                 self._message.value = _as_text(self._result)
             gpu = torch.cuda.is_initialized()
             machine = hardware(torch.device("cuda" if gpu else "cpu"))
-            status = f"Measured in {time.monotonic() - start:.1f} s on a machine with {machine}"
+            status = f"Ran in {time.monotonic() - start:.1f} s on a machine with {machine}"
             self._status.value, self._bar.value, self._bar.bar_style = (
                 html.escape(status),
                 1,

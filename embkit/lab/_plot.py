@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 RESERVED = ("series", "progress")
 _DASHES = ["-", "--", ":", "-."]  # the latest run first
@@ -122,8 +122,10 @@ class Plot:
             (0, axes.xaxis, axes.set_xscale),
             (1, axes.yaxis, axes.set_yscale),
         ):
-            if everything and not bars and _is_wide([point[part] for point in everything]):
+            if everything and not bars and _is_wide(values := [p[part] for p in everything]):
                 scale("log")
+                if max(values) < 100 * min(values):  # powers of ten alone may give just one label
+                    axis.set_major_locator(LogLocator(subs=(1, 3)))
                 axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
                 axis.set_minor_formatter(NullFormatter())
         axes.set(xlabel=x_name, ylabel=y_name, axisbelow=True)

@@ -27,14 +27,14 @@ def pointer(typing: Any, address: Any, dtype: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
-    """Start loading a cache line. Any address is allowed."""
+    """Start loading any address into the L2 cache, which can await far more misses than L1."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         int32 = cgutils.int32_t
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         target = builder.inttoptr(args[0], cgutils.voidptr_t)
-        builder.call(function, [target, int32(0), int32(3), int32(1)])  # read, keep, data
+        builder.call(function, [target, int32(0), int32(2), int32(1)])  # read, L2, data
 
     return types.void(types.int64), generate
 

@@ -7,7 +7,6 @@ number. Each sum is taken in input order, so the result does not depend on the t
 
 import array
 
-import numpy as np
 import torch
 from numba import float32, int32, int64, uint64
 from torch import Tensor
@@ -22,11 +21,11 @@ from .ids import (
     group_by_space,
     planned,
     raw_ids,
-    table_bits,
     task_of,
     weight,
 )
 from .memory import cell, no_unrolling, pointer, prefetch_span
+from .numbering import number_space, table_for
 from .runtime import AHEAD, Kernel, helper, tasks_for
 from .simd import (
     Kind,
@@ -41,42 +40,20 @@ from .simd import (
     zeros,
 )
 
+_BAGS_AHEAD = 64
+
 
 @Kernel
 def _number_rows(
     task: int, tasks: int, lookup: tuple, found: int, numbered: int, listed: int, counted: int
 ) -> None:
     ids, rows, numbers = RawIds(*lookup), pointer(found, int32), pointer(numbered, int32)
-    bounds, starts, first, following = group_by_space(ids)
-    table = np.empty(0, np.int32)
+    groups = group_by_space(ids)
+    starts, table = groups[1], table_for(groups[1])
     for space in range(ids.num_spaces):
-        if task_of(starts, space, tasks) != task:
-            continue
-        bits = table_bits(starts, space)
-        if len(table) < 1 << bits:
-            table = np.empty(1 << bits, np.int32)
-        for at in range(1 << bits):
-            table[at] = 0
-        # The table holds number + 1. Before the list lies one cell that an empty entry reads.
-        distinct = pointer(listed + 4 * (starts[space] + space), int32)
-        count, slot = 0, first[space]
-        while slot >= 0:
-            for i in range(bounds[slot], bounds[slot + 1]):
-                row = rows[i]
-                if row < 0:
-                    numbers[i] = -1
-                    continue
-                # Whether a row is new is unpredictable, so only a collision takes a branch.
-                distinct[0] = row
-                place = uint64(row) * uint64(GOLDEN) >> uint64(64 - bits)
-                while distinct[table[place]] != row:
-                    place = (place + uint64(1)) & uint64((1 << bits) - 1)
-                is_new = int64(table[place] == 0)
-                count += is_new
-                number = table[place] + count * is_new
-                table[place], distinct[number], numbers[i] = number, row, number - 1
-            slot = following[slot]
-        pointer(counted, int64)[space] = count
+        if task_of(starts, space, tasks) == task:
+            work = (rows, numbers, pointer(listed + 4 * starts[space], int32))
+            pointer(counted, int64)[space] = number_space(ids, groups, space, work, True, table)
 
 
 @helper
@@ -110,9 +87,10 @@ def _sum_gradients(
         shared = 2 * (starts[space + 1] - starts[space]) * tasks > 3 * starts[-1]
         if not shared and task_of(starts, space, tasks) != task:
             continue
-        distinct = pointer(numbering[1] + 4 * (starts[space] + space + 1), int32)
+        distinct = pointer(numbering[1] + 4 * starts[space], int32)
         for number in range(count):
             if not shared or _part(number, tasks) == task:
+                prefetch_span(sums + (number + AHEAD) * size, size)
                 listed[number] = distinct[number]
                 store_row(kind, sums + number * size, zeros(kind))
         slot, plain = first[space], not (shared or ids.places or ids.weights)
@@ -121,11 +99,12 @@ def _sum_gradients(
             source, pooling = upstream + plan[COLUMN] * size, plan[POOLING]
             for bag in range(slot * ids.batch_size, (slot + 1) * ids.batch_size):
                 end = min(bag_start(ids, bag + 1), limit)
-                prefetch_span(source + AHEAD // 4 * columns * size, size)
+                prefetch_span(source + _BAGS_AHEAD * columns * size, size)
                 gradient = load_exact(kind, source) * (bag_scale(pooling, end - i) * scale)
                 while plain and i < end:
                     if numbers[i] >= 0:
                         target = sums + numbers[i] * size
+                        prefetch_span(target + AHEAD * size, size)  # sums are first met in order
                         store_row(kind, target, load_exact(kind, target) + gradient)
                     i += 1
                     no_unrolling()
@@ -134,6 +113,7 @@ def _sum_gradients(
                     if number >= 0 and (not shared or _part(number, tasks) == task):
                         if ids.places:
                             place = source + pointer(ids.places, int32)[i] * size
+                            prefetch_span(place + AHEAD * size, size)
                             gradient = load_exact(kind, place) * scale
                         target = sums + number * size
                         store_row(
@@ -178,7 +158,7 @@ def reduce_gradients(
     if not length:
         return 0
     # Each id's number, then each space's distinct rows.
-    work = scratch.take("numbering", torch.int32, 2 * length + ids.num_spaces)
+    work = scratch.take("numbering", torch.int32, 2 * length)
     counts = array.array("q", bytes(8 * ids.num_spaces))
     numbering = (work.data_ptr(), work.data_ptr() + 4 * length, counts.buffer_info()[0])
     _number_rows(min(tasks_for(length), ids.num_spaces), lookup, rows.data_ptr(), *numbering)

@@ -119,12 +119,3 @@ def group_by_space(ids: RawIds) -> tuple[Pointer, Pointer, Pointer, Pointer]:
 def task_of(starts: Pointer, space: int, tasks: int) -> int:
     """The task whose share of the ids holds the middle of a space."""
     return (starts[space] + starts[space + 1]) * tasks // (2 * starts[-1] + 1)
-
-
-@helper
-def table_bits(starts: Pointer, space: int) -> int:
-    """The log size of a scratch hash table that a space's ids fill by half at most."""
-    bits = 1
-    while 1 << bits < 2 * (starts[space + 1] - starts[space]):
-        bits += 1
-    return bits

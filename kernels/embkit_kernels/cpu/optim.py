@@ -94,6 +94,7 @@ def _update(
         if rule == ADAM:
             prefetch_span(cell(second, ahead, size), size)
 
+        prefetch_span(gradients + (i + AHEAD) * size, size)
         row = rows[i]
         if row < 0:
             continue

@@ -1,7 +1,7 @@
 """Lookup fused with pooling, over all slots.
 
-A task owns a range of bags. It resolves a chunk of ids to row addresses, then sums each bag in
-registers while prefetching. Bytes moved: one row an id and one output row a bag.
+A task owns a range of bags. It resolves a chunk of ids to row addresses and prefetches them, then
+sums each bag in registers. Bytes moved: one row an id and one output row a bag.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from .frozen import NOT_FROZEN, RawFrozen, frozen_chunk, raw_frozen
 from .hashmap import CHUNK, NO_INDEX, RawIndex, find_chunk, raw_index
 from .ids import RawIds, bag_scale, bag_share, bag_start, is_masked, planned, raw_ids
 from .memory import Pointer, cell, no_unrolling, pointer, prefetch_span
-from .runtime import AHEAD, Kernel, address, helper, tasks_for
+from .runtime import Kernel, address, helper, tasks_for
 from .simd import (
     Kind,
     float_bytes,
@@ -35,10 +35,9 @@ _OUTPUTS_AHEAD = 24
 def _locate(
     kind: Kind, vectors: int, rows: Pointer, count: int, places: Pointer, blank: int
 ) -> None:
-    """Turn rows into addresses, and prefetch the first few."""
+    """Turn rows into addresses, and prefetch them."""
     for i in range(count):
         places[i] = cell(vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else blank
-    for i in range(min(count, AHEAD)):
         prefetch_span(places[i], row_bytes(kind))
 
 
@@ -47,13 +46,11 @@ def _sum(kind: Kind, pooled: Any, places: Pointer, span: range, weights: int, bl
     """The unweighted loop has no branch, and is worth keeping to a handful of instructions."""
     if weights:
         for j in span:
-            prefetch_span(places[j + AHEAD], row_bytes(kind))
             if places[j] != blank:
                 pooled = pooled + load_row(kind, places[j]) * pointer(weights, float32)[j]
         return pooled
     j = span.start
     while j < span.stop:
-        prefetch_span(places[j + AHEAD], row_bytes(kind))
         pooled, j = pooled + load_row(kind, places[j]), j + 1
         no_unrolling()
     return pooled
@@ -74,7 +71,7 @@ def _pool(
 ) -> None:
     index, frozen, ids = RawIndex(*raw), RawFrozen(*fixed), RawIds(*lookup)
     hashes, found = np.empty(CHUNK, np.uint64), np.empty(CHUNK, np.int32)
-    addresses, blank = np.zeros(CHUNK + AHEAD, np.int64), scratch(kind)  # an absent row reads blank
+    addresses, blank = np.empty(CHUNK, np.int64), scratch(kind)  # an absent row reads blank
     store_double(kind, blank, zeros(kind))
     first, last = bag_share(ids, task, tasks)
     stride = columns * float_bytes(kind)
@@ -116,7 +113,7 @@ def _pool(
                 prefetch_span(target + _OUTPUTS_AHEAD * stride, float_bytes(kind))
                 store(kind, target, pooled * bag_scale(pooling, end - begun))
                 pooled, begun, bag, target = zeros(kind), end, bag + 1, target + stride
-            addresses[CHUNK] = 0  # a use, which keeps the array alive behind `places`
+            addresses[0] = 0  # a use, which keeps the array alive behind `places`
 
 
 def _launch(kind: Kind, source: tuple, ids: Ids, rows: Tensor | None, out: Tensor) -> None:

@@ -9,11 +9,12 @@ import torch
 from numba import int32, int64, uint64
 from torch import Tensor
 
-from ..layout import BY_HASH, BY_REMAINDER, GOLDEN, OWNER_SALT, SPACE, Ids, Partition
+from ..layout import BY_HASH, BY_REMAINDER, OWNER_SALT, SPACE, Ids, Partition
 from ..workspace import Workspace
 from .hashmap import mix
-from .ids import RawIds, group_by_space, is_masked, planned, raw_ids, table_bits, task_of
+from .ids import RawIds, group_by_space, planned, raw_ids, task_of
 from .memory import pointer
+from .numbering import number_space, table_for
 from .runtime import Kernel, address, helper, share, tasks_for
 
 
@@ -42,43 +43,22 @@ def _number_keys(
 ) -> None:
     ids, (numbered, listed, owned, counted) = RawIds(*lookup), work
     keys, numbers = pointer(ids.keys, int64), pointer(numbered, int32)
-    bounds, starts, first, following = group_by_space(ids)
-    table, sizes = np.empty(0, np.int32), np.empty(split[1], np.int64)
+    groups = group_by_space(ids)
+    bounds, starts = groups[:2]
+    table, sizes = table_for(starts), np.empty(split[1], np.int64)
     for slot in range(*share(task, tasks, ids.slots)):
         for i in range(bounds[slot], bounds[slot + 1] if planned(ids, slot)[SPACE] < 0 else 0):
             numbers[i] = -1
     for space in range(ids.num_spaces):
         if task_of(starts, space, tasks) != task:
             continue
-        bits = table_bits(starts, space)
-        if len(table) < 1 << bits:
-            table = np.empty(1 << bits, np.int32)
-        for at in range(1 << bits):
-            table[at] = 0
-        # As when gradients number their rows: an empty entry reads the cell before the list.
-        distinct = pointer(listed + 8 * (starts[space] + space), int64)
-        count, slot = 0, first[space]
-        while slot >= 0:
-            for i in range(bounds[slot], bounds[slot + 1]):
-                if is_masked(ids, i):
-                    numbers[i] = -1
-                    continue
-                distinct[0] = key = keys[i]
-                place = (uint64(key) ^ uint64(key) >> uint64(32)) * uint64(GOLDEN) >> uint64(
-                    64 - bits
-                )
-                while distinct[table[place]] != key:
-                    place = (place + uint64(1)) & uint64((1 << bits) - 1)
-                is_new = int64(table[place] == 0)
-                count += is_new
-                number = table[place] + count * is_new
-                table[place], distinct[number], numbers[i] = number, key, number - 1
-            slot = following[slot]
+        distinct = pointer(listed + 8 * starts[space], int64)
+        count = number_space(ids, groups, space, (keys, numbers, distinct), False, table)
         owners = pointer(owned + 4 * starts[space], int32)
         for rank in range(split[1]):
             sizes[rank] = 0
         for number in range(count):
-            owner = _owner(distinct[number + 1], split)
+            owner = _owner(distinct[number], split)
             owners[number] = owner - (owner > last) + (owner == last) * (split[1] - 1 - last)
         for number in range(count):
             sizes[owners[number]] += 1
@@ -97,7 +77,7 @@ def _lay_out(task: int, tasks: int, lookup: tuple, ranks: int, work: tuple, out:
     for space in range(ids.num_spaces):
         if task_of(starts, space, tasks) != task:
             continue
-        distinct = pointer(listed + 8 * (starts[space] + space + 1), int64)
+        distinct = pointer(listed + 8 * starts[space], int64)
         places, count = pointer(owned + 4 * starts[space], int32), 0  # owners, until replaced
         for rank in range(ranks):
             count += counts[rank * ids.num_spaces + space]
@@ -111,7 +91,6 @@ def _lay_out(task: int, tasks: int, lookup: tuple, ranks: int, work: tuple, out:
             for i in range(bounds[slot], bounds[slot + 1]):
                 if numbers[i] >= 0:
                     numbers[i] = places[numbers[i]]
-
             slot = following[slot]
 
 
@@ -134,7 +113,7 @@ def route(
     scratch: Workspace,
 ) -> None:
     length, lookup = ids.keys.shape[0], raw_ids(ids)
-    distinct = scratch.take("distinct keys", torch.int64, length + ids.num_spaces)
+    distinct = scratch.take("distinct keys", torch.int64, length)
     owned = scratch.take("owners", torch.int32, length)
     work = (places.data_ptr(), distinct.data_ptr(), owned.data_ptr(), counts.data_ptr())
     tasks = min(tasks_for(length), ids.num_spaces)

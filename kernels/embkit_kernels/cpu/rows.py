@@ -66,6 +66,7 @@ def _copy_rows(
     rows = pointer(chosen, int32)
     for i in range(*share(task, tasks, count)):
         prefetch_span(cell(blocks, max(rows[min(i + AHEAD, count - 1)], 0), size), size)
+        prefetch_span(dense + (i + AHEAD) * size, size)
         if rows[i] >= 0 and write:
             _move(cell(blocks, rows[i], size), dense + i * size, size)
         elif rows[i] >= 0:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _MIN_WORK = 4096  # ids for which waking another thread pays
-AHEAD = 96  # ids to prefetch ahead: most are hot, and a dozen misses must be in flight
+AHEAD = 96  # ids to prefetch ahead: most are hot, and dozens of misses must be in flight
 
 helper = numba.njit(forceinline=True, **_OPTIONS)
 """Compiles a function that only kernels call."""

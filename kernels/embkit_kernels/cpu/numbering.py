@@ -1,0 +1,77 @@
+"""Numbering a space's distinct keys or rows by first occurrence, in a cache-sized hash table."""
+
+import numpy as np
+from numba import int32, int64, uint16, uint64
+
+from ..layout import GOLDEN
+from .ids import RawIds, is_masked
+from .memory import Pointer, pointer
+from .runtime import helper
+
+
+@helper
+def _table_bits(count: int) -> int:
+    """The log size of a table that so many values fill by half at most."""
+    bits = 1
+    while 1 << bits < 2 * count:
+        bits += 1
+    return bits
+
+
+@helper
+def table_for(starts: Pointer) -> Pointer:
+    """Memory for any one space's table."""
+    largest = 0
+    for space in range(len(starts) - 1):
+        largest = max(largest, starts[space + 1] - starts[space])
+    return np.empty(1 << _table_bits(largest), np.int32)
+
+
+@helper
+def _number(
+    ids: RawIds, groups: tuple, space: int, work: tuple, are_rows: bool, table: Pointer
+) -> int:
+    (bounds, starts, first, following), (values, numbers, distinct) = groups, work
+    bits = _table_bits(starts[space + 1] - starts[space])
+    for at in range(1 << bits):
+        table[at] = 0  # or else a number + 1
+    count, slot = 0, first[space]
+    while slot >= 0:
+        for i in range(bounds[slot], bounds[slot + 1]):
+            value = values[i]
+            if value < 0 if are_rows else is_masked(ids, i):
+                numbers[i] = -1
+                continue
+            # Whether a value is new is unpredictable. So it is listed anyway, where an empty entry
+            # leads, and only a collision takes a branch.
+            distinct[count] = value
+            folded = uint64(value) if are_rows else uint64(value) ^ uint64(value) >> uint64(32)
+            place = folded * uint64(GOLDEN) >> uint64(64 - bits)
+            while True:
+                entry = int64(table[place])
+                number = entry - 1 if entry else count
+                if distinct[number] == value:
+                    break
+                place = (place + uint64(1)) & uint64((1 << bits) - 1)
+            count += entry == 0
+            table[place], numbers[i] = number + 1, number
+        slot = following[slot]
+    return count
+
+
+@helper
+def number_space(
+    ids: RawIds, groups: tuple, space: int, work: tuple, are_rows: bool, memory: Pointer
+) -> int:
+    """Count a space's distinct values. Masked keys and absent rows get the number -1.
+
+    `groups` is from `group_by_space`. `work` holds each id's value, each id's number, and the
+    space's list of distinct values, which needs a cell for each of its ids.
+    """
+    table = int64(memory.ctypes.data)
+    if groups[1][space + 1] - groups[1][space] < 1 << 16:  # half the cache, and a fifth quicker
+        count = _number(ids, groups, space, work, are_rows, pointer(table, uint16))
+    else:
+        count = _number(ids, groups, space, work, are_rows, pointer(table, int32))
+    memory[0] = 0  # a use, which keeps the array alive behind `table`
+    return count

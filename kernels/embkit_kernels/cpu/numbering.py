@@ -11,9 +11,9 @@ from .runtime import helper
 
 @helper
 def _table_bits(count: int) -> int:
-    """The log size of a table that so many values fill by half at most."""
+    """The log size of a table for so many values: an eighth full while small, and half at most."""
     bits = 1
-    while 1 << bits < 2 * count:
+    while 1 << bits < max(2 * count, min(8 * count, 1 << 16)):
         bits += 1
     return bits
 

@@ -3,31 +3,31 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import datasets, metrics, models, ops, optim
-from ._bag import HashEmbeddingBag
-from ._batch import Batch, SparseBatch
+from . import _compat, datasets, metrics, models, ops, optim
+from ._base.batch import Batch, SparseBatch
+from ._base.keys import to_keys
 from ._checkpoint.exporting import export_by_score
 from ._checkpoint.loading import load
 from ._checkpoint.saving import save, save_delta
-from ._clip import clip_grad_norm_
-from ._ctr_rows import CTRRows
-from ._cvm import CVM
 from ._data.dataset import Dataset
 from ._data.reading import read
 from ._data.schema import Schema
-from ._embedding import HashEmbedding
+from ._distributed.launch import launch
+from ._distributed.sharding import ShardedEmbedding, shard
 from ._frozen.freeze import freeze
 from ._frozen.index import StaticHashMap
-from ._hashmap import HashMap
-from ._importance import slot_importance
-from ._keys import to_keys
-from ._launch import launch
-from ._memory import MemoryReport
-from ._planner import plan_memory
-from ._policies import LFU, LRU, TTL, MinCount, ScoreDecay
-from ._sharding import ShardedEmbedding, shard
-from ._tiering import stage, tier
-from ._training import evaluate, fit
+from ._nn.bag import HashEmbeddingBag
+from ._nn.cvm import CVM
+from ._nn.embedding import HashEmbedding
+from ._nn.hashmap import HashMap
+from ._storage.ctr_rows import CTRRows
+from ._storage.policies import LFU, LRU, TTL, MinCount, ScoreDecay
+from ._storage.report import MemoryReport
+from ._training.importance import slot_importance
+from ._training.loop import evaluate, fit
+from ._training.planner import plan_memory
+from ._training.tiering import stage, tier
+from .optim._clip import clip_grad_norm_
 
 if TYPE_CHECKING:
     from . import bench as bench
@@ -74,6 +74,8 @@ __all__ = [
     "tier",
     "to_keys",
 ]
+
+_compat.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from . import _checks as check
-from ._batch import Batch, SparseBatch
+from ._base import checks as check
+from ._base.batch import Batch, SparseBatch
+from ._base.zipf import raw_ids, zipf
 from ._data.dataset import Dataset
-from ._zipf import raw_ids, zipf
 
 __all__ = ["movielens", "synthetic"]
 

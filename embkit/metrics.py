@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _checks as check
-from ._ranks import Ranks
+from ._base import checks as check
+from ._base.ranks import Ranks
 
 __all__ = ["CTRMetrics"]
 

@@ -14,7 +14,7 @@ logs=$(mktemp -d)
 status=0
 
 # A process for each file, as most of the time goes to compiling kernels.
-files=(tests/library/test_*.py tests/gpu_free/test_host.py)
+files=(tests/test_metrics.py tests/*/test_*.py)
 running=()
 for file in "${files[@]}"; do
   OMP_NUM_THREADS=2 timeout 250 "$python" -m pytest -q --tb=short -p no:cacheprovider \

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._module import ranks_of, unwrapped
+from .._nn.module import ranks_of, unwrapped
 from .._storage.store import Store
 from . import folder as files
 from .folder import Content, Writer

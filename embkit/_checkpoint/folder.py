@@ -16,7 +16,7 @@ import safetensors.torch
 import xxhash
 from torch import Tensor
 
-from .._ranks import Ranks
+from .._base.ranks import Ranks
 
 VERSION = 1
 MANIFEST = "embkit.json"

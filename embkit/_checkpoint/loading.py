@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base.guards import uninterrupted
 from .._frozen.store import Fields, FrozenStore, decoded, encoded
-from .._guards import uninterrupted
-from .._module import dense_only, ranks_of, unwrapped
+from .._nn.module import dense_only, ranks_of, unwrapped
 from .._storage.shards import Shards, own_rows
 from .._storage.store import Store, checked_rows
 from ..optim import _SparseOptimizer

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import _checks as check
-from .._module import TableModule
+from .._base import checks as check
+from .._nn.module import TableModule
 from .._storage.column import Column
 from .._storage.shards import Shards
 from .._storage.store import Store

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from embkit_kernels.layout import dtype_name
 
-from .._guards import uninterrupted
-from .._module import dense_only, ranks_of, unwrapped
-from .._ranks import Ranks
+from .._base.guards import uninterrupted
+from .._base.ranks import Ranks
+from .._nn.module import dense_only, ranks_of, unwrapped
 from .._storage.store import Store
 from ..optim import _SparseOptimizer
 from . import folder as files

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks as check
+from .._base import checks as check
 from . import folder
 from .folder import Segment, Writer
 

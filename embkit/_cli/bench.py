@@ -11,9 +11,9 @@ from typing import Annotated
 import torch
 import typer
 
-from .. import _checks as check
 from .. import bench, datasets, models
-from .._training import evaluate, fit
+from .._base import checks as check
+from .._training.loop import evaluate, fit
 from ..bench import _records, _serve
 from ..bench._ceilings import ceiling_share, ceilings
 from ..bench._contenders import CONTENDERS

@@ -9,16 +9,16 @@ import torch
 import typer
 from tqdm.auto import tqdm
 
+from .._base.ranks import Ranks
 from .._checkpoint.folder import MANIFEST, read_manifest
 from .._checkpoint.loading import load
 from .._checkpoint.saving import save
 from .._data.reading import FORMATS, read
 from .._data.schema import Schema
 from .._data.sources import expand
+from .._distributed.sharding import shard
 from .._frozen.freeze import freeze
-from .._ranks import Ranks
-from .._sharding import shard
-from .._training import fit
+from .._training.loop import fit
 from ..metrics import CTRMetrics
 from ..models import DCNv2
 from . import predictions

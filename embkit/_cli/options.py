@@ -7,8 +7,8 @@ from typing import Annotated
 import torch
 import typer
 
-from .. import _checks as check
-from .._ranks import in_a_group
+from .._base import checks as check
+from .._base.ranks import in_a_group
 
 Device = Annotated[str | None, typer.Option(help="cpu or cuda. By default a GPU if there is one.")]
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from embkit_kernels import backend_for
 from embkit_kernels.layout import BY_HASH, Partition
 
-from .. import _checks as check
-from .._batch import offsets_from
-from .._ranks import Ranks
+from .._base import checks as check
+from .._base.batch import offsets_from
+from .._base.ranks import Ranks
 from .dataset import Dataset, Passes, order_of
 from .samples import Samples
 

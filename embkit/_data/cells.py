@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from embkit_kernels.cpu import text
 
-from .._keys import key_of
+from .._base.keys import key_of
 
 MAX_BAG = 100_000
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import _checks as check
-from .._batch import Batch, SparseBatch, check_offsets
+from .._base import checks as check
+from .._base.batch import Batch, SparseBatch, check_offsets
 from .ahead import ahead
 from .samples import Samples
 
@@ -91,8 +91,8 @@ class Dataset:
     @staticmethod
     def from_pandas(frame: Any, **options: Any) -> "Dataset":
         """From a pandas frame, with the options of `read` for columns. Its index is ignored."""
+        from .formats.tables import table_of_frame
         from .reading import read_table
-        from .tables import table_of_frame
 
         return read_table(table_of_frame(frame), **options)
 

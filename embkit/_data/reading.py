@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from .. import _checks as check
-from . import delimited, tables, tokens
+from .._base import checks as check
 from .ahead import ahead
 from .cells import Chunk
 from .dataset import Dataset, Passes
+from .formats import delimited, tables, tokens
 from .samples import Samples
 from .schema import Schema
 from .sources import Source, expand

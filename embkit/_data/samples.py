@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._batch import Batch, SparseBatch, offsets_from
+from .._base.batch import Batch, SparseBatch, offsets_from
 
 
 def _gather(

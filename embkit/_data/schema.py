@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from .. import _checks as check
-from .._batch import Batch, SparseBatch
+from .._base import checks as check
+from .._base.batch import Batch, SparseBatch
 from . import cells
 from .cells import CellError, Chunk
-from .delimited import folded
-from .tables import array_of
+from .formats.delimited import folded
+from .formats.tables import array_of
 
 _INDEX = re.compile(r"|unnamed: \d+|__index_level_\d+__")
 

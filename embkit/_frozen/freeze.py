@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _checks as check
-from .._bag import HashEmbeddingBag
-from .._embedding import HashEmbedding
-from .._module import TableModule, stores_in, unwrapped
-from .._ranks import ALONE
-from .._sharding import ShardedEmbedding
+from .._base import checks as check
+from .._base.ranks import ALONE
+from .._distributed.sharding import ShardedEmbedding
+from .._nn.bag import HashEmbeddingBag
+from .._nn.embedding import HashEmbedding
+from .._nn.module import TableModule, stores_in, unwrapped
 from .modules import FrozenEmbedding, FrozenEmbeddingBag
 from .store import DTYPES, FrozenStore
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from embkit_kernels import backend_for
 from embkit_kernels.layout import MAX_ROWS, SUM, Frozen, Ids
 
-from .. import _checks as check
-from .._constants import constant
-from .._guards import eager
+from .._base import checks as check
+from .._base.constants import constant
+from .._base.guards import eager
 
 LOAD, KEYS_A_BUCKET = 0.97, 2.5  # so keys and pilots cost 9.05 bytes a key
 

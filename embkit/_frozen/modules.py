@@ -8,11 +8,11 @@ from torch import Tensor
 
 from embkit_kernels.layout import SUM
 
-from .. import _checks as check
-from .._batch import SparseBatch
-from .._guards import eager
-from .._module import TableModule
-from .._slots import Slotted
+from .._base import checks as check
+from .._base.batch import SparseBatch
+from .._base.guards import eager
+from .._nn.module import TableModule
+from .._nn.slots import Slotted
 from .operator import frozen_lookup
 from .store import FrozenStore, decoded
 

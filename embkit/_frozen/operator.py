@@ -12,9 +12,9 @@ from torch import Tensor
 from embkit_kernels import backend_for
 from embkit_kernels.layout import PLAN_WIDTH, Cvm, Frozen, Ids
 
-from .. import _checks as check
-from .._batch import SparseBatch
-from .._constants import constant
+from .._base import checks as check
+from .._base.batch import SparseBatch
+from .._base.constants import constant
 
 
 def _output(

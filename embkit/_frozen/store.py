@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from embkit_kernels import backend_for
 from embkit_kernels.layout import CAPACITY, FIRST, STORED, Frozen, int8_row_bytes
 
-from .. import _checks as check
-from .._memory import MemoryReport
+from .._base import checks as check
 from .._storage.column import zeros
+from .._storage.report import MemoryReport
 from .index import build_index, find_rows
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int8)

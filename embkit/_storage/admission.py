@@ -9,11 +9,11 @@ from torch import Tensor
 from embkit_kernels import backend_for
 from embkit_kernels.layout import Ids
 
-from .. import _checks as check
-from .._keys import signed
-from .._policies import MinCount
+from .._base import checks as check
+from .._base.keys import signed
 from .column import Column, zeros
 from .index import KeyIndex
+from .policies import MinCount
 from .shards import Shards, own_rows
 
 DEPTH = 4  # cells of a sketch that a key counts in

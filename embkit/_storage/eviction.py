@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._policies import LFU, LRU, TTL, Evict, ScoreDecay
 from .column import Column
 from .index import KeyIndex
+from .policies import LFU, LRU, TTL, Evict, ScoreDecay
 
 
 class Hold:

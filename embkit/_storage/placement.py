@@ -9,7 +9,7 @@ from torch import Tensor
 
 from embkit_kernels import backend_for
 
-from .._guards import uninterrupted
+from .._base.guards import uninterrupted
 from .store import Store
 from .tier import Pass, Tier
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from embkit_kernels import backend_for
 from embkit_kernels.layout import Partition
 
-from .._constants import constant
-from .._ranks import Ranks
+from .._base.constants import constant
+from .._base.ranks import Ranks
 
 
 class Shards(Ranks):

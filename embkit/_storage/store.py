@@ -11,19 +11,19 @@ from torch import Tensor
 
 from embkit_kernels.layout import LEARNS, SPACE, Ids
 
-from .. import _checks as check
-from .._ctr_rows import CTRRows
-from .._guards import uninterrupted
-from .._keys import signed
-from .._memory import MemoryReport
-from .._policies import LFU, Evict, MinCount, ScoreDecay, flattened, rebuilt
-from .._ranks import ALONE, Ranks
+from .._base import checks as check
+from .._base.guards import uninterrupted
+from .._base.keys import signed
+from .._base.ranks import ALONE, Ranks
 from .admission import Sketch, Waiting
 from .changes import Changes
 from .column import Column
+from .ctr_rows import CTRRows
 from .eviction import Eviction
 from .index import KeyIndex
 from .pending import Pending
+from .policies import LFU, Evict, MinCount, ScoreDecay, flattened, rebuilt
+from .report import MemoryReport
 from .shards import Shards, own_rows, shard_entry
 from .tier import Tier
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import optim
-from .._bag import HashEmbeddingBag
 from .._frozen.freeze import freeze
+from .._nn.bag import HashEmbeddingBag
 from ._workloads import Sample, Workload
 
 LR, EPS = 0.05, 1e-8

@@ -14,11 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from embkit_kernels.workspace import Workspace
 
-from .. import _checks as check
 from .. import optim
-from .._embedding import HashEmbedding
-from .._launch import launch
-from .._policies import LRU
+from .._base import checks as check
+from .._distributed.launch import launch
+from .._nn.embedding import HashEmbedding
+from .._storage.policies import LRU
 from ._contenders import Embkit
 from ._records import Record, environment
 from ._run import BATCHES, one_step, starting_point, summary, timed

@@ -10,9 +10,9 @@ import pyarrow.csv
 import torch
 
 from .. import optim
-from .._bag import HashEmbeddingBag
+from .._base.zipf import raw_ids, zipf
 from .._data.reading import read
-from .._zipf import raw_ids, zipf
+from .._nn.bag import HashEmbeddingBag
 from ._records import Record, environment
 from ._run import BATCHES, summary, timed
 

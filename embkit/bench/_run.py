@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .. import _checks as check
-from .._batch import SparseBatch
+from .._base import checks as check
+from .._base.batch import SparseBatch
 from ._check import check_answer
 from ._contenders import CONTENDERS, Contender
 from ._cvm import CVM_CONTENDERS, plant_counters

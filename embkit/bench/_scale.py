@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .. import _checks as check
-from .._launch import cores, launch
-from .._ranks import Ranks
-from .._sharding import shard
+from .._base import checks as check
+from .._base.ranks import Ranks
+from .._distributed.launch import cores, launch
+from .._distributed.sharding import shard
 from ..models import _tower
 from ._check import check_answer
 from ._contenders import EPS, LR, Contender, Embkit

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import _checks as check
-from .._batch import Batch, SparseBatch
+from .._base import checks as check
+from .._base.batch import Batch, SparseBatch
+from .._base.zipf import raw_ids, zipf
+from .._distributed.launch import cores
 from .._frozen.freeze import freeze
-from .._launch import cores
-from .._zipf import raw_ids, zipf
 from ._records import Record, environment
 
 STAGES = ("pre-processing", "inference", "post-processing")

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _checks as check
-from .._batch import SparseBatch, offsets_from
-from .._zipf import raw_ids, zipf
+from .._base import checks as check
+from .._base.batch import SparseBatch, offsets_from
+from .._base.zipf import raw_ids, zipf
 
 
 class Sample(NamedTuple):

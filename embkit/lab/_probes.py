@@ -5,7 +5,7 @@ import torch
 
 from embkit_kernels.layout import FIRST_ROW, MIX_1, MIX_2
 
-from .. import _checks as check
+from .._base import checks as check
 from .._storage.index import KeyIndex
 
 

@@ -10,8 +10,8 @@ from torch.autograd.function import once_differentiable
 from embkit_kernels import backend_for
 from embkit_kernels.layout import History
 
-from .. import _checks as check
-from .._guards import eager
+from .._base import checks as check
+from .._base.guards import eager
 
 
 class _Attend(torch.autograd.Function):

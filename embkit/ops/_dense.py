@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import _checks as check
+from .._base import checks as check
 
 
 def batch_fc(

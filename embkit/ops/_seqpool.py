@@ -10,11 +10,11 @@ from torch.autograd.function import once_differentiable
 from embkit_kernels import backend_for
 from embkit_kernels.layout import SUM, Cvm, Ids
 
-from .. import _checks as check
-from .._batch import check_offsets
-from .._constants import constant
-from .._cvm import CVM, masked, sample_mask
-from .._guards import eager
+from .._base import checks as check
+from .._base.batch import check_offsets
+from .._base.constants import constant
+from .._base.guards import eager
+from .._nn.cvm import CVM, masked, sample_mask
 
 
 @functools.cache

@@ -1,0 +1,225 @@
+"""Batches: ragged ids, and a model's whole input."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from . import checks as check
+from .keys import elements, is_list, key_of
+
+
+def check_offsets(name: str, offsets: Tensor, length: int) -> None:
+    """Offsets must run from 0 to `length` and never fall. On a GPU this stalls once."""
+    if offsets.ndim != 1 or not offsets.shape[0]:
+        raise ValueError(f"{name} must be 1-D and not empty, got {check.describe(offsets)}")
+    values = offsets.cpu().numpy()
+    first, last, falls = values[0], values[-1], values[1:] < values[:-1]
+    if falls.any():
+        at = falls.argmax()
+        raise ValueError(f"{name} must not decrease, got {values[at : at + 2].tolist()} at {at}")
+    if first != 0 or last != length:
+        raise ValueError(f"{name} run from {first} to {last}; expected 0 to {length}, the id count")
+
+
+def offsets_from(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.reshape(-1).cumsum(0), (1, 0))
+
+
+def _slot_names(argument: str, slots: Any) -> tuple[str, ...]:
+    if not isinstance(slots, Mapping):
+        raise TypeError(f"{argument} must be a dict by slot name, got {check.describe(slots)}")
+    return check.names(argument, slots)
+
+
+def _same_size(sizes: Mapping[str, int]) -> None:
+    if len(set(sizes.values())) > 1:
+        raise ValueError(f"every slot must have the same number of samples, got {dict(sizes)}")
+
+
+def _unpack_slot(slot: str, value: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """One slot of `from_tensors` as keys, bag lengths and weights."""
+    name = f"the keys of slot {slot!r}"
+    if not isinstance(value, tuple | list):
+        keys = check.int64s(name, value)
+        if keys.ndim not in (1, 2):
+            raise ValueError(f"{name} must be [B] or [B, ids], got {check.describe(keys)}")
+        each = keys.shape[1] if keys.ndim == 2 else 1
+        return keys.view(-1), keys.new_full(keys.shape[:1], each), None
+    if len(value) not in (2, 3):
+        raise ValueError(f"slot {slot!r} has {len(value)} parts; expected keys, offsets[, weights]")
+    keys = check.int64s(name, value[0])
+    check.shaped(name, keys, (keys.numel(),))
+    name = f"the offsets of slot {slot!r}"
+    starts = check.int64s(name, value[1], keys.device)
+    check.shaped(name, starts, (starts.numel(),))
+    offsets = torch.cat([starts, starts.new_full((1,), len(keys))])
+    check_offsets(name, offsets, len(keys))
+    if len(value) == 2 or value[2] is None:
+        return keys, offsets.diff(), None
+    name = f"the weights of slot {slot!r}"
+    return keys, offsets.diff(), check.floats(name, value[2], keys.shape, keys.device)
+
+
+class SparseBatch:
+    """Ragged ids, slot-major: bag (s, b) is `keys[offsets[s*B + b] : offsets[s*B + b + 1]]`.
+
+    Two samples with slots `user` and `history`, the second history empty:
+
+        user     [7] [9]        keys     7 9 4 5
+        history  [4, 5] []      offsets  0 1 2 4 4
+
+    Args:
+        slots: the slots' names.
+        keys: integers, `[n]`.
+        offsets: integers, `[len(slots) * B + 1]`, rising from 0 to n.
+        weights: optional floats, `[n]`, that multiply each id's vector. They may require grad.
+    """
+
+    __slots__ = ("keys", "offsets", "slots", "weights")
+
+    def __init__(
+        self, slots: Sequence[str], keys: Tensor, offsets: Tensor, weights: Tensor | None = None
+    ) -> None:
+        self.slots = check.names("slots", slots)
+        self.keys, self.offsets, self.weights = keys, offsets, weights
+        self.keys, self.offsets, _ = self._tensors(check.tensor("keys", keys).device)
+        check_offsets("offsets", self.offsets, self.keys.shape[0])
+
+    @classmethod
+    def _trusted(
+        cls, slots: tuple[str, ...], keys: Tensor, offsets: Tensor, weights: Tensor | None = None
+    ) -> "SparseBatch":
+        batch = cls.__new__(cls)
+        batch.slots, batch.keys, batch.offsets, batch.weights = slots, keys, offsets, weights
+        return batch
+
+    def _tensors(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Keys, offsets and weights as kernels take them, after every check that cannot stall."""
+        keys = check.int64s("keys", self.keys, device)
+        offsets = check.int64s("offsets", self.offsets, device)
+        if keys.ndim != 1:
+            raise ValueError(f"keys must be 1-D, got {check.describe(keys)}")
+        if offsets.ndim != 1 or not offsets.shape[0] or (offsets.shape[0] - 1) % len(self.slots):
+            raise ValueError(
+                f"offsets has shape {tuple(offsets.shape)}; "
+                f"expected {len(self.slots)} slots * batch size + 1 values"
+            )
+        if offsets.shape[0] == 1 and keys.shape[0]:
+            raise ValueError(f"offsets describe no bags, but there are {keys.shape[0]} keys")
+        if self.weights is None:
+            return keys, offsets, None
+        weights = check.floats("weights", self.weights, keys.shape, device)
+        return keys, offsets, weights.float().contiguous()
+
+    @property
+    def batch_size(self) -> int:
+        return (self.offsets.shape[0] - 1) // len(self.slots)
+
+    @classmethod
+    def from_lists(cls, slots: Mapping[str, Iterable[Any]]) -> "SparseBatch":
+        """From raw ids on the host: for each slot, one cell a sample.
+
+        A cell is a list of ids, or one id. None, NaN and blank text are left out of their bag.
+        """
+        names, keys, offsets, sizes = _slot_names("slots", slots), [], [0], {}
+        for slot, cells in slots.items():
+            if not is_list(cells):
+                raise TypeError(
+                    f"slot {slot!r} must be a list of bags, got {check.describe(cells)}"
+                )
+            before = len(offsets)
+            for sample, cell in enumerate(elements(cells)):
+                try:
+                    bag = [key_of(value) for value in (elements(cell) if is_list(cell) else [cell])]
+                except (TypeError, ValueError) as error:
+                    kind = TypeError if isinstance(error, TypeError) else ValueError
+                    raise kind(f"slot {slot!r}, sample {sample}: {error}") from None
+                keys += [key for key in bag if key is not None]
+                offsets.append(len(keys))
+            sizes[slot] = len(offsets) - before
+        _same_size(sizes)
+        parts = (torch.tensor(part, dtype=torch.int64, device="cpu") for part in (keys, offsets))
+        return cls._trusted(names, *parts)
+
+    @classmethod
+    def from_tensors(cls, slots: Mapping[str, Tensor | tuple[Tensor, ...]]) -> "SparseBatch":
+        """From keys: for each slot, a tensor `[B]` or `[B, ids]`, or `nn.EmbeddingBag`'s arguments.
+
+        Those are `(keys, offsets)` with one offset a bag, or `(keys, offsets, weights)`.
+        """
+        names = _slot_names("slots", slots)
+        keys, lengths, given = zip(*(_unpack_slot(*item) for item in slots.items()), strict=True)
+        _same_size({slot: len(each) for slot, each in zip(names, lengths, strict=True)})
+        for slot, part in zip(names, keys, strict=True):
+            check.tensor(f"slot {slot!r}", part, keys[0].device)
+        weights = None
+        if any(part is not None for part in given):
+            ones = (torch.ones_like(part, dtype=torch.float32) for part in keys)
+            weights = torch.cat([o if w is None else w for o, w in zip(ones, given, strict=True)])
+        return cls._trusted(names, torch.cat(keys), offsets_from(torch.cat(lengths)), weights)
+
+    @classmethod
+    def from_torchrec(cls, jagged: Any) -> "SparseBatch":
+        """From TorchRec's KeyedJaggedTensor, sharing its values."""
+        if not hasattr(jagged, "weights_or_none") or not hasattr(jagged, "keys"):
+            raise TypeError(f"jagged must be a KeyedJaggedTensor, got {type(jagged).__name__}")
+        if jagged.variable_stride_per_key():
+            raise ValueError("jagged has a batch size for each key; expected one for all")
+        return cls(jagged.keys(), jagged.values(), jagged.offsets(), jagged.weights_or_none())
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "SparseBatch":
+        weights = None if self.weights is None else change(self.weights)
+        return self._trusted(self.slots, change(self.keys), change(self.offsets), weights)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SparseBatch":
+        """The batch on another device."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"device must be a device, got {device}; keys are always int64")
+        return self._map(lambda part: part.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "SparseBatch":
+        return self._map(Tensor.pin_memory)
+
+    def __repr__(self) -> str:
+        sizes = f"batch_size={self.batch_size}, ids={self.keys.shape[0]}"
+        return f"SparseBatch(slots={list(self.slots)}, {sizes}, device='{self.keys.device}')"
+
+
+def _flatten_with_keys(batch: SparseBatch) -> tuple[list[Any], Any]:
+    fields = ["keys", "offsets"] + ["weights"] * (batch.weights is not None)
+    return [(pytree.GetAttrKey(name), getattr(batch, name)) for name in fields], list(batch.slots)
+
+
+pytree.register_pytree_node(
+    SparseBatch,
+    lambda batch: ([part for _, part in _flatten_with_keys(batch)[0]], list(batch.slots)),
+    lambda parts, slots: SparseBatch._trusted(tuple(slots), *parts),
+    serialized_type_name="embkit.SparseBatch",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
+
+
+class Batch(NamedTuple):
+    """What a model takes: ids, float32 features `[B, n]`, and float32 labels `[B]`."""
+
+    sparse: SparseBatch
+    dense: Tensor | None = None
+    labels: Tensor | None = None
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+        """The batch on another device."""
+        moved: list[Any] = [
+            None if part is None else part.to(device, non_blocking=non_blocking) for part in self
+        ]
+        return Batch(*moved)
+
+    def pin_memory(self) -> "Batch":
+        pinned: list[Any] = [None if part is None else part.pin_memory() for part in self]
+        return Batch(*pinned)
+
+
+pytree._register_namedtuple(Batch, serialized_type_name="embkit.Batch")
+torch.serialization.add_safe_globals([Batch, SparseBatch])  # an exported program keeps its example

@@ -1,0 +1,116 @@
+"""Raw ids to int64 keys. A key depends on the id's value alone, never on its type."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from . import checks as check
+
+_WHOLE = re.compile(r"(-?)([0-9]+)(?:\.0*)?")
+# What a spreadsheet makes of a long id. It has a point or a plus: 662641e6 is hexadecimal text.
+_ROUNDED = re.compile(r"-?[0-9](?:\.[0-9]+[eE]\+?|[eE]\+)[0-9]+")
+
+
+def signed(bits: int) -> int:
+    return bits - (1 << 64) if bits >= 1 << 63 else bits
+
+
+def _lost_digits(value: Any) -> ValueError:
+    return ValueError(
+        f"the id {value!r} is a float that has lost digits; read ids as integers or text"
+    )
+
+
+def _text_key(text: str) -> int | None:
+    text = text.strip()
+    if not text:
+        return None
+    if whole := _WHOLE.fullmatch(text):
+        digits = whole[2].lstrip("0") or "0"
+        if len(digits) <= 20 and -(1 << 63) <= (value := int(whole[1] + digits)) < 1 << 64:
+            return signed(value)
+    elif _ROUNDED.fullmatch(text):
+        raise _lost_digits(text)
+    return signed(xxhash.xxh64_intdigest(text.encode()))
+
+
+def is_list(value: Any) -> bool:
+    scalar = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0
+    return isinstance(value, Iterable) and not scalar
+
+
+def elements(values: Any) -> Any:
+    """A container's elements as they are stored. Iterating over it might turn a float32 that has
+    lost digits into a float64 that seems not to have."""
+    if isinstance(values, Tensor):
+        if values.dtype == torch.bfloat16:
+            raise TypeError("ids must be integers or text, got bfloat16, which loses digits")
+        return values.detach().cpu().numpy()
+    if hasattr(values, "to_pylist"):  # Arrow
+        if "list<" in str(values.type):
+            return [cell.values for cell in values]
+        return (
+            np.asarray(values) if str(values.type) in ("float", "halffloat") else values.to_pylist()
+        )
+    dtype = str(getattr(values, "dtype", "")).lower()
+    return np.asarray(values, dtype) if dtype in ("float16", "float32") else values
+
+
+def _nested(values: Any) -> list[Any]:
+    return [
+        _nested(value) if is_list(value) and not isinstance(value, Mapping) else value
+        for value in elements(values)
+    ]
+
+
+def key_of(value: Any) -> int | None:
+    """One id's key, or None for an empty cell."""
+    if isinstance(value, str):
+        return _text_key(value)
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return signed(int(value)) if -(1 << 63) <= value < 1 << 64 else _text_key(str(value))
+    if isinstance(value, float | np.floating):
+        if np.isnan(value):
+            return None
+        if abs(float(value)) >= 2.0 ** (np.finfo(type(value)).nmant + 1):
+            raise _lost_digits(float(value))
+        return int(value) if value == int(value) else _text_key(str(value))
+    if isinstance(value, bytes):
+        return _text_key(value.decode())
+    if isinstance(value, Tensor) and value.ndim == 0:
+        return key_of(elements(value)[()])
+    if value is None or type(value).__name__ == "NAType":  # pandas.NA, without importing pandas
+        return None
+    raise TypeError(f"an id must be an integer or text, got {check.describe(value)}")
+
+
+def to_keys(values: Any) -> Tensor:
+    """Turn raw ids into an int64 tensor of keys, of the same shape.
+
+    A whole number that fits 64 bits, signed or unsigned, is its own bit pattern, whether it comes
+    as `7`, `7.0` or `" 007"`. Other text is trimmed and hashed with XXH64. Empty ids, and floats
+    that have lost digits, raise ValueError.
+
+    Args:
+        values: a list, tensor, NumPy array, pandas series or Arrow array.
+    """
+    if isinstance(values, Tensor):
+        if not values.is_floating_point():
+            return check.int64s("values", values)
+        return to_keys(elements(values)).to(values.device)
+    if not is_list(values) and not isinstance(values, np.ndarray):
+        raise TypeError(f"values must be a list or array of ids, got {check.describe(values)}")
+    # Lists stay objects: NumPy would give [1, 2**63] or [2**60, 0.5] a type that loses digits.
+    whole = hasattr(values, "__array__") and not getattr(values, "null_count", 0)
+    array = np.asarray(values) if whole else np.array(_nested(values), object)
+    if array.dtype.kind in "iu":
+        return torch.from_numpy(array.astype(np.int64, order="C"))
+    keys = [key_of(value) for value in array.flat]
+    if None in keys:
+        raise ValueError(f"values[{keys.index(None)}] is empty; expected an id")
+    return torch.from_numpy(np.array(keys, np.int64).reshape(array.shape))

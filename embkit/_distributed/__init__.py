@@ -1,0 +1,1 @@
+"""Tables split over ranks, and starting those ranks."""

@@ -1,0 +1,1 @@
+"""The training modules, and their place in the autograd graph."""

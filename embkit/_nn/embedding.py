@@ -1,0 +1,163 @@
+"""One table, one vector an id."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from embkit_kernels.layout import SUM
+
+from .._base import checks as check
+from .._base.guards import eager
+from .._base.ranks import Trip
+from .._storage.column import Column
+from .._storage.ctr_rows import CTRRows
+from .._storage.policies import Evict, MinCount
+from .._storage.store import Store
+from .lookup import Feedback, Route, lookup
+from .trainable import TrainableModule, new_store
+
+
+class HashEmbedding(TrainableModule):
+    """`nn.Embedding` for any int64 ids: each key gets its own row when training first meets it.
+
+    Rows are not parameters. Train them with an optimiser from `embkit.optim`.
+
+    Args:
+        dim: the width of a vector, up to 4096.
+        seed: with the key, it decides a new row. None draws one from torch's generator.
+        init: new rows are uniform between -init and init.
+        capacity: how many keys to make room for at once. Only a hint.
+        dtype: how vectors are stored. Arithmetic and outputs are float32.
+        device: where the table lives; keys must be there too.
+        counters: which of "show", "click" and "conversion" to keep for each key. Each brings those
+            before it.
+        rows: a `CTRRows`, for PaddleBox's layout. It turns on show and click counters.
+        admit: a `MinCount`, to give rows only to keys that recur.
+        evict: an `LRU`, `LFU`, `TTL` or `ScoreDecay`, to free rows.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        seed: int | None = None,
+        init: float = 0.01,
+        capacity: int = 1024,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+        counters: Sequence[str] = (),
+        rows: CTRRows | None = None,
+        admit: MinCount | None = None,
+        evict: Evict | None = None,
+    ) -> None:
+        store = new_store(
+            ("",), dim, seed, init, capacity, dtype, device, counters, rows, admit, evict
+        )
+        super().__init__(store, {0: ""})
+
+    @classmethod
+    def _view(cls, store: Store, space: int) -> "HashEmbedding":
+        view = cls.__new__(cls)
+        TrainableModule.__init__(view, store, {space: ""})
+        return view
+
+    @property
+    def _space(self) -> int:
+        return next(iter(self._prefixes))
+
+    def _sent(self, keys: Tensor, *values: Tensor) -> tuple[Tensor, Trip | None]:
+        """Check a call's arguments. Gives the flat keys that this rank owns, and their trip."""
+        shards = self._store.shards
+        with self._store.ranks.together():
+            flat = check.int64s("keys", keys, self.device).view(-1)
+            for each in values:
+                check.floats("values", each, (*keys.shape, self.dim), self.device)
+            if shards is None:
+                return flat, None
+            owners = shards.owners(flat)
+        trip = shards.trip(owners)
+        return trip.out(flat), trip
+
+    def _read(self, keys: Tensor, column: Column) -> Tensor:
+        index, (flat, trip) = self._store.index, self._sent(keys)
+        values = index.read(column, index.find(index.ids(flat, self._space)))
+        return (trip.back(values) if trip else values).view(*keys.shape, column.width)
+
+    @eager
+    def forward(
+        self,
+        keys: Tensor,
+        mask: Tensor | None = None,
+        *,
+        clicks: Tensor | None = None,
+        conversions: Tensor | None = None,
+    ) -> Tensor:
+        """Vectors of shape `keys.shape + (dim,)`.
+
+        In training, with gradients enabled, unknown keys are inserted. Otherwise they read zeros.
+        Where the boolean `mask` is False, the result is zeros and the table is left alone.
+        `clicks` and `conversions` are as for a bag, with the shape of `keys` or its leading part.
+        """
+        return self._look_up(keys, mask, (clicks, conversions))
+
+    def _look_up(
+        self, keys: Tensor, mask: Tensor | None, labels: tuple[Tensor | None, Tensor | None] | None
+    ) -> Tensor:
+        flat, mask = check.keys_and_mask(keys, mask, self.device)
+        route = Route(((self._space, 0, SUM),), 1, self._spaces)
+        events = None if labels is None else self._events(*labels, keys.shape)
+        feedback = Feedback(events, len(keys) if keys.ndim else 1)
+        out = lookup(self._store, route, self.training, flat, mask=mask, feedback=feedback)
+        return out.view(*keys.shape, self.dim)
+
+    @eager
+    def get(self, keys: Tensor) -> Tensor:
+        """A copy of the vectors as stored; zeros for an absent key. Never inserts."""
+        return self._read(keys, self._store.vectors)
+
+    @eager
+    def set(self, keys: Tensor, values: Tensor) -> None:
+        """Insert or overwrite vectors. Of a repeated key's values, the last stays."""
+        flat, trip = self._sent(keys, values)
+        values = values.detach().reshape(-1, self.dim)
+        values = trip.out(values.to(self.dtype)) if trip else values
+        ordered, order = flat.sort(stable=True)
+        is_last = torch.ones_like(flat, dtype=torch.bool)
+        is_last[:-1] = ordered[:-1] != ordered[1:]
+        if not is_last.all():
+            flat, values = ordered[is_last], values[order[is_last]]
+        self._store.set(flat, self._space, {"vectors": values})
+
+    @eager
+    def counts(self, keys: Tensor) -> Tensor:
+        """Counters as float64, `keys.shape + (len(counters),)`; zeros for an absent key."""
+        if not self.counters:
+            raise ValueError('this table has no counters; make it with counters=("show", "click")')
+        return self._read(keys, self._store.columns["counts"])
+
+    @eager
+    def contains(self, keys: Tensor) -> Tensor:
+        """Whether each key has a row."""
+        return self._read(keys, self._store.index.spaces).view(keys.shape) > 0
+
+    @eager
+    def erase(self, keys: Tensor) -> None:
+        """Remove keys, with their optimiser state and pending gradients."""
+        flat, trip = self._sent(keys)
+        self._store.erase(flat, self._space)
+        self._store.index.epoch += trip is not None  # a stale backward() must raise on every rank
+
+    @eager
+    def keys(self) -> Tensor:
+        """The stored keys, in ascending order."""
+        keys, shards = self.local_keys(), self._store.shards
+        return keys if shards is None else shards.gather(keys).sort().values
+
+    @eager
+    def local_keys(self) -> Tensor:
+        """The keys stored on this rank, in ascending order. Never collective."""
+        return self._store.index.items(self._space)[0]
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, dtype={self.dtype}"

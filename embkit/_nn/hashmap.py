@@ -1,0 +1,55 @@
+"""The hash map on its own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base import checks as check
+from .._base.guards import eager, uninterrupted
+from .._storage.index import KeyIndex
+
+
+class HashMap:
+    """A growing map from int64 keys to rows. Every int64 is a key.
+
+    A key keeps its row until it is erased, and freed rows are given out again first. Which new
+    key gets which row is not specified.
+
+    Args:
+        capacity: how many keys to make room for at once. Only a hint.
+        device: where the map lives; keys must be there too.
+    """
+
+    def __init__(self, capacity: int = 1024, device: torch.device | str | None = None) -> None:
+        capacity = check.integer("capacity", capacity)
+        self._index = KeyIndex(1, capacity, check.resolve_device(device))
+
+    def _ids(self, keys: Tensor) -> Any:
+        return self._index.ids(check.int64s("keys", keys, self._index.device).view(-1), 0)
+
+    @eager
+    @uninterrupted
+    def insert(self, keys: Tensor) -> Tensor:
+        """Each key's row, as int64 of the same shape. Absent keys are added."""
+        return self._index.insert(self._ids(keys))[0].long().view(keys.shape)
+
+    @eager
+    def find(self, keys: Tensor) -> Tensor:
+        """Each key's row, or -1."""
+        return self._index.find(self._ids(keys)).long().view(keys.shape)
+
+    @eager
+    @uninterrupted
+    def erase(self, keys: Tensor) -> None:
+        """Remove keys. Absent ones are ignored."""
+        self._index.erase(self._ids(keys))
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __repr__(self) -> str:
+        return f"HashMap({len(self)} keys, device='{self._index.device}')"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a HashMap cannot be copied or pickled; a HashEmbedding can")

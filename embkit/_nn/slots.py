@@ -1,0 +1,123 @@
+"""How a bag's slots map to its tables, whether it trains or is frozen."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from embkit_kernels.layout import MEAN, SQRTN, SUM
+
+from .._base import checks as check
+from .._base.batch import SparseBatch
+from .._storage.index import Slots
+from .cvm import CVM
+from .module import TableModule
+
+_POOLINGS = {"sum": SUM, "mean": MEAN, "sqrtn": SQRTN}
+
+
+def table_names(slots: tuple[str, ...], shared: Any) -> dict[str, str]:
+    """Each slot's table, following `shared` to its end."""
+    if not isinstance(shared, Mapping):
+        raise TypeError(f"shared must be a dict from slot to slot, got {check.describe(shared)}")
+    for name in (*shared, *shared.values()):
+        check.choice("each name in shared", name, slots)
+    tables = {}
+    for slot in slots:
+        chain = [slot]
+        while (target := shared.get(chain[-1], chain[-1])) != chain[-1]:
+            if target in chain:
+                raise ValueError(f"shared goes in a circle: {[*chain, target]}")
+            chain.append(target)
+        tables[slot] = chain[-1]
+    return tables
+
+
+def poolings_of(slots: tuple[str, ...], pooling: Any) -> dict[str, str]:
+    given = pooling if isinstance(pooling, Mapping) else dict.fromkeys(slots, pooling)
+    for slot, name in given.items():
+        check.choice("each slot in pooling", slot, slots)
+        check.choice("pooling", name, _POOLINGS)
+    return {slot: given.get(slot, "sum") for slot in slots}
+
+
+class Slotted(TableModule):
+    """A module that takes a `SparseBatch`."""
+
+    _space_of: dict[str, int]
+    _pooling: dict[str, str]
+    _cvm: CVM | None = None
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return tuple(self._space_of)
+
+    @property
+    def width(self) -> int:
+        """The output's last size: `dim`, unless `cvm` changes it."""
+        if self._cvm is None:
+            return self.dim
+        how, _ = self._cvm._resolve(len(self.slots), self.dim)
+        return how.positions * how.block_width(self.dim)
+
+    def _tensors(self, batch: SparseBatch) -> tuple[Tensor, Tensor, Tensor | None]:
+        _check_batch(batch, ())
+        if batch.weights is not None and self._cvm is not None:
+            raise ValueError("the batch has weights, which pooling with cvm does not take")
+        return batch._tensors(self.device)
+
+    def _destinations(self, slots: tuple[str, ...]) -> Slots:
+        """Where each of a batch's slots goes."""
+        _check_slots(slots, self.slots)
+        mine = {
+            slot: (space, column, _POOLINGS[self._pooling[slot]])
+            for column, (slot, space) in enumerate(self._space_of.items())
+        }
+        return tuple(mine.get(slot, (-1, 0, SUM)) for slot in slots)
+
+    def _look_up(self, slot: str, keys: Tensor, mask: Tensor, labels: Any) -> Tensor:
+        raise NotImplementedError
+
+    def sequence(
+        self,
+        batch: SparseBatch,
+        slot: str,
+        max_len: int,
+        *,
+        count: bool = False,
+        clicks: Tensor | None = None,
+        conversions: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The last `max_len` ids of a slot's bags, unpooled, unweighted and in order.
+
+        Returns vectors `[B, max_len, dim]` with zero padding at the end, and a boolean mask
+        `[B, max_len]` that is True where there is an id. As pooling has usually counted these ids
+        already, they are counted only if `clicks` or `count` is given.
+        """
+        check.choice("slot", slot, self._space_of)
+        max_len = check.integer("max_len", max_len, 1)
+        _check_batch(batch, [slot])
+        keys, offsets, _ = batch._tensors(self.device)
+        first, size = batch.slots.index(slot) * batch.batch_size, batch.batch_size
+        ends = offsets[first + 1 : first + size + 1, None]
+        starts = torch.maximum(offsets[first : first + size, None], ends - max_len)
+        positions = starts + torch.arange(max_len, device=self.device)
+        mask = positions < ends
+        chosen = torch.nn.functional.pad(keys, (0, 1))[positions.clamp(0, keys.shape[0])]
+        counting = count or clicks is not None or conversions is not None
+        return self._look_up(slot, chosen, mask, (clicks, conversions) if counting else None), mask
+
+    def extra_repr(self) -> str:
+        return f"slots={list(self.slots)}, dim={self.dim}, dtype={self.dtype}"
+
+
+def _check_slots(slots: tuple[str, ...], needed: Sequence[str]) -> None:
+    if missing := [slot for slot in needed if slot not in slots]:
+        raise ValueError(f"batch lacks the slots {missing}; it has {list(slots)}")
+
+
+def _check_batch(batch: Any, needed: Sequence[str]) -> None:
+    if not isinstance(batch, SparseBatch):
+        raise TypeError(f"batch must be a SparseBatch, got {type(batch).__name__}")
+    _check_slots(batch.slots, needed)

@@ -1,0 +1,253 @@
+"""A short training loop."""
+
+import contextlib
+import copy
+import itertools
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.parallel import DistributedDataParallel
+from tqdm.auto import tqdm
+
+from .. import optim
+from .._base import checks as check
+from .._base.batch import Batch
+from .._base.ranks import Ranks
+from .._checkpoint.loading import load
+from .._checkpoint.saving import save
+from .._data.across import Across
+from .._data.dataset import Dataset, Passes
+from .._nn.bag import HashEmbeddingBag
+from .._nn.module import TableModule, dense_only, ranks_of, stores_in
+from .._nn.trainable import TrainableModule
+from ..metrics import CTRMetrics
+from .tiering import in_passes
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    devices = [store.device for store in stores_in(model)]
+    devices += [child.device for child in model.modules() if isinstance(child, TableModule)]
+    return next(iter([*devices, *(p.device for p in model.parameters())]), torch.device("cpu"))
+
+
+def _check_data(name: str, data: Dataset) -> None:
+    if not isinstance(data, Dataset):
+        raise TypeError(f"{name} must be a Dataset, got {type(data).__name__}")
+    if not data or data._samples.labels is None:
+        raise ValueError(f"{name} has no {'labels' if data else 'samples'}")
+
+
+def _steps(data: Dataset, batch_size: int, ranks: Ranks) -> int | None:
+    check.integer("batch_size", batch_size, 1)
+    return None if isinstance(data, Passes) else math.ceil(len(data) / (batch_size * ranks.size))
+
+
+def _batches(model: nn.Module, data: Dataset, size: int, shuffle: bool) -> Any:
+    """This rank's batches, on the model's device, as a generator that must be closed."""
+    ranks, device = ranks_of(model), _device_of(model)
+    if any(store.tier for store in stores_in(model)):
+        if ranks.size > 1:
+            raise ValueError("model has both tiered and sharded tables; expected one kind")
+        return in_passes(model, data.batches(size, shuffle), device)
+    if ranks.size == 1 or isinstance(data, Across):
+        return data.batches(size, shuffle, device=device)
+    samples = data._samples
+    sketch = samples.size, len(samples.keys), int(samples.keys[:100_000].sum())
+    if len(set(ranks.objects(sketch))) > 1:
+        raise ValueError(
+            "the ranks were given different data. Give each all of it, and it takes its share; "
+            "or else give data.shuffle_across_ranks()"
+        )
+    seed = ranks.objects(int(torch.randint(1 << 62, (), device="cpu")))[0] if shuffle else None
+    return data.batches(size, shuffle, seed, device=device, rank=ranks.rank, world_size=ranks.size)
+
+
+def _replicated(model: nn.Module, ranks: Ranks) -> nn.Module:
+    """The model with its dense part under DDP, if it needs that."""
+    wrapped = any(isinstance(child, DistributedDataParallel) for child in model.modules())
+    if ranks.size == 1 or wrapped or not any(p.requires_grad for p in model.parameters()):
+        return model
+    return DistributedDataParallel(model, process_group=ranks.group)
+
+
+def _predict(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Logits and labels. The model sees labels only in training, to count them."""
+    assert batch.labels is not None
+    logits = check.floats(
+        "the model's output", model(batch if model.training else batch._replace(labels=None))
+    )
+    check.shaped("the model's output", logits, batch.labels.shape)
+    return logits.float(), batch.labels
+
+
+def _default_optimizers(model: nn.Module) -> list[torch.optim.Optimizer]:
+    optimizers: list[torch.optim.Optimizer] = [optim.Adagrad(model)] if stores_in(model) else []
+    if dense := [parameter for parameter in model.parameters() if parameter.requires_grad]:
+        optimizers.append(torch.optim.Adam(dense, lr=1e-3))
+    return optimizers
+
+
+def evaluate(
+    model: nn.Module, data: Dataset, *, batch_size: int = 8192, progress: bool = False
+) -> dict[str, float]:
+    """`metrics.CTRMetrics` of a model on labelled data. The model is left as it was.
+
+    With sharded tables, ranks share the work as in `fit`, and all get the same result.
+    """
+    _check_data("data", data)
+    ranks, metrics = ranks_of(model), CTRMetrics()
+    steps, batches = _steps(data, batch_size, ranks), _batches(model, data, batch_size, False)
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad(), contextlib.closing(batches):
+            hidden = not progress or ranks.rank > 0
+            for batch in tqdm(batches, "evaluate", steps, leave=False, disable=hidden):
+                logits, labels = _predict(model, batch)
+                metrics.update(logits.sigmoid(), labels)
+    finally:
+        for module, training in modes:  # parents come first
+            module.train(training)
+    ranks = data.ranks if isinstance(data, Across) else ranks
+    return (metrics.all_reduce(ranks.group) if ranks.size > 1 else metrics).compute()
+
+
+def _epoch(
+    model: nn.Module, batches: Iterator[Batch], optimizers: Sequence[torch.optim.Optimizer]
+) -> Iterator[tuple[Tensor, Tensor | int]]:
+    """Take steps. Gives each one's loss, and the samples that it stands for."""
+    ranks = ranks_of(model)
+    bags = [m for m in model.modules() if isinstance(m, HashEmbeddingBag) and m._store.shards]
+    pairs = (
+        itertools.pairwise(itertools.chain(batches, [None]))
+        if bags
+        else ((b, None) for b in batches)
+    )
+    for batch, following in pairs:
+        assert batch is not None
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        logits, labels = _predict(model, batch)
+        samples: Tensor | int = len(labels)
+        if ranks.size > 1:
+            samples = ranks.sum(labels.new_full((), len(labels))) / ranks.size
+        loss = binary_cross_entropy_with_logits(logits, labels, reduction="sum") / samples
+        for bag in bags:
+            if following and set(bag.slots) <= set(following.sparse.slots):
+                bag.prefetch(following.sparse)
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        yield loss.detach(), samples
+
+
+@contextlib.contextmanager
+def _snapshots(model: nn.Module) -> Iterator[Callable[[], Callable[[], Any]]]:
+    """Gives a function that remembers the model, and returns one that restores it."""
+
+    def in_memory() -> Callable[[], Any]:
+        state = model.state_dict()  # its tables are copies already
+        with dense_only():
+            state.update(copy.deepcopy(model.state_dict()))
+        return lambda: model.load_state_dict(state)
+
+    def on_disk() -> Callable[[], Any]:
+        save(folder, model)
+        return lambda: load(folder, model)
+
+    folders = [store.tier.folder for store in stores_in(model) if store.tier and store.tier.folder]
+    if not folders:
+        yield in_memory
+        return
+    with tempfile.TemporaryDirectory(dir=folders[0], prefix="embkit-") as folder:
+        yield on_disk
+
+
+def fit(
+    model: nn.Module,
+    train: Dataset,
+    *,
+    valid: Dataset | None = None,
+    optimizers: Sequence[torch.optim.Optimizer] | None = None,
+    epochs: int = 1,
+    batch_size: int = 512,
+    patience: int | None = None,
+    reset_counts: bool = False,
+    progress: bool = True,
+    on_step: Callable[[int, Tensor], None] | None = None,
+) -> list[dict[str, float]]:
+    """Train with binary cross-entropy, reshuffling each epoch from torch's generator.
+
+    With sharded tables, every rank calls this with the same data and takes its share, or with data
+    from `shuffle_across_ranks`. The dense part runs under DDP, and `batch_size` is for one rank.
+
+    Args:
+        model: any module for which `model(batch)` gives logits `[B]`.
+        train: labelled samples.
+        valid: scored after each epoch. The model ends as it was after the epoch with the best AUC.
+        optimizers: by default `optim.Adagrad` for tables and `torch.optim.Adam` for the rest.
+        epochs: the most passes over `train`.
+        batch_size: samples a step.
+        patience: stop after this many epochs in a row without a better AUC on `valid`.
+        reset_counts: zero the tables' counters before each epoch after the first. Otherwise a
+            sample meets counters that hold its own label, which a model with `cvm` exploits.
+        progress: whether to show a progress bar.
+        on_step: called after each step with the number of steps so far and the loss.
+
+    Returns:
+        For each epoch, `epoch` (from 1), the mean training `loss`, and `valid_auc` and so on.
+    """
+    _check_data("train", train)
+    if valid is not None:
+        _check_data("valid", valid)
+    if patience is not None and check.integer("patience", patience, 1) and valid is None:
+        raise ValueError("patience needs valid, the data that decides when to stop")
+    ranks = ranks_of(model)
+    steps, taken = _steps(train, batch_size, ranks), 0
+    epochs, device = check.integer("epochs", epochs, 1), _device_of(model)
+    if optimizers is None:
+        optimizers = _default_optimizers(model)
+    if not isinstance(optimizers, Sequence) or not optimizers:
+        raise TypeError(
+            f"optimizers must be a list of one or more, got {type(optimizers).__name__}"
+        )
+
+    history: list[dict[str, float]] = []
+    best_epoch, best_auc, restore = 0, -math.inf, None
+    model.train()
+    replica, hidden = _replicated(model, ranks), not progress or ranks.rank > 0
+    bar = tqdm(desc="fit", total=steps and epochs * steps, disable=hidden)
+    with bar, _snapshots(model) as remember:
+        for epoch in range(1, epochs + 1):
+            for module in model.modules() if reset_counts and epoch > 1 else ():
+                if isinstance(module, TrainableModule):
+                    module.reset_counts()
+            totals = torch.zeros(2, dtype=torch.float64, device=device)
+            with contextlib.closing(_batches(model, train, batch_size, True)) as batches:
+                for loss, samples in _epoch(replica, batches, optimizers):
+                    totals[0] += loss * samples
+                    totals[1] += samples
+                    taken += 1
+                    bar.update()
+                    if on_step is not None:
+                        on_step(taken, loss)
+
+            total, seen = ranks.sum(totals)
+            record = {"epoch": epoch, "loss": float(total / seen)}
+            if valid is not None:
+                record |= {f"valid_{name}": value for name, value in evaluate(model, valid).items()}
+            history.append(record)
+            bar.set_postfix({key: record[key] for key in ("loss", "valid_auc") if key in record})
+            if record.get("valid_auc", math.nan) > best_auc:
+                best_epoch, best_auc = epoch, record["valid_auc"]
+                restore = remember() if epoch < epochs else None
+            elif patience is not None and epoch - best_epoch >= patience:
+                break
+        if restore is not None:
+            restore()
+    return history

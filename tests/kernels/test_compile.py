@@ -1,0 +1,92 @@
+"""Compile and inspect: the launches of the tour become real sm_80 and sm_90 binaries."""
+
+import importlib
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import use_interpreter
+from tests.kernels import tour
+from tests.kernels.tracer import traced_launches
+
+ROOT = Path(__file__).parents[2]
+# Kernels that probe. Their loops have no barrier: these share a ticket or turn a tile, which
+# pooling does both for short bags and for long ones.
+BARRIERS = {
+    "_find_kernel": 0,
+    "_rebuild_kernel": 0,
+    "_claim_kernel": 1,
+    "_pool_kernel": 10,
+    "_meet_kernel": 0,
+}
+ATOMIC = {"_find_kernel", "_claim_kernel", "_rebuild_kernel", "_meet_kernel", "_tally_kernel"}
+pytestmark = pytest.mark.xdist_group("tour")
+
+
+@pytest.fixture(scope="module")
+def launches():
+    distinct = {}
+    with pytest.MonkeyPatch.context() as patch:
+        use_interpreter(patch)
+        for stop in tour.VISITS:
+            distinct |= traced_launches(stop)
+    # Each kernel once more with sizes of 2^31, which Triton passes as 64-bit.
+    last = {launch["name"]: launch for launch in distinct.values()}.values()
+    huge = [
+        x | {"arguments": [2**31 if type(a) is int else a for a in x["arguments"]]} for x in last
+    ]
+    return [*distinct.values(), *huge]
+
+
+def test_the_tour_launches_every_kernel(launches):
+    from embkit_kernels import gpu
+
+    modules = [
+        importlib.import_module(f"{gpu.__name__}.{m.name}")
+        for m in pkgutil.iter_modules(gpu.__path__)
+    ]
+    kernels = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+    assert kernels == {launch["name"] for launch in launches}
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("triton", ["installed", "floor"])
+def test_kernels_compile_well(launches, triton, architecture):
+    paths = [str(ROOT / "kernels")]
+    if triton == "floor":
+        if "EMBKIT_TRITON_FLOOR" not in os.environ:
+            pytest.skip(
+                "EMBKIT_TRITON_FLOOR names no folder with Triton 3.6.0; `make test` sets it"
+            )
+        paths.insert(0, os.environ["EMBKIT_TRITON_FLOOR"])
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
+    command = [sys.executable, Path(__file__).with_name("compile_launches.py"), str(architecture)]
+    done = subprocess.run(
+        command, input=json.dumps(launches), env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    result = json.loads(done.stdout)
+    assert triton != "floor" or result["version"] == "3.6.0"
+
+    for report in result["reports"]:
+        name, options = report["name"], report["options"]
+        assert report["stack"] == 0, report
+        if name in BARRIERS:
+            assert options["num_warps"] == 1 and report["barriers"] <= BARRIERS[name], report
+        if name not in ATOMIC:
+            assert report["atomics"] == 0, report
+        if (
+            options.get("WIDTH") in (16, 128)
+            and not options.get("START")
+            and options.get("STOP", 16) >= 16
+        ):
+            narrow = (
+                name == "_init_rows_kernel" or options.get("DTYPE") == "int8"
+            )  # after its scale
+            assert report["wide_loads"] or narrow, report
+            assert report["wide_stores"] or name == "_weight_gradients_kernel", report

@@ -3,6 +3,8 @@
 import importlib
 import sys
 import types
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -26,6 +28,29 @@ _OLD_MODULES = {
     "_tiering": ["stage", "tier"],
     "_training": ["evaluate", "fit"],
 }
+
+
+FORMAT = 2
+State = dict[str, Any]
+
+
+def versioned(state: State) -> State:
+    return {**state, "format": FORMAT}
+
+
+def upgraded(state: State, from_format_1: Callable[[State], State]) -> State:
+    state = dict(state)
+    return state if state.pop("format", 1) == FORMAT else from_format_1(state)
+
+
+def module_from_format_1(state: State) -> State:
+    renamed = {"_space": "_table_id", "_spaces": "_table_ids", "_space_of": "_table_id_of"}
+    return {renamed.get(name, name): value for name, value in state.items()}
+
+
+def frozen_store_from_format_1(state: State) -> State:
+    buffers = {"directory" if n == "spaces" else n: b for n, b in state["_buffers"].items()}
+    return state | {"_buffers": buffers, "_non_persistent_buffers_set": set(buffers)}
 
 
 def install() -> None:

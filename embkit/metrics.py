@@ -134,12 +134,12 @@ class CTRMetrics:
         if not ranks.joined:
             result.merge(self)
             return result
-        parts = ranks.objects((self._buckets, self._host_samples()))
+        parts = ranks.all_gather_object((self._buckets, self._host_samples()))
         if len(sizes := {buckets for buckets, _ in parts}) > 1:
             raise ValueError(f"the ranks must have the same buckets, got {sorted(sizes)}")
         totals = result._totals_on(ranks.device)
         result.merge(self)
-        ranks.sum(totals)
+        ranks.all_reduce(totals)
         result._samples = [samples for _, samples in parts if samples]
         return result
 

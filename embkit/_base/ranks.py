@@ -53,7 +53,7 @@ class Ranks:
         only_gpus = self._connected() and "cpu:" not in distributed.get_backend_config(self.group)
         return torch.device("cuda" if only_gpus else "cpu")
 
-    def start_swap(
+    def start_all_to_all(
         self, values: Tensor, sent: Sequence[int], out: Tensor, received: Sequence[int]
     ) -> Callable[[], Any]:
         """Send `sent[r]` rows to rank r, and fill `out` in rank order. Call the result to wait."""
@@ -65,27 +65,27 @@ class Ranks:
         flat = _as_bytes(out), _as_bytes(values.contiguous())
         return distributed.all_to_all_single(*flat, incoming, outgoing, self.group, True).wait
 
-    def swap(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         out = values.new_empty(sum(received), *values.shape[1:])
-        self.start_swap(values, sent, out, received)()
+        self.start_all_to_all(values, sent, out, received)()
         return out
 
     def transpose(self, values: Tensor) -> Tensor:
         """Row r goes to rank r, and row r of the result came from it."""
-        return self.swap(values, [1] * self.size, [1] * self.size)
+        return self.all_to_all(values, [1] * self.size, [1] * self.size)
 
-    def trip(self, targets: Tensor) -> "Trip":
+    def routing(self, targets: Tensor) -> "Routing":
         """Plan to send each of some rows to its target rank."""
         counts = torch.bincount(targets, minlength=self.size)
-        return Trip(
+        return Routing(
             self, targets.argsort(stable=True), counts.tolist(), self.transpose(counts).tolist()
         )
 
-    def gather(self, values: Tensor) -> Tensor:
+    def all_gather(self, values: Tensor) -> Tensor:
         """All ranks' rows, in rank order."""
         if not self._connected():
             return values
-        sizes = self.objects(len(values))
+        sizes = self.all_gather_object(len(values))
         out = values.new_empty(sum(sizes), *values.shape[1:])
         for rank, part in enumerate(out.split(sizes)):
             if rank == self.rank:
@@ -94,25 +94,25 @@ class Ranks:
                 distributed.broadcast(_as_bytes(part), group=self.group, group_src=rank)
         return out
 
-    def start_sum(self, values: Tensor) -> Callable[[], Any]:
+    def start_all_reduce(self, values: Tensor) -> Callable[[], Any]:
         """Sum over the ranks, in place. Call the result to wait."""
         if not self._connected():
             return lambda: None
         return distributed.all_reduce(values, group=self.group, async_op=True).wait
 
-    def sum(self, values: Tensor) -> Tensor:
-        self.start_sum(values)()
+    def all_reduce(self, values: Tensor) -> Tensor:
+        self.start_all_reduce(values)()
         return values
 
-    def objects(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Each rank's small Python value."""
         values = [value] * self.size
         if self._connected():
             distributed.all_gather_object(values, value, self.group)
         return values
 
-    def same(self, what: str, value: Any) -> None:
-        for rank, other in enumerate(values := self.objects(value)):
+    def check_same(self, what: str, value: Any) -> None:
+        for rank, other in enumerate(values := self.all_gather_object(value)):
             if other != values[0]:
                 raise ValueError(
                     f"{what} must be the same on every rank, but rank 0 has {values[0]!r:.200} "
@@ -120,17 +120,17 @@ class Ranks:
                 )
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def raise_together(self) -> Iterator[None]:
         """Around local work: an error on one rank raises on all, so none is left waiting."""
         try:
             yield
         except Exception as error:
             kind = next(k for k in type(error).__mro__ if k.__module__ == "builtins")
-            self.objects(
+            self.all_gather_object(
                 ("ValueError" if issubclass(kind, UnicodeError) else kind.__name__, str(error))
             )
             raise
-        for rank, failure in enumerate(self.objects(None)):
+        for rank, failure in enumerate(self.all_gather_object(None)):
             if failure is not None:
                 raise getattr(builtins, failure[0])(f"on rank {rank}: {failure[1]}")
 
@@ -138,7 +138,7 @@ class Ranks:
 ALONE = Ranks(alone=True)
 
 
-class Trip(NamedTuple):
+class Routing(NamedTuple):
     """Rows' way to their target ranks, and back."""
 
     ranks: Ranks
@@ -146,10 +146,10 @@ class Trip(NamedTuple):
     sent: list[int]
     received: list[int]
 
-    def out(self, values: Tensor) -> Tensor:
+    def send(self, values: Tensor) -> Tensor:
         """The rows sent here, by source rank and then in their order."""
-        return self.ranks.swap(values[self.order], self.sent, self.received)
+        return self.ranks.all_to_all(values[self.order], self.sent, self.received)
 
-    def back(self, answers: Tensor) -> Tensor:
-        answers = self.ranks.swap(answers, self.received, self.sent)
+    def send_back(self, answers: Tensor) -> Tensor:
+        answers = self.ranks.all_to_all(answers, self.received, self.sent)
         return answers[self.order.argsort()]

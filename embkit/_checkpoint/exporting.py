@@ -37,10 +37,10 @@ def _exported_keys(folder: Path, saved: Content | None, table: Table) -> Tensor:
 
 def _share(writer: Writer, table: Table, before: Tensor, delta: bool, done: list[Any]) -> Content:
     store, index = table.module._store, table.module._store.index
-    stays = (index.find(index.ids(before.to(index.device), table.space)) >= 0).cpu()
+    stays = (index.find(index.ids(before.to(index.device), table.table_id)) >= 0).cpu()
     segments = [] if stays.all() else [writer.add({"keys": before[~stays]}) | {"holds": "erased"}]
     keys = [before[stays]]
-    for rows in store.chunks(table.space, max(1, files.SEGMENT_BYTES // (8 * store.dim + 32))):
+    for rows in store.chunks(table.table_id, max(1, files.SEGMENT_BYTES // (8 * store.dim + 32))):
         if len(rows := store.eviction.exported(rows, delta) if store.eviction else rows):
             fields = {n: v for n, v in store.read(rows).items() if n in ("keys", *_FIELDS)}
             segments.append(writer.add(fields) | {"holds": "rows"})
@@ -67,13 +67,13 @@ def export_by_score(
     """
     module = unwrapped(module)
     ranks, done = ranks_of(module), list[Any]()
-    with ranks.together():
+    with ranks.raise_together():
         metadata, tables = as_json(metadata), tables_of(module, ())
         stores = [table.module._store for table in tables.values()]
         if not all(isinstance(store, Store) for store in stores):
             raise ValueError("module has a frozen table; expected training tables")
         scored = [
-            (t.module._store.eviction, t.space)
+            (t.module._store.eviction, t.table_id)
             for t in tables.values()
             if "delta_score" in t.columns()
         ]
@@ -86,7 +86,9 @@ def export_by_score(
         found = {name: saved["fields"] for name, saved in previous["tables"].items()}
         if delta and found != {name: _fields(table) for name, table in tables.items()}:
             raise ValueError(f"the export in {folder} has other tables; use delta=False")
-        if delta and any(each.exports[space] != _number(previous["id"]) for each, space in scored):
+        if delta and any(
+            each.exports[table_id] != _number(previous["id"]) for each, table_id in scored
+        ):
             raise ValueError(
                 f"the export in {folder} is not the one that this module wrote last, which its "
                 "scores count from; use delta=False"
@@ -97,8 +99,8 @@ def export_by_score(
         return _share(writer, table, _exported_keys(as_folder(path), saved, table), delta, done)
 
     def reset() -> None:
-        for each, space in scored:
-            each.exports[space] = _number(writer.id)
+        for each, table_id in scored:
+            each.exports[table_id] = _number(writer.id)
         for store, rows in done:
             if "delta_score" in store.columns:
                 store.index.clear([store.columns["delta_score"]], rows)

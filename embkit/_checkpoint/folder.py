@@ -131,7 +131,11 @@ class Writer:
     """
 
     def __init__(self, folder: Path, previous: Content | None, ranks: Ranks) -> None:
-        self.id, self._folder, self.previous = ranks.objects(uuid.uuid4().hex)[0], folder, previous
+        self.id, self._folder, self.previous = (
+            ranks.all_gather_object(uuid.uuid4().hex)[0],
+            folder,
+            previous,
+        )
         self._stem, self._numbers = f"embkit-{self.id}", itertools.count(ranks.rank, ranks.size)
 
     def check_shared(self) -> None:

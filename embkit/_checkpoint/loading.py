@@ -103,24 +103,26 @@ def _check_dense(folder: Path, module: nn.Module, saved: dict[str, Any]) -> None
 
 
 def _fill(folder: Path, table: Table, saved: Content) -> None:
-    store, space, index = table.module._store, table.space, table.module._store.index
-    store.track().erased.pop(space, None)
-    for rows in list(index.chunks(space, 1 << 22)):
-        store.erase(index.read(index.keys, rows).view(-1), space)
+    store, table_id, index = table.module._store, table.table_id, table.module._store.index
+    store.track().erased.pop(table_id, None)
+    for rows in list(index.chunks(table_id, 1 << 22)):
+        store.erase(index.read(index.keys, rows).view(-1), table_id)
     for erases, fields in segments_of(folder, saved, table.shards):
         keys = fields["keys"].to(index.device, torch.int64)
         if erases:
-            store.erase(keys, space)
+            store.erase(keys, table_id)
             continue
         fields["vectors"] = decoded(fields)
         if "has_vector" in store.columns and "has_vector" not in fields:  # from a frozen table
             fields["has_vector"] = fields["vectors"][:, store.ctr_rows.share :].any(1, keepdim=True)
-        rows = store.set(keys, space, fields)
+        rows = store.set(keys, table_id, fields)
         for name, column in table.state.items():
             index.write(column, rows, fields[name])
     if saved["seed"] is not None:
-        store.set_seeds([saved["seed"] if s == space else old for s, old in enumerate(store.seeds)])
-    index.epoch += 1
+        store.set_seeds(
+            [saved["seed"] if s == table_id else old for s, old in enumerate(store.seeds)]
+        )
+    index.generation += 1
 
 
 @uninterrupted
@@ -159,7 +161,7 @@ def _apply(
     for name, table in tables.items():
         if isinstance(table.module._store, Store):
             own = policies.setdefault(table.module._store, {})
-            own[table.space] = _policy_state(folder, content["tables"][name], table.shards)
+            own[table.table_id] = _policy_state(folder, content["tables"][name], table.shards)
             _fill(folder, table, content["tables"][name])
             table.module.zero_grad()
             table.settle(content["id"])
@@ -194,7 +196,7 @@ def _prepare(
     for name, table in tables.items():
         store, saved, count = table.module._store, saved_tables[name], 0
         if isinstance(store, FrozenStore):
-            frozen.setdefault(store, {})[table.space] = _latest(folder, name, store, saved)
+            frozen.setdefault(store, {})[table.table_id] = _latest(folder, name, store, saved)
             continue
         for erases, fields in segments_of(folder, saved, table.shards):  # twice, to hold no copy
             if not erases:
@@ -203,9 +205,9 @@ def _prepare(
             store.check_policy_state(part)
         if store.shards and store.shards.limit is not None:
             store.shards.check_complete(saved["keys"], store.shards.limit)
-        more = min(count, saved["keys"]) - store.size(table.space)
+        more = min(count, saved["keys"]) - store.size(table.table_id)
         growth[store] = growth.get(store, 0) + max(more, 0)
-    rebuilt = {store: store.replaced(spaces) for store, spaces in frozen.items()}
+    rebuilt = {store: store.replaced(table_ids) for store, table_ids in frozen.items()}
     for store, count in growth.items():
         store.track()
         store.index.reserve(count)
@@ -227,12 +229,12 @@ def load(
     module = unwrapped(module)
     ranks = ranks_of(module)
     with contextlib.ExitStack() as stack:
-        with ranks.together():
+        with ranks.raise_together():
             folder = as_folder(path)
             stack.enter_context(locked(folder, writing=False))
             content = read_manifest(folder)
             prepared = _prepare(folder, content, module, optimizers)
-        ranks.same("the checkpoint", content["id"])
-        with ranks.together():
+        ranks.check_same("the checkpoint", content["id"])
+        with ranks.raise_together():
             _apply(folder, content, module, optimizers, *prepared)
     return content["metadata"]

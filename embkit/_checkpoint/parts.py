@@ -18,7 +18,7 @@ from ..optim import _SparseOptimizer
 
 class Table(NamedTuple):
     module: TableModule
-    space: int
+    table_id: int
     state: dict[str, Column]  # the optimisers' columns, by their name in a segment
 
     def columns(self) -> dict[str, Column]:
@@ -35,7 +35,7 @@ class Table(NamedTuple):
     def settle(self, checkpoint: str) -> None:
         """From now on, note what differs from that checkpoint."""
         if isinstance(store := self.module._store, Store):
-            store.track().settle(self.space, checkpoint, self.columns().values())
+            store.track().settle(self.table_id, checkpoint, self.columns().values())
 
 
 def as_folder(path: str | os.PathLike[str]) -> Path:
@@ -49,20 +49,20 @@ def tables_of(module: nn.Module, optimizers: Sequence[Any]) -> dict[str, Table]:
     found: dict[tuple[Any, int], Table] = {}
     tables: dict[str, Table] = {}
     for path, child in module.named_modules():
-        for space, prefix in child._prefixes.items() if isinstance(child, TableModule) else ():
-            if (child._store, space) not in found:
+        for table_id, prefix in child._prefixes.items() if isinstance(child, TableModule) else ():
+            if (child._store, table_id) not in found:
                 name = ".".join(part for part in (path, prefix[:-1]) if part)
                 if name in tables:
                     raise ValueError(f"module has two tables named {name!r}; rename a slot")
-                tables[name] = found[child._store, space] = Table(child, space, {})
+                tables[name] = found[child._store, table_id] = Table(child, table_id, {})
     for place, optimizer in enumerate(optimizers):
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(
                 f"optimizers[{place}] must be an optimiser, got {check.describe(optimizer)}"
             )
         for member in optimizer._members if isinstance(optimizer, _SparseOptimizer) else ():
-            for space in member.spaces:
-                if (table := found.get((member.store, space))) is None:
+            for table_id in member.table_ids:
+                if (table := found.get((member.store, table_id))) is None:
                     raise ValueError(f"optimizers[{place}] covers a table that is not in module")
                 table.state.update({f"optimizer{place}.{k}": c for k, c in member.state.items()})
     return tables
@@ -73,9 +73,9 @@ def describe_optimizer(
 ) -> dict[str, Any]:
     """What must be the same for saved state to fit an optimiser."""
     if isinstance(optimizer, _SparseOptimizer):
-        names = {(table.module._store, table.space): name for name, table in tables.items()}
+        names = {(table.module._store, table.table_id): name for name, table in tables.items()}
         covers: list[Any] = [
-            sorted(names[m.store, s] for s in m.spaces) for m in optimizer._members
+            sorted(names[m.store, s] for s in m.table_ids) for m in optimizer._members
         ]
     else:
         covers = [[list(p.shape) for p in group["params"]] for group in optimizer.param_groups]

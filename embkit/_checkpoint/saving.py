@@ -46,10 +46,10 @@ def _segments(writer: Writer, table: Table, delta: bool) -> Iterator[Segment]:
     )
     size = max(1, files.SEGMENT_BYTES // row_bytes)
     if not delta:
-        chunks = store.chunks(table.space, size)
+        chunks = store.chunks(table.table_id, size)
     else:
-        chunks = store.index.chunks(table.space, size, unless=store.changes.current)
-        erased = torch.cat([_no_rows(table)["keys"].cpu(), *store.changes.erased[table.space]])
+        chunks = store.index.chunks(table.table_id, size, unless=store.changes.current)
+        erased = torch.cat([_no_rows(table)["keys"].cpu(), *store.changes.erased[table.table_id]])
         for keys in erased.unique().split(files.SEGMENT_BYTES // 8) if len(erased) else ():
             yield writer.add({"keys": keys}) | {"holds": "erased"}
     for rows in filter(len, chunks):
@@ -66,7 +66,7 @@ def _check_delta(
             table
             and isinstance(store, Store)
             and store.changes
-            and store.changes.follows(table.space, previous["id"], table.columns().values())
+            and store.changes.follows(table.table_id, previous["id"], table.columns().values())
             and fields_of(table) == previous["tables"].get(name, {}).get("fields")
         ):
             raise ValueError(
@@ -104,11 +104,11 @@ def _dense(writer: Writer, module: nn.Module, optimizers: Sequence[Any]) -> Cont
 def _share(writer: Writer, table: Table, delta: bool) -> Content:
     """Write this rank's rows of a table, and describe them."""
     store = table.module._store
-    policy = store.policy_state(table.space) if isinstance(store, Store) else {}
+    policy = store.policy_state(table.table_id) if isinstance(store, Store) else {}
     label = {"shard": store.shards.signature} if table.is_split else {}
     return {
-        "seed": store.seeds[table.space] if isinstance(store, Store) else None,
-        "keys": store.size(table.space),
+        "seed": store.seeds[table.table_id] if isinstance(store, Store) else None,
+        "keys": store.size(table.table_id),
         "fields": fields_of(table),
         "segments": [segment | label for segment in _segments(writer, table, delta)],
         "policy": [writer.add(policy) | label] if policy else [],
@@ -121,7 +121,7 @@ def writing(
 ) -> Iterator[Writer]:
     """A save in progress on every rank. `check` may refuse the checkpoint that is there."""
     with contextlib.ExitStack() as stack:
-        with ranks.together():
+        with ranks.raise_together():
             folder, previous = as_folder(path), None
             if ranks.rank == 0:
                 if not delta and not folder.is_dir():
@@ -129,13 +129,13 @@ def writing(
                     files.sync(folder.parent)
                 stack.enter_context(locked(folder, writing=True))
                 previous = read_manifest(folder) if delta or (folder / MANIFEST).exists() else None
-        writer = Writer(folder, ranks.objects(previous)[0], ranks)
-        with ranks.together():
+        writer = Writer(folder, ranks.all_gather_object(previous)[0], ranks)
+        with ranks.raise_together():
             if writer.previous is not None:
                 check(folder, writer.previous)
             if ranks.rank == 0:
                 stack.enter_context(writer)
-        with ranks.together():
+        with ranks.raise_together():
             writer.check_shared()
         yield writer
 
@@ -150,10 +150,10 @@ def written(
     delta: bool,
 ) -> Content:
     """Write the segments, and give the manifest's content. Rank 0 writes what all ranks have."""
-    with ranks.together():
+    with ranks.raise_together():
         dense = _dense(writer, module, optimizers) if ranks.rank == 0 else None
         mine = {n: share(n, t) for n, t in tables.items() if ranks.rank == 0 or t.is_split}
-    everyone, described = ranks.objects(mine), {}
+    everyone, described = ranks.all_gather_object(mine), {}
     for name in tables:
         shares = [each[name] for each in everyone if name in each]
         earlier = [writer.previous["tables"][name]] if delta and writer.previous else []
@@ -168,7 +168,7 @@ def written(
 
 @uninterrupted
 def commit(writer: Writer, ranks: Ranks, content: Content, then: Callable[[], None]) -> None:
-    with ranks.together():
+    with ranks.raise_together():
         if ranks.rank == 0:
             writer.commit(content)
     then()
@@ -179,10 +179,10 @@ def _save(
 ) -> None:
     module = unwrapped(module)
     ranks = ranks_of(module)
-    with ranks.together():
+    with ranks.raise_together():
         metadata, tables = as_json(metadata), tables_of(module, optimizers)
         covering = [describe_optimizer(each, tables) for each in optimizers]
-    ranks.same("the tables and optimisers", (list(tables), covering, delta))
+    ranks.check_same("the tables and optimisers", (list(tables), covering, delta))
 
     def check(folder: Path, previous: Content) -> None:
         if delta:

@@ -32,13 +32,15 @@ def _targets(samples: Samples, by: str | None, ranks: int, random: torch.Generat
 
 def _exchanged(samples: Samples, targets: Tensor, ranks: Ranks) -> Samples:
     device, weights = ranks.device, samples.weights
-    if any(ranks.objects(weights is not None)) and weights is None:
+    if any(ranks.all_gather_object(weights is not None)) and weights is None:
         weights = torch.ones_like(samples.keys, dtype=torch.float32)
-    by_sample = ranks.trip(targets.to(device))
-    by_id = ranks.trip(targets.repeat_interleave(samples.starts.diff()).to(device))
+    by_sample = ranks.routing(targets.to(device))
+    by_id = ranks.routing(targets.repeat_interleave(samples.starts.diff()).to(device))
     parts = [(by_sample, samples.lengths), (by_id, samples.keys), (by_id, weights)]
     parts += [(by_sample, samples.dense), (by_sample, samples.labels)]
-    moved: list[Any] = [None if p is None else trip.out(p.to(device)).cpu() for trip, p in parts]
+    moved: list[Any] = [
+        None if p is None else routing.send(p.to(device)).cpu() for routing, p in parts
+    ]
     return Samples(samples.slots, offsets_from(moved[0].sum(1)), *moved)
 
 
@@ -47,13 +49,13 @@ class Across(Passes):
 
     def __init__(self, local: Dataset, by: str | None, seed: int | None, group: Any) -> None:
         self.ranks = ranks = Ranks(group)
-        with ranks.together():
+        with ranks.raise_together():
             check.choice("by", by, [None, *local.slots])
             seed = int(torch.randint(1 << 62, (), device="cpu")) if seed is None else seed
             seed = check.integer("seed", seed, 0, (1 << 64) - 1)
-        ranks.same("by, slots and dense features", (by, local.slots, local.num_dense))
-        schemas = ranks.objects(local.schema and local.schema.to_dict())
-        ranks.same("the presence of labels", local._samples.labels is not None)
+        ranks.check_same("by, slots and dense features", (by, local.slots, local.num_dense))
+        schemas = ranks.all_gather_object(local.schema and local.schema.to_dict())
+        ranks.check_same("the presence of labels", local._samples.labels is not None)
         if any(each != schemas[0] for each in schemas):
             raise ValueError(
                 "the ranks read their data with different schemas, so its columns or scaling "
@@ -67,9 +69,9 @@ class Across(Passes):
     def _passes(self) -> Iterator[Samples]:
         own = self._local._passes()
         while True:
-            with self.ranks.together():
+            with self.ranks.raise_together():
                 samples = next(own, None)
-            if not any(self.ranks.objects(samples is not None)):
+            if not any(self.ranks.all_gather_object(samples is not None)):
                 return
             samples = samples or self._samples
             targets = _targets(samples, self._by, self.ranks.size, self._random)
@@ -78,7 +80,7 @@ class Across(Passes):
     def _dealt(self, order: Tensor, size: int, rank: int, ranks: int) -> tuple[Tensor, ...]:
         if ranks != 1:
             raise ValueError("this data is one rank's share already; give no world_size")
-        steps = -(-max(self.ranks.objects(len(order))) // size)
+        steps = -(-max(self.ranks.all_gather_object(len(order))) // size)
         return order.tensor_split(steps) if steps else ()
 
     def __repr__(self) -> str:

@@ -7,8 +7,8 @@ Each of those is one all-to-all for all slots. They use one layout, with an entr
     | asked of other ranks | this rank's own | asked by other ranks |
 
 The first two parts are what this rank looks up, and the last two what it serves, so its own keys
-are never copied. Each part is ordered by rank, then by space. An owner therefore sees what it
-serves as a lookup with one bag for each source and space.
+are never copied. Each part is ordered by rank, then by table. An owner therefore sees what it
+serves as a lookup with one bag for each source and table.
 """
 
 from collections.abc import Callable
@@ -33,9 +33,9 @@ class Spread(NamedTuple):
     rows: Tensor
     upstream: Tensor
 
-    def planned(self, index: KeyIndex, spaces: frozenset[int]) -> tuple[Ids, Tensor, Tensor]:
-        """The arguments of a sum by row, over these spaces alone."""
-        return self.ids._replace(plan=index.plan(self.slots, spaces)), self.rows, self.upstream
+    def planned(self, index: KeyIndex, table_ids: frozenset[int]) -> tuple[Ids, Tensor, Tensor]:
+        """The arguments of a sum by row, over these tables alone."""
+        return self.ids._replace(plan=index.plan(self.slots, table_ids)), self.rows, self.upstream
 
 
 class Exchange:
@@ -48,8 +48,8 @@ class Exchange:
         self.lap("dense")
         self._places = torch.empty_like(keys, dtype=torch.int32)
         distinct = index.scratch.take("routed", torch.int64, keys.shape[0])
-        counts = keys.new_empty(shards.size, index.num_spaces)
-        ids = ids._replace(plan=index.plan(slots, store.spaces))
+        counts = keys.new_empty(shards.size, index.num_tables)
+        ids = ids._replace(plan=index.plan(slots, store.table_ids))
         partition = shards.partition(index.device)
         index.kernels.route(ids, partition, me, self._places, distinct, counts, index.scratch)
         header = pad(torch.cat([counts[:me], counts[-1:], counts[me:-1]]), (2, 0))
@@ -69,7 +69,9 @@ class Exchange:
         own, self._asked[me], self._served[me] = self._asked[me], 0, 0
         self._own = range(sum(self._asked), sum(self._asked) + own)
         self._size, self.samples = self._own.stop + sum(self._served), sum(all_samples)
-        self._slots = tuple((space, 0, SUM) for space in range(index.num_spaces)) * shards.size
+        self._slots = (
+            tuple((table_id, 0, SUM) for table_id in range(index.num_tables)) * shards.size
+        )
         bags = torch.cat([arrived[me : me + 1], arrived[:me], arrived[me + 1 :]])[:, 2:]
         self._offsets = pad(bags.reshape(-1).cumsum(0), (1, 0))
         self._keys = keys.new_empty(self._size, 2 if store.admission else 1)
@@ -87,7 +89,7 @@ class Exchange:
 
     def _start_to_owners(self, values: Tensor) -> Callable[[], Any]:
         asked, served = values[: self._own.start], values[self._own.stop :]
-        return self.shards.start_swap(asked, self._asked, served, self._served)
+        return self.shards.start_all_to_all(asked, self._asked, served, self._served)
 
     def _buffer(self, name: str, dtype: torch.dtype, width: int) -> Tensor:
         return self.store.index.scratch.take(name, dtype, self._size, width)
@@ -104,7 +106,7 @@ class Exchange:
         self._wait()
         self.lap("exchange")
         plan = index.plan(self._slots, learning)
-        ids = Ids(self._keys[own.start :, 0].contiguous(), plan, index.num_spaces, self._offsets)
+        ids = Ids(self._keys[own.start :, 0].contiguous(), plan, index.num_tables, self._offsets)
         repeats = self._keys[own.start :, 1].int() if store.admission else None
         self.rows = store.admit(ids, repeats) if learning else index.find(ids)
         places, pulled = self._places, []
@@ -114,7 +116,7 @@ class Exchange:
             asked, mine, served = values.tensor_split((own.start, own.stop))
             index.kernels.read_rows(column.blocks, self.rows[len(own) :], served)
             self.lap("lookup")
-            arrived = self.shards.start_swap(served, self._served, asked, self._asked)
+            arrived = self.shards.start_all_to_all(served, self._served, asked, self._asked)
             self.lap("exchange")
             index.kernels.read_rows(column.blocks, self.rows[: len(own)], mine)
             self.lap("lookup")
@@ -135,5 +137,5 @@ class Exchange:
         self._start_to_owners(sums)()
         self.lap("exchange")
         each = torch.arange(self.rows.shape[0], dtype=torch.int32, device=index.device)
-        ids = Ids(self.rows, ids.plan, index.num_spaces, self._offsets, places=each)
+        ids = Ids(self.rows, ids.plan, index.num_tables, self._offsets, places=each)
         return Spread(self._slots, ids, self.rows, sums[own.start :].unsqueeze(0))

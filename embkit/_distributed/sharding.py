@@ -35,33 +35,33 @@ def _columns(store: Store) -> list[Column]:
 def _deal(store: Store, shards: Shards) -> None:
     """Send rows to their owners. Of several copies of a key, rank 0's wins, then the owner's."""
     index, columns = store.index, _columns(store)
-    store.set_seeds(shards.objects(store.seeds)[0])
+    store.set_seeds(shards.all_gather_object(store.seeds)[0])
     for member in store.members():
-        member.steps = shards.objects(member.steps)[0]
+        member.steps = shards.all_gather_object(member.steps)[0]
     size, policies = _CHUNK_VALUES // store.dim, {}
-    for space in sorted(store.spaces):
-        own = {name: value.cpu() for name, value in store.policy_state(space).items()}
-        policies[space] = shards.objects(own)[::-1]  # the last one's clock stays
-    for space in range(len(store.names)):
-        rows = index.rows_of(space)
+    for table_id in sorted(store.table_ids):
+        own = {name: value.cpu() for name, value in store.policy_state(table_id).items()}
+        policies[table_id] = shards.all_gather_object(own)[::-1]  # the last one's clock stays
+    for table_id in range(len(store.names)):
+        rows = index.rows_of(table_id)
         keys = index.read(index.keys, rows).view(-1)
         owners = shards.owners(keys)
         keys, rows, owners = (part[owners != shards.rank] for part in (keys, rows, owners))
-        for start in range(0, max(shards.objects(len(keys))), size):
+        for start in range(0, max(shards.all_gather_object(len(keys))), size):
             chunk = slice(start, start + size)
-            trip = shards.trip(owners[chunk])
+            routing = shards.routing(owners[chunk])
             arrived = [
-                trip.out(keys[chunk]),
-                *(trip.out(index.read(c, rows[chunk])) for c in columns),
+                routing.send(keys[chunk]),
+                *(routing.send(index.read(c, rows[chunk])) for c in columns),
             ]
             for source, (new, *values) in enumerate(
-                zip(*(part.split(trip.received) for part in arrived), strict=True)
+                zip(*(part.split(routing.received) for part in arrived), strict=True)
             ):
-                wanted = (index.find(index.ids(new, space)) < 0) | (source == 0)
-                placed = store.set(new[wanted], space, {})
+                wanted = (index.find(index.ids(new, table_id)) < 0) | (source == 0)
+                placed = store.set(new[wanted], table_id, {})
                 for column, value in zip(columns, values, strict=True):
                     index.write(column, placed, value[wanted])
-        store.erase(keys, space)
+        store.erase(keys, table_id)
     store.shards, store.changes = shards, None
     store.restore_policy_state(policies)
     placement.compact(store)
@@ -90,7 +90,7 @@ def shard(module: M, group: Any = None, partition: str = "hash") -> M:
         partition: a key's owner, by "hash", or as the "remainder" of key / ranks.
     """
     ranks = _ranks_of(group)
-    with ranks.together():
+    with ranks.raise_together():
         check.choice("partition", partition, _RULES)
         if not (reached := stores_in(module)):
             raise ValueError(f"module, a {type(module).__name__}, holds no embkit training table")
@@ -117,7 +117,7 @@ def shard(module: M, group: Any = None, partition: str = "hash") -> M:
         )
         for s in stores
     ]
-    ranks.same("partition, tables and optimisers", (partition, layout))
+    ranks.check_same("partition, tables and optimisers", (partition, layout))
     for store in stores if ranks.joined else ():
         _deal(store, Shards(group, _RULES[partition]))
     return module
@@ -167,7 +167,7 @@ class ShardedEmbedding(HashEmbedding):
         device: torch.device | str | None = None,
     ) -> None:
         ranks = _ranks_of(group)
-        with ranks.together():
+        with ranks.raise_together():
             limit = check.integer("num_embeddings", num_embeddings, 0, MAX_ROWS * ranks.size)
             check.choice("reduce", reduce, ["sum", "mean"])
             edges = () if bounds is None else _checked_bounds(bounds, limit, ranks.size)
@@ -176,10 +176,10 @@ class ShardedEmbedding(HashEmbedding):
             super().__init__(
                 dim, seed=seed, init=init, capacity=len(own), dtype=dtype, device=device
             )
-        ranks.same("ShardedEmbedding's arguments", (limit, dim, edges, reduce, init, dtype))
+        ranks.check_same("ShardedEmbedding's arguments", (limit, dim, edges, reduce, init, dtype))
         self.num_embeddings, store = limit, self._store
         store.shards = shards
-        store.set_seeds(ranks.objects(store.seeds)[0])
+        store.set_seeds(ranks.all_gather_object(store.seeds)[0])
         if reduce == "mean":
             store.average()
         for start in range(0, len(own), 1 << 20):
@@ -200,9 +200,9 @@ class ShardedEmbedding(HashEmbedding):
         index, ranks = self._store.index, self._store.ranks
         out = torch.zeros(self.num_embeddings, column.width, dtype=column.dtype, device="cpu")
         (keys, rows), size = index.items(0), _CHUNK_VALUES // column.width
-        for start in range(0, max(ranks.objects(len(keys))), size):
-            values = ranks.gather(index.read(column, rows[start : start + size]))
-            out[ranks.gather(keys[start : start + size]).cpu()] = values.cpu()
+        for start in range(0, max(ranks.all_gather_object(len(keys))), size):
+            values = ranks.all_gather(index.read(column, rows[start : start + size]))
+            out[ranks.all_gather(keys[start : start + size]).cpu()] = values.cpu()
         return out
 
     @uninterrupted
@@ -225,9 +225,9 @@ class ShardedEmbedding(HashEmbedding):
 
         Optimiser state stays. If any rank's `values` are wrong, all raise and nothing changes.
         """
-        with self._store.ranks.together():
+        with self._store.ranks.raise_together():
             check.floats("values", values, (self.num_embeddings, self.dim))
-        with self._store.ranks.together():
+        with self._store.ranks.raise_together():
             self._set_all(self._store.vectors, values)
 
     def _member(self, optimizer: Any) -> Any:
@@ -239,7 +239,7 @@ class ShardedEmbedding(HashEmbedding):
     @eager
     def all_get_optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """The optimiser's `steps`, and each of its states for this table as `[N, width]`."""
-        with self._store.ranks.together():
+        with self._store.ranks.raise_together():
             member = self._member(optimizer)
         return {"steps": member.steps} | {n: self._get_all(c) for n, c in member.state.items()}
 
@@ -248,7 +248,7 @@ class ShardedEmbedding(HashEmbedding):
         self, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]
     ) -> None:
         """The reverse of `all_get_optimizer_state`, for any number of ranks."""
-        with self._store.ranks.together():
+        with self._store.ranks.raise_together():
             member = self._member(optimizer)
             names = ["steps", *member.state]
             if not isinstance(state, Mapping) or set(state) != set(names):
@@ -257,7 +257,7 @@ class ShardedEmbedding(HashEmbedding):
             steps = check.integer("state['steps']", state["steps"])
             for name, column in member.state.items():
                 check.floats(f"state[{name!r}]", state[name], (self.num_embeddings, column.width))
-        with self._store.ranks.together():
+        with self._store.ranks.raise_together():
             member.steps = steps
             for name, column in member.state.items():
                 self._set_all(column, state[name])

@@ -19,7 +19,7 @@ _CHUNK_VALUES = 1 << 22
 
 
 def _frozen_store(
-    table: TableModule, spaces: frozenset[int], dtype: torch.dtype | None, min_count: float
+    table: TableModule, table_ids: frozenset[int], dtype: torch.dtype | None, min_count: float
 ) -> FrozenStore:
     source = table._store
     if min_count and not source.counters:
@@ -32,12 +32,16 @@ def _frozen_store(
     )
     ranks = ALONE if isinstance(source, FrozenStore) else source.ranks
     nothing = like.new_empty(0, dtype=torch.int32)
-    for space, name in enumerate(source.names):
-        chunks = source.chunks(space, _CHUNK_VALUES // source.dim) if space in spaces else ()
-        with ranks.together():
+    for table_id, name in enumerate(source.names):
+        chunks = (
+            source.chunks(table_id, _CHUNK_VALUES // source.dim) if table_id in table_ids else ()
+        )
+        with ranks.raise_together():
             parts = [store.converted(name, source.read(rows)) for rows in (nothing, *chunks)]
         own = {field: torch.cat([part.pop(field) for part in parts]) for field in list(parts[0])}
-        tables.append({f: ranks.gather(values.to(ranks.device)).cpu() for f, values in own.items()})
+        tables.append(
+            {f: ranks.all_gather(values.to(ranks.device)).cpu() for f, values in own.items()}
+        )
     store.adopt(store.built(tables))
     return store
 
@@ -83,7 +87,7 @@ def freeze(
         if isinstance(table, HashEmbeddingBag | FrozenEmbeddingBag):
             replacements[id(table)] = FrozenEmbeddingBag(stores[source], table)
         else:
-            replacements[id(table)] = FrozenEmbedding(stores[source], min(table._spaces))
+            replacements[id(table)] = FrozenEmbedding(stores[source], min(table._table_ids))
     with torch.inference_mode(False):  # or a later load could not write to the copy
         frozen = copy.deepcopy(module, replacements)
     frozen.zero_grad()

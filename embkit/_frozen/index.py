@@ -17,11 +17,11 @@ LOAD, KEYS_A_BUCKET = 0.97, 2.5  # so keys and pilots cost 9.05 bytes a key
 
 
 def build_index(key_sets: Sequence[Tensor]) -> tuple[tuple[Tensor, Tensor, Tensor], list[Tensor]]:
-    """For each space's distinct host keys: a `Frozen`'s keys, pilots and spaces; and their rows."""
+    """For each table's distinct host keys: a `Frozen`'s keys, pilots and tables; and their rows."""
     from embkit_kernels.cpu.frozen import build
 
     check.integer("the number of keys", sum(map(len, key_sets)), 0, int(MAX_ROWS * LOAD))
-    stored, all_pilots, spaces, all_rows = [], [], [], []
+    stored, all_pilots, directory, all_rows = [], [], [], []
     first = first_pilot = 0
     for keys in key_sets:
         keys, capacity = keys.contiguous(), int(len(keys) / LOAD) + 2
@@ -31,19 +31,19 @@ def build_index(key_sets: Sequence[Tensor]) -> tuple[tuple[Tensor, Tensor, Tenso
         stored.append(
             keys.new_full((capacity,), int(keys[0]) if len(keys) else 0).index_copy_(0, rows, keys)
         )
-        spaces.append((first, capacity, first_pilot, len(pilots), salt, len(keys)))
+        directory.append((first, capacity, first_pilot, len(pilots), salt, len(keys)))
         all_pilots.append(pilots)
         all_rows.append(rows.add_(first))
         first, first_pilot = first + capacity, first_pilot + len(pilots)
-    described = torch.tensor(spaces, dtype=torch.int64, device="cpu")
+    described = torch.tensor(directory, dtype=torch.int64, device="cpu")
     return (torch.cat(stored), torch.cat(all_pilots), described), all_rows
 
 
-def find_rows(table: Frozen, keys: Tensor, space: int) -> Tensor:
+def find_rows(table: Frozen, keys: Tensor, table_id: int) -> Tensor:
     """The int32 rows of flat keys, -1 where absent."""
-    plan = constant((space, 0, SUM, 0), torch.int32, keys.device).view(1, -1)
+    plan = constant((table_id, 0, SUM, 0), torch.int32, keys.device).view(1, -1)
     rows = torch.empty_like(keys, dtype=torch.int32)
-    backend_for(keys.device).frozen_find(table, Ids(keys, plan, space + 1), rows)
+    backend_for(keys.device).frozen_find(table, Ids(keys, plan, table_id + 1), rows)
     return rows
 
 
@@ -67,8 +67,10 @@ class StaticHashMap:
         # Row -1 reads the extra last element.
         positions = rows.new_full((len(index[0]) + 1,), -1, dtype=torch.int32)
         positions[rows] = torch.arange(len(keys), dtype=torch.int32, device="cpu")
-        stored, pilots, spaces, self._positions = (p.to(keys.device) for p in (*index, positions))
-        self._index, self._size = (stored, pilots, spaces), len(keys)
+        stored, pilots, directory, self._positions = (
+            p.to(keys.device) for p in (*index, positions)
+        )
+        self._index, self._size = (stored, pilots, directory), len(keys)
 
     @eager
     def find(self, keys: Tensor) -> Tensor:

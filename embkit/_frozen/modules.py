@@ -36,8 +36,8 @@ class FrozenModule(TableModule):
 
     def _restore(self, tables: Mapping[int, dict[str, Tensor]]) -> None:
         store = self._store
-        for space, table in tables.items():
-            if lacking := [self._prefixes[space] + f for f in self._widths() if f not in table]:
+        for table_id, table in tables.items():
+            if lacking := [self._prefixes[table_id] + f for f in self._widths() if f not in table]:
                 raise ValueError(f"state_dict lacks {lacking}")
         converted = {
             s: store.converted(self._prefixes[s][:-1], table) for s, table in tables.items()
@@ -48,31 +48,31 @@ class FrozenModule(TableModule):
         self, ids: tuple[Any, ...], plan: list[int], shape: list[int], cvm: list[float]
     ) -> Tensor:
         store = self._store
-        table = [store.keys, store.pilots, store.spaces, store.vectors, store.counts]
+        table = [store.keys, store.pilots, store.table_ids, store.vectors, store.counts]
         return frozen_lookup(*ids, table, store.dim, plan, shape, cvm).to(store.output.dtype)
 
-    def _unpooled(self, space: int, keys: Tensor, mask: Tensor | None) -> Tensor:
+    def _unpooled(self, table_id: int, keys: Tensor, mask: Tensor | None) -> Tensor:
         flat, mask = check.keys_and_mask(keys, mask, self.device)
-        out = self._pool((flat, None, None, mask), [space, 0, SUM, 0], [1, self.dim], [])
+        out = self._pool((flat, None, None, mask), [table_id, 0, SUM, 0], [1, self.dim], [])
         return out.view(*keys.shape, self.dim)
 
 
 class FrozenEmbedding(FrozenModule):
     """A read-only `HashEmbedding`, made by `freeze`. Unknown keys read zeros."""
 
-    def __init__(self, store: FrozenStore, space: int) -> None:
-        super().__init__(store, {space: ""})
-        self._space = space
+    def __init__(self, store: FrozenStore, table_id: int) -> None:
+        super().__init__(store, {table_id: ""})
+        self._table_id = table_id
 
     def forward(
         self, keys: Tensor, mask: Tensor | None = None, **feedback: Tensor | None
     ) -> Tensor:
         """Vectors of shape `keys.shape + (dim,)`. Labels are accepted and ignored."""
         _check_feedback(feedback)
-        return self._unpooled(self._space, keys, mask)
+        return self._unpooled(self._table_id, keys, mask)
 
     def _find(self, keys: Tensor) -> Tensor:
-        return self._store.find(check.int64s("keys", keys, self.device).view(-1), self._space)
+        return self._store.find(check.int64s("keys", keys, self.device).view(-1), self._table_id)
 
     def _read(self, keys: Tensor, field: str) -> Tensor:
         rows = self._find(keys)
@@ -99,7 +99,7 @@ class FrozenEmbedding(FrozenModule):
     @eager
     def keys(self) -> Tensor:
         """The stored keys, in ascending order."""
-        rows = torch.cat(list(self._store.chunks(self._space, 1 << 22)))
+        rows = torch.cat(list(self._store.chunks(self._table_id, 1 << 22)))
         return self._store.keys[rows].sort().values
 
 
@@ -108,8 +108,8 @@ class FrozenEmbeddingBag(FrozenModule, Slotted):
 
     def __init__(self, store: FrozenStore, source: Slotted) -> None:
         super().__init__(store, dict(source._prefixes))
-        self._space_of, self._pooling, self._cvm = (
-            dict(source._space_of),
+        self._table_id_of, self._pooling, self._cvm = (
+            dict(source._table_id_of),
             dict(source._pooling),
             source._cvm,
         )
@@ -135,11 +135,11 @@ class FrozenEmbeddingBag(FrozenModule, Slotted):
 
     def table(self, slot: str) -> FrozenEmbedding:
         """A slot's table: a view of the same rows."""
-        check.choice("slot", slot, self._space_of)
-        return FrozenEmbedding(self._store, self._space_of[slot]).eval()
+        check.choice("slot", slot, self._table_id_of)
+        return FrozenEmbedding(self._store, self._table_id_of[slot]).eval()
 
     def _look_up(self, slot: str, keys: Tensor, mask: Tensor, labels: Any) -> Tensor:
-        return self._unpooled(self._space_of[slot], keys, mask)
+        return self._unpooled(self._table_id_of[slot], keys, mask)
 
 
 def _check_feedback(feedback: Mapping[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """The tensors behind a frozen module, and their precision."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from embkit_kernels import backend_for
 from embkit_kernels.layout import CAPACITY, FIRST, STORED, Frozen, int8_row_bytes
 
+from .. import _compat
 from .._base import checks as check
 from .._storage.column import zeros
 from .._storage.report import MemoryReport
@@ -46,7 +47,7 @@ class FrozenStore(nn.Module):
 
     keys: Tensor
     pilots: Tensor
-    spaces: Tensor
+    directory: Tensor
     vectors: Tensor
     counts: Tensor  # float32 bits in int32, out of the reach of dtype casts
     output: Tensor  # empty; its dtype is that of lookups
@@ -62,9 +63,15 @@ class FrozenStore(nn.Module):
     ) -> None:
         super().__init__()
         self.names, self.dim, self.counters, self.min_count = names, dim, counters, min_count
-        for name in ("keys", "pilots", "spaces", "vectors", "counts"):
+        for name in ("keys", "pilots", "directory", "vectors", "counts"):
             self.register_buffer(name, like, persistent=False)
         self.register_buffer("output", like.new_empty(0, dtype=output), persistent=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _compat.versioned(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_compat.upgraded(state, _compat.frozen_store_from_format_1))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a move, and cast only what is float. Kernels trust the rest."""
@@ -87,13 +94,13 @@ class FrozenStore(nn.Module):
         return {field: value.cpu() for field, value in result.items()}
 
     def built(self, tables: Sequence[Fields]) -> Fields:
-        """New buffers for converted tables of distinct keys, one for each space."""
+        """New buffers for converted tables of distinct keys, one for each table."""
         if self.min_count:
             often = [table["counts"][:, 0] >= self.min_count for table in tables]
             tables = [
                 {k: v[keep] for k, v in t.items()} for t, keep in zip(tables, often, strict=True)
             ]
-        (keys, pilots, spaces), rows = build_index([table["keys"] for table in tables])
+        (keys, pilots, directory), rows = build_index([table["keys"] for table in tables])
         quantised = self.vectors.dtype == torch.int8
         width = int8_row_bytes(self.dim) if quantised else self.dim
         vectors = zeros(len(keys) * width, self.vectors.dtype, keys.device).view(-1, width)
@@ -105,7 +112,7 @@ class FrozenStore(nn.Module):
             if self.counters:
                 counts[own] = table["counts"]
         keys = zeros(len(keys), keys.dtype, keys.device).copy_(keys)
-        buffers = {"keys": keys, "pilots": pilots, "spaces": spaces, "vectors": vectors}
+        buffers = {"keys": keys, "pilots": pilots, "directory": directory, "vectors": vectors}
         buffers["counts"] = counts.view(torch.int32)
         return {name: value.to(self.vectors.device) for name, value in buffers.items()}
 
@@ -113,32 +120,32 @@ class FrozenStore(nn.Module):
         self._buffers.update(buffers)
 
     def replaced(self, tables: Mapping[int, Fields]) -> Fields:
-        """New buffers in which these spaces hold converted tables, and the others stay."""
-        spaces = range(len(self.spaces))
+        """New buffers in which these tables hold converted tables, and the others stay."""
+        table_ids = range(len(self.directory))
         return self.built(
-            [tables[s] if s in tables else self.converted("", self.export(s)) for s in spaces]
+            [tables[s] if s in tables else self.converted("", self.export(s)) for s in table_ids]
         )
 
-    def find(self, keys: Tensor, space: int) -> Tensor:
+    def find(self, keys: Tensor, table_id: int) -> Tensor:
         return find_rows(
-            Frozen(self.keys, self.pilots, self.spaces, self.vectors, self.dim), keys, space
+            Frozen(self.keys, self.pilots, self.directory, self.vectors, self.dim), keys, table_id
         )
 
-    def size(self, space: int) -> int:
-        return int(self.spaces[space, STORED])
+    def size(self, table_id: int) -> int:
+        return int(self.directory[table_id, STORED])
 
     def report(self) -> MemoryReport:
-        sizes = [self.pilots.nbytes + self.spaces.nbytes, self.keys.nbytes, self.vectors.nbytes]
+        sizes = [self.pilots.nbytes + self.directory.nbytes, self.keys.nbytes, self.vectors.nbytes]
         return MemoryReport._of(
-            [*sizes, 0, self.counts.nbytes, 0], int(self.spaces[:, STORED].sum())
+            [*sizes, 0, self.counts.nbytes, 0], int(self.directory[:, STORED].sum())
         )
 
-    def chunks(self, space: int, size: int) -> Iterator[Tensor]:
-        """A space's rows, at most `size` at a time."""
-        first, capacity = self.spaces[space, [FIRST, CAPACITY]].tolist()
+    def chunks(self, table_id: int, size: int) -> Iterator[Tensor]:
+        """A table's rows, at most `size` at a time."""
+        first, capacity = self.directory[table_id, [FIRST, CAPACITY]].tolist()
         for start in range(first, first + capacity, size):
             rows = torch.arange(start, min(start + size, first + capacity), device=self.keys.device)
-            yield rows[self.find(self.keys[rows], space) == rows]
+            yield rows[self.find(self.keys[rows], table_id) == rows]
 
     def read(self, rows: Tensor) -> Fields:
         fields = {"keys": self.keys[rows], "vectors": self.vectors[rows]}
@@ -149,6 +156,6 @@ class FrozenStore(nn.Module):
             fields["counts"] = self.counts.view(torch.float32)[rows]
         return fields
 
-    def export(self, space: int) -> Fields:
-        rows = torch.cat(list(self.chunks(space, 1 << 22)))
+    def export(self, table_id: int) -> Fields:
+        rows = torch.cat(list(self.chunks(table_id, 1 << 22)))
         return self.read(rows[self.keys[rows].argsort()])

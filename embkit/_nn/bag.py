@@ -68,7 +68,7 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         slots = check.names("slots", slots)
         tables = table_names(slots, {} if shared is None else shared)
         poolings = poolings_of(slots, pooling)
-        spaces = {name: space for space, name in enumerate(dict.fromkeys(tables.values()))}
+        table_ids = {name: table_id for table_id, name in enumerate(dict.fromkeys(tables.values()))}
         if cvm is not None:
             if not isinstance(cvm, CVM):
                 raise TypeError(f"cvm must be a CVM, got {check.describe(cvm)}")
@@ -77,7 +77,7 @@ class HashEmbeddingBag(TrainableModule, Slotted):
             cvm._resolve(len(slots), check.integer("dim", dim, 1))
         least = cvm.cvm_offset if cvm else 0
         store = new_store(
-            tuple(spaces),
+            tuple(table_ids),
             dim,
             seed,
             init,
@@ -90,8 +90,8 @@ class HashEmbeddingBag(TrainableModule, Slotted):
             evict,
             least,
         )
-        super().__init__(store, {space: f"{name}." for name, space in spaces.items()})
-        self._space_of = {slot: spaces[table] for slot, table in tables.items()}
+        super().__init__(store, {table_id: f"{name}." for name, table_id in table_ids.items()})
+        self._table_id_of = {slot: table_ids[table] for slot, table in tables.items()}
         self._pooling, self._cvm = poolings, cvm
         self._views: dict[int, HashEmbedding] = {}
         self._routes: dict[tuple[str, ...], Route] = {}
@@ -101,10 +101,10 @@ class HashEmbeddingBag(TrainableModule, Slotted):
 
     def _route(self, slots: tuple[str, ...]) -> Route:
         if (route := self._routes.get(slots)) is None:
-            columns = len(self._space_of)
+            columns = len(self._table_id_of)
             cvm = self._cvm._resolve(columns, self.dim) if self._cvm else (None, ())
             route = self._routes[slots] = Route(
-                self._destinations(slots), columns, self._spaces, *cvm
+                self._destinations(slots), columns, self._table_ids, *cvm
             )
         return route
 
@@ -158,11 +158,11 @@ class HashEmbeddingBag(TrainableModule, Slotted):
 
     def table(self, slot: str) -> HashEmbedding:
         """A slot's table: a trainable view of the same rows, in the same train or eval mode."""
-        check.choice("slot", slot, self._space_of)
-        space = self._space_of[slot]
-        if space not in self._views:
-            self._views[space] = HashEmbedding._view(self._store, space).train(self.training)
-        return self._views[space]
+        check.choice("slot", slot, self._table_id_of)
+        table_id = self._table_id_of[slot]
+        if table_id not in self._views:
+            self._views[table_id] = HashEmbedding._view(self._store, table_id).train(self.training)
+        return self._views[table_id]
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

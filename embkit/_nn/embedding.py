@@ -9,7 +9,7 @@ from embkit_kernels.layout import SUM
 
 from .._base import checks as check
 from .._base.guards import eager
-from .._base.ranks import Trip
+from .._base.ranks import Routing
 from .._storage.column import Column
 from .._storage.ctr_rows import CTRRows
 from .._storage.policies import Evict, MinCount
@@ -57,32 +57,32 @@ class HashEmbedding(TrainableModule):
         super().__init__(store, {0: ""})
 
     @classmethod
-    def _view(cls, store: Store, space: int) -> "HashEmbedding":
+    def _view(cls, store: Store, table_id: int) -> "HashEmbedding":
         view = cls.__new__(cls)
-        TrainableModule.__init__(view, store, {space: ""})
+        TrainableModule.__init__(view, store, {table_id: ""})
         return view
 
     @property
-    def _space(self) -> int:
+    def _table_id(self) -> int:
         return next(iter(self._prefixes))
 
-    def _sent(self, keys: Tensor, *values: Tensor) -> tuple[Tensor, Trip | None]:
+    def _sent(self, keys: Tensor, *values: Tensor) -> tuple[Tensor, Routing | None]:
         """Check a call's arguments. Gives the flat keys that this rank owns, and their trip."""
         shards = self._store.shards
-        with self._store.ranks.together():
+        with self._store.ranks.raise_together():
             flat = check.int64s("keys", keys, self.device).view(-1)
             for each in values:
                 check.floats("values", each, (*keys.shape, self.dim), self.device)
             if shards is None:
                 return flat, None
             owners = shards.owners(flat)
-        trip = shards.trip(owners)
-        return trip.out(flat), trip
+        routing = shards.routing(owners)
+        return routing.send(flat), routing
 
     def _read(self, keys: Tensor, column: Column) -> Tensor:
-        index, (flat, trip) = self._store.index, self._sent(keys)
-        values = index.read(column, index.find(index.ids(flat, self._space)))
-        return (trip.back(values) if trip else values).view(*keys.shape, column.width)
+        index, (flat, routing) = self._store.index, self._sent(keys)
+        values = index.read(column, index.find(index.ids(flat, self._table_id)))
+        return (routing.send_back(values) if routing else values).view(*keys.shape, column.width)
 
     @eager
     def forward(
@@ -105,7 +105,7 @@ class HashEmbedding(TrainableModule):
         self, keys: Tensor, mask: Tensor | None, labels: tuple[Tensor | None, Tensor | None] | None
     ) -> Tensor:
         flat, mask = check.keys_and_mask(keys, mask, self.device)
-        route = Route(((self._space, 0, SUM),), 1, self._spaces)
+        route = Route(((self._table_id, 0, SUM),), 1, self._table_ids)
         events = None if labels is None else self._events(*labels, keys.shape)
         feedback = Feedback(events, len(keys) if keys.ndim else 1)
         out = lookup(self._store, route, self.training, flat, mask=mask, feedback=feedback)
@@ -119,15 +119,15 @@ class HashEmbedding(TrainableModule):
     @eager
     def set(self, keys: Tensor, values: Tensor) -> None:
         """Insert or overwrite vectors. Of a repeated key's values, the last stays."""
-        flat, trip = self._sent(keys, values)
+        flat, routing = self._sent(keys, values)
         values = values.detach().reshape(-1, self.dim)
-        values = trip.out(values.to(self.dtype)) if trip else values
+        values = routing.send(values.to(self.dtype)) if routing else values
         ordered, order = flat.sort(stable=True)
         is_last = torch.ones_like(flat, dtype=torch.bool)
         is_last[:-1] = ordered[:-1] != ordered[1:]
         if not is_last.all():
             flat, values = ordered[is_last], values[order[is_last]]
-        self._store.set(flat, self._space, {"vectors": values})
+        self._store.set(flat, self._table_id, {"vectors": values})
 
     @eager
     def counts(self, keys: Tensor) -> Tensor:
@@ -139,25 +139,27 @@ class HashEmbedding(TrainableModule):
     @eager
     def contains(self, keys: Tensor) -> Tensor:
         """Whether each key has a row."""
-        return self._read(keys, self._store.index.spaces).view(keys.shape) > 0
+        return self._read(keys, self._store.index.table_ids).view(keys.shape) > 0
 
     @eager
     def erase(self, keys: Tensor) -> None:
         """Remove keys, with their optimiser state and pending gradients."""
-        flat, trip = self._sent(keys)
-        self._store.erase(flat, self._space)
-        self._store.index.epoch += trip is not None  # a stale backward() must raise on every rank
+        flat, routing = self._sent(keys)
+        self._store.erase(flat, self._table_id)
+        self._store.index.generation += (
+            routing is not None
+        )  # a stale backward() must raise on every rank
 
     @eager
     def keys(self) -> Tensor:
         """The stored keys, in ascending order."""
         keys, shards = self.local_keys(), self._store.shards
-        return keys if shards is None else shards.gather(keys).sort().values
+        return keys if shards is None else shards.all_gather(keys).sort().values
 
     @eager
     def local_keys(self) -> Tensor:
         """The keys stored on this rank, in ascending order. Never collective."""
-        return self._store.index.items(self._space)[0]
+        return self._store.index.items(self._table_id)[0]
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, dtype={self.dtype}"

@@ -21,11 +21,11 @@ from .cvm import masked
 
 
 class Route(NamedTuple):
-    """Where a lookup's slots go: see `Slots`. `spaces` are those that it reads."""
+    """Where a lookup's slots go: see `Slots`. `tables` are those that it reads."""
 
     slots: Slots
     columns: int
-    spaces: frozenset[int]
+    table_ids: frozenset[int]
     cvm: Cvm | None = None
     thresholds: tuple[float, ...] = ()
 
@@ -48,7 +48,7 @@ class _Call(NamedTuple):
     columns: list[Column]
     exchange: Exchange | None
     learning: frozenset[int]
-    epoch: int
+    generation: int
     version: int
 
     def pool(self) -> Tensor:
@@ -70,18 +70,18 @@ def _remember(ctx: Any, call: _Call) -> None:
     # Saved tensors are freed after backward, and autograd notices if one was changed in place.
     ids = call.ids
     ctx.save_for_backward(call.rows, ids.offsets, ids.weights, ids.places)
-    ctx.call = call._replace(rows=None, ids=Ids(ids.plan, ids.plan, ids.num_spaces))
+    ctx.call = call._replace(rows=None, ids=Ids(ids.plan, ids.plan, ids.num_tables))
 
 
 def _recall(ctx: Any) -> tuple[_Call, Ids, Tensor]:
     call, (rows, offsets, weights, places) = ctx.call, ctx.saved_tensors
-    if call.epoch != call.store.index.epoch:
+    if call.generation != call.store.index.generation:
         raise RuntimeError(
             "this backward() is stale: keys were erased, or the table was loaded, moved, "
             "compacted or staged, after its lookup. Run the forward pass again"
         )
     # Backward kernels read rows, not keys, and take only the count from the first field.
-    return call, Ids(rows, call.ids.plan, call.ids.num_spaces, offsets, weights, None, places), rows
+    return call, Ids(rows, call.ids.plan, call.ids.num_tables, offsets, weights, None, places), rows
 
 
 def _without_heads(route: Route, upstream: Tensor) -> tuple[Slots, Tensor]:
@@ -89,7 +89,7 @@ def _without_heads(route: Route, upstream: Tensor) -> tuple[Slots, Tensor]:
     if (how := route.cvm) is None:
         return route.slots, upstream
     blocks = upstream.unflatten(2, (how.positions, upstream.shape[2] // how.positions))
-    slots = tuple((space, column * how.positions, SUM) for space, column, _ in route.slots)
+    slots = tuple((table_id, column * how.positions, SUM) for table_id, column, _ in route.slots)
     values = blocks.flatten(1, 2)[..., HEAD_WIDTHS[how.head] :]
     return slots, torch.nn.functional.pad(values, (how.skip, 0)) if how.skip else values
 
@@ -117,23 +117,23 @@ class _Pool(torch.autograd.Function):
         gradients = Spread(slots, ids, placed, masked(upstream, mask))
         if events is not None:
             # Counting is the gradient of a sum, where each sample's gradient is its events.
-            counted = Ids(rows, ids.plan, ids.num_spaces, ids.offsets)
-            slots = tuple((space, 0, SUM) for space, *_ in slots)
+            counted = Ids(rows, ids.plan, ids.num_tables, ids.offsets)
+            slots = tuple((table_id, 0, SUM) for table_id, *_ in slots)
             counts = Spread(slots, counted, rows, masked(events, mask).unsqueeze(1))
         if exchange is not None:
             exchange.lap("dense")
             overflow = gradients.upstream.sum().mul_(0).view(1)
-            summed, samples = exchange.shards.start_sum(overflow), exchange.samples
+            summed, samples = exchange.shards.start_all_reduce(overflow), exchange.samples
             scale = 1.0 if store.averages else 1 / exchange.shards.size
             gradients = exchange.push("vectors", gradients, call.learning, scale)
             counts = counts and exchange.push("counts", counts, call.learning, 1.0)
             summed()
 
         for group in store.pending:
-            if spaces := group.spaces & call.learning:
-                store.add_gradients(group, *gradients.planned(store.index, spaces), overflow)
+            if table_ids := group.table_ids & call.learning:
+                store.add_gradients(group, *gradients.planned(store.index, table_ids), overflow)
                 if counts is not None:
-                    group.counts.add(*counts.planned(store.index, spaces))
+                    group.counts.add(*counts.planned(store.index, table_ids))
                     group.count_samples(samples)
         if exchange is not None:
             exchange.lap("lookup")
@@ -169,8 +169,10 @@ class _Weigh(torch.autograd.Function):
 
 def _warn_of_misuse(store: Store, learning: frozenset[int]) -> None:
     for group in store.pending:
-        waiting = group.spaces & learning and group
-        if waiting and not any(group.spaces <= spaces for spaces in store.optimizers.values()):
+        waiting = group.table_ids & learning and group
+        if waiting and not any(
+            group.table_ids <= table_ids for table_ids in store.optimizers.values()
+        ):
             warnings.warn(
                 "gradients are piling up in an embkit table that has no optimiser, as "
                 "model.parameters() leaves its rows out. Add one, such as "
@@ -202,26 +204,28 @@ def lookup(
     if keys.shape[0] > MAX_ROWS:
         raise ValueError(f"keys holds {keys.shape[0]:,} ids; a lookup takes at most {MAX_ROWS:,}")
     index, recording = store.index, torch.is_grad_enabled()
-    learning = route.spaces - store.fixed if training and recording else frozenset()
+    learning = route.table_ids - store.fixed if training and recording else frozenset()
     weighing = recording and weights is not None and weights.requires_grad
     if learning or weighing:  # autograd cannot save what was made in inference mode
         offsets, weights = (
             t.clone() if t is not None and t.is_inference() else t for t in (offsets, weights)
         )
-    ids = Ids(keys, index.plan(route.slots, learning), index.num_spaces, offsets, weights, mask)
+    ids = Ids(keys, index.plan(route.slots, learning), index.num_tables, offsets, weights, mask)
     if learning:
         _warn_of_misuse(store, learning)
     columns = [store.vectors] if route.cvm is None else [store.vectors, store.columns["counts"]]
     rows: Tensor | None
     if store.shards is None:
-        apart = weighing or index.behind is not None  # otherwise pooling finds the rows itself
+        apart = weighing or index.active_pass is not None  # otherwise pooling finds the rows itself
         rows = store.admit(ids) if learning else index.find(ids) if apart else None
     else:
         exchange = exchange or Exchange(store, route.slots, ids, feedback.samples)
         rows, columns = exchange.pull(learning, columns, keep=weighing)
     if learning and route.cvm is not None and route.cvm.positions > 1:
         ids = ids._replace(places=torch.full_like(keys, -1, dtype=torch.int32))
-    call = _Call(store, route, ids, rows, columns, exchange, learning, index.epoch, store.version)
+    call = _Call(
+        store, route, ids, rows, columns, exchange, learning, index.generation, store.version
+    )
     out = _Pool.apply(store.anchor, call, feedback) if learning else call.pool()
     if weighing:
         out = _Weigh.apply(out, weights, call)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from .. import _compat
 from .._base import checks as check
 from .._base.ranks import ALONE, Ranks
 from .._storage.report import MemoryReport
@@ -27,7 +28,7 @@ def dense_only() -> Iterator[None]:
 
 
 def stores_in(module: nn.Module, frozen: bool = False) -> dict[Store, frozenset[int]]:
-    """The stores under a module in order, with the spaces that it reaches; frozen ones if asked."""
+    """The stores under a module in order, with the tables that it reaches; frozen ones if asked."""
     if not isinstance(module, nn.Module):
         raise TypeError(
             f"module must be an nn.Module, got {type(module).__name__}; "
@@ -36,7 +37,7 @@ def stores_in(module: nn.Module, frozen: bool = False) -> dict[Store, frozenset[
     found: dict[Store, frozenset[int]] = {}
     for child in module.modules():
         if isinstance(child, TableModule) and (frozen or isinstance(child._store, Store)):
-            found[child._store] = found.get(child._store, frozenset()) | child._spaces
+            found[child._store] = found.get(child._store, frozenset()) | child._table_ids
     return found
 
 
@@ -66,7 +67,13 @@ class TableModule(nn.Module):
 
     def __init__(self, store: Any, prefixes: dict[int, str]) -> None:
         super().__init__()
-        self._store, self._prefixes, self._spaces = store, prefixes, frozenset(prefixes)
+        self._store, self._prefixes, self._table_ids = store, prefixes, frozenset(prefixes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _compat.versioned(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_compat.upgraded(state, _compat.module_from_format_1))
 
     @property
     def dim(self) -> int:
@@ -88,7 +95,7 @@ class TableModule(nn.Module):
 
     def num_keys(self) -> int:
         """How many keys have a row. On a GPU this waits for queued work."""
-        return sum(self._store.size(space) for space in self._spaces)
+        return sum(self._store.size(table_id) for table_id in self._table_ids)
 
     def memory_report(self) -> MemoryReport:
         """The bytes that this rank holds, by purpose. A bag's tables are reported together.
@@ -109,8 +116,8 @@ class TableModule(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for space, table in self._saved_tables().items():
-            for field, value in self._store.export(space).items():
+        for table_id, table in self._saved_tables().items():
+            for field, value in self._store.export(table_id).items():
                 destination[prefix + table + field] = value
 
     def _names(self, prefix: str, optional: bool = True) -> set[str]:
@@ -143,7 +150,7 @@ class TableModule(nn.Module):
         mine = self._names(prefix)
         missing_keys += sorted(self._names(prefix, optional=False) - set(state_dict))
         tables = {}
-        for space, table in self._saved_tables().items():
+        for table_id, table in self._saved_tables().items():
             name = prefix + table
             if all(name + field in state_dict for field in ("keys", "vectors", *self._SCALARS)):
                 widths = {f: width for f, width in self._widths().items() if name + f in state_dict}
@@ -155,7 +162,7 @@ class TableModule(nn.Module):
                     check.shaped(name + field, check.int64s(name + field, saved[field]), ())
                 for field in (f for f in self._OPTIONAL if name + f in state_dict):
                     saved[field] = check.int64s(name + field, state_dict[name + field])
-                tables[space] = saved
+                tables[table_id] = saved
         if tables:
             self._restore(tables)
         rest = {name: value for name, value in state_dict.items() if name not in mine}

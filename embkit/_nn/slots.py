@@ -45,13 +45,13 @@ def poolings_of(slots: tuple[str, ...], pooling: Any) -> dict[str, str]:
 class Slotted(TableModule):
     """A module that takes a `SparseBatch`."""
 
-    _space_of: dict[str, int]
+    _table_id_of: dict[str, int]
     _pooling: dict[str, str]
     _cvm: CVM | None = None
 
     @property
     def slots(self) -> tuple[str, ...]:
-        return tuple(self._space_of)
+        return tuple(self._table_id_of)
 
     @property
     def width(self) -> int:
@@ -71,8 +71,8 @@ class Slotted(TableModule):
         """Where each of a batch's slots goes."""
         _check_slots(slots, self.slots)
         mine = {
-            slot: (space, column, _POOLINGS[self._pooling[slot]])
-            for column, (slot, space) in enumerate(self._space_of.items())
+            slot: (table_id, column, _POOLINGS[self._pooling[slot]])
+            for column, (slot, table_id) in enumerate(self._table_id_of.items())
         }
         return tuple(mine.get(slot, (-1, 0, SUM)) for slot in slots)
 
@@ -95,7 +95,7 @@ class Slotted(TableModule):
         `[B, max_len]` that is True where there is an id. As pooling has usually counted these ids
         already, they are counted only if `clicks` or `count` is given.
         """
-        check.choice("slot", slot, self._space_of)
+        check.choice("slot", slot, self._table_id_of)
         max_len = check.integer("max_len", max_len, 1)
         _check_batch(batch, [slot])
         keys, offsets, _ = batch._tensors(self.device)

@@ -73,16 +73,16 @@ class TrainableModule(TableModule):
 
     def num_keys(self) -> int:
         store = self._store
-        if self._spaces != store.spaces:
-            return sum(store.ranks.objects(super().num_keys()))
-        whole = store.index if store.index.behind is None else store.index.behind
-        return sum(store.ranks.objects(len(whole)))
+        if self._table_ids != store.table_ids:
+            return sum(store.ranks.all_gather_object(super().num_keys()))
+        whole = store.index if store.index.active_pass is None else store.index.active_pass
+        return sum(store.ranks.all_gather_object(len(whole)))
 
     def reset_counts(self) -> None:
         """Set every key's counters to zero. Vectors stay, earned ones included."""
         store = self._store
-        for space in self._spaces if self.counters else ():
-            for rows in store.chunks(space, 1 << 22):
+        for table_id in self._table_ids if self.counters else ():
+            for rows in store.chunks(table_id, 1 << 22):
                 store.index.clear([store.columns["counts"]], rows)
                 store.touch(rows)
 
@@ -94,7 +94,7 @@ class TrainableModule(TableModule):
         store = self._store
         if "unseen_days" not in store.columns:
             raise ValueError("shrink() needs a table made with evict=ScoreDecay()")
-        return sum(store.ranks.objects(store.shrink(self._spaces)))
+        return sum(store.ranks.all_gather_object(store.shrink(self._table_ids)))
 
     def compact(self) -> None:
         """Give back the memory of erased keys, unused capacity and workspaces. No value changes."""
@@ -126,11 +126,11 @@ class TrainableModule(TableModule):
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """With False, lookups neither insert keys nor send gradients to these tables."""
         fixed = self._store.fixed
-        self._store.fixed = fixed - self._spaces if requires_grad else fixed | self._spaces
+        self._store.fixed = fixed - self._table_ids if requires_grad else fixed | self._table_ids
         return super().requires_grad_(requires_grad)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self._store.pending_for(self._spaces):
+        for group in self._store.pending_for(self._table_ids):
             group.clear(discarded=True)
         super().zero_grad(set_to_none)
 

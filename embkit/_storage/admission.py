@@ -41,12 +41,12 @@ class Waiting:
     def _drop_admitted(self) -> None:
         index = self._index
         admitted = (index.values(self._counts).view(-1) >= self.rule.n).nonzero().view(-1).int()
-        for space, keys in index.keys_by_space(admitted):
-            self.forget(keys, space)
+        for table_id, keys in index.keys_by_table(admitted):
+            self.forget(keys, table_id)
         self._swept = len(index)
 
-    def forget(self, keys: Tensor, space: int) -> None:
-        self._index.erase(self._index.ids(keys, space))
+    def forget(self, keys: Tensor, table_id: int) -> None:
+        self._index.erase(self._index.ids(keys, table_id))
 
     def compact(self) -> None:
         self._drop_admitted()
@@ -59,8 +59,8 @@ class Waiting:
     def nbytes(self) -> int:
         return self._index.nbytes
 
-    def export(self, space: int) -> dict[str, Tensor]:
-        keys, rows = self._index.items(space)
+    def export(self, table_id: int) -> dict[str, Tensor]:
+        keys, rows = self._index.items(table_id)
         counts = self._index.read(self._counts, rows).view(-1)
         return {
             "waiting_keys": keys[counts < self.rule.n],
@@ -75,16 +75,16 @@ class Waiting:
             for name in ("waiting_keys", "waiting_counts"):
                 check.shaped(name, check.int64s(name, saved.get(name)), shape)
 
-    def reset(self, spaces: frozenset[int], whole: bool) -> None:
-        for space in spaces:
-            self.forget(self._index.items(space)[0], space)
+    def reset(self, table_ids: frozenset[int], whole: bool) -> None:
+        for table_id in table_ids:
+            self.forget(self._index.items(table_id)[0], table_id)
 
-    def merge(self, space: int, saved: Mapping[str, Tensor], shards: Shards | None) -> None:
+    def merge(self, table_id: int, saved: Mapping[str, Tensor], shards: Shards | None) -> None:
         """Raise counts to at least the saved ones."""
         if "waiting_keys" in saved:
             index, own = self._index, own_rows(shards, {"keys": saved["waiting_keys"]})
             keys, counts = (saved[f"waiting_{n}"][own].to(index.device) for n in ("keys", "counts"))
-            rows, _ = index.insert(index.ids(keys.long(), space))
+            rows, _ = index.insert(index.ids(keys.long(), table_id))
             index.write(self._counts, rows, counts.maximum(index.read(self._counts, rows).view(-1)))
 
 
@@ -110,7 +110,7 @@ class Sketch:
 
     def sweep(self) -> None: ...
 
-    def forget(self, keys: Tensor, space: int) -> None: ...
+    def forget(self, keys: Tensor, table_id: int) -> None: ...
 
     def compact(self) -> None: ...
 
@@ -122,8 +122,8 @@ class Sketch:
     def nbytes(self) -> int:
         return self._cells.nbytes
 
-    def export(self, space: int) -> dict[str, Tensor]:
-        return {"sketch": self._cells.view(DEPTH, -1).clone()} if space == 0 else {}
+    def export(self, table_id: int) -> dict[str, Tensor]:
+        return {"sketch": self._cells.view(DEPTH, -1).clone()} if table_id == 0 else {}
 
     def check(self, saved: Mapping[str, Tensor]) -> None:
         if "waiting_keys" in saved:
@@ -131,11 +131,11 @@ class Sketch:
         if "sketch" in saved:
             check.shaped("the saved sketch", saved["sketch"], (DEPTH, self._size))
 
-    def reset(self, spaces: frozenset[int], whole: bool) -> None:
+    def reset(self, table_ids: frozenset[int], whole: bool) -> None:
         if whole:
             self._cells.zero_()
 
-    def merge(self, space: int, saved: Mapping[str, Tensor], shards: Shards | None) -> None:
+    def merge(self, table_id: int, saved: Mapping[str, Tensor], shards: Shards | None) -> None:
         """The maximum of all ranks' sketches undercounts no key, whoever owns it next."""
         if "sketch" in saved:
             self._cells.copy_(self._cells.maximum(saved["sketch"].reshape(-1).to(self._cells)))

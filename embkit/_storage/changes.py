@@ -21,19 +21,22 @@ class Changes:
     def touch(self, rows: Tensor) -> None:
         self._index.write(self.current, rows, torch.zeros_like(rows, dtype=torch.int16))
 
-    def erasing(self, keys: Tensor, space: int) -> None:
-        if space in self.erased:
-            rows = self._index.find(self._index.ids(keys, space))
+    def erasing(self, keys: Tensor, table_id: int) -> None:
+        if table_id in self.erased:
+            rows = self._index.find(self._index.ids(keys, table_id))
             if len(stored := keys[self._index.read(self.stored, rows).view(-1) > 0]):
-                self.erased[space].append(stored.cpu())
+                self.erased[table_id].append(stored.cpu())
 
-    def settle(self, space: int, checkpoint: str, columns: Iterable[Column]) -> None:
-        """Note that a checkpoint now holds these columns of a space."""
-        for rows in self._index.chunks(space, 1 << 20):
+    def settle(self, table_id: int, checkpoint: str, columns: Iterable[Column]) -> None:
+        """Note that a checkpoint now holds these columns of a table."""
+        for rows in self._index.chunks(table_id, 1 << 20):
             for marks in (self.stored, self.current):
                 self._index.write(marks, rows, torch.ones_like(rows, dtype=torch.int16))
-        self.erased[space], self._since[space] = [], (checkpoint, [*map(weakref.ref, columns)])
+        self.erased[table_id], self._since[table_id] = (
+            [],
+            (checkpoint, [*map(weakref.ref, columns)]),
+        )
 
-    def follows(self, space: int, checkpoint: str, columns: Iterable[Column]) -> bool:
+    def follows(self, table_id: int, checkpoint: str, columns: Iterable[Column]) -> bool:
         """Whether the changes noted are all that separates these columns from that checkpoint."""
-        return self._since.get(space) == (checkpoint, [*map(weakref.ref, columns)])
+        return self._since.get(table_id) == (checkpoint, [*map(weakref.ref, columns)])

@@ -14,8 +14,8 @@ from .policies import LFU, LRU, TTL, Evict, ScoreDecay
 class Hold:
     """Keeps a lookup's rows from eviction, for as long as it is held."""
 
-    def __init__(self, rows: Tensor, epoch: int) -> None:
-        self.rows, self.epoch = rows, epoch
+    def __init__(self, rows: Tensor, generation: int) -> None:
+        self.rows, self.generation = rows, generation
 
 
 def columns_for(rule: Evict | None) -> dict[str, torch.dtype]:
@@ -39,37 +39,37 @@ def _lowest(count: int, values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Eviction:
-    """Each space has a clock of its own steps, as several optimisers may share a store."""
+    """Each table has a clock of its own steps, as several optimisers may share a store."""
 
     def __init__(self, rule: Evict, index: KeyIndex, columns: dict[str, Column]) -> None:
         self.rule, self._index, self._columns = rule, index, columns
-        self.clocks = [0] * index.num_spaces
-        self.exports = [0] * index.num_spaces  # the export that each one's delta scores count from
+        self.clocks = [0] * index.num_tables
+        self.exports = [0] * index.num_tables  # the export that each one's delta scores count from
         self._holds: weakref.WeakSet[Hold] = weakref.WeakSet()
         columns |= {name: index.add_column(1, dtype) for name, dtype in columns_for(rule).items()}
 
     def hold(self, rows: Tensor) -> Hold:
-        self._holds.add(hold := Hold(rows, self._index.epoch))
+        self._holds.add(hold := Hold(rows, self._index.generation))
         return hold
 
-    def _now(self, spaces: Tensor) -> Tensor:
-        """The clocks of spaces as the index stores them."""
+    def _now(self, table_ids: Tensor) -> Tensor:
+        """The clocks of tables as the index stores them."""
         clocks = torch.empty(
-            len(self.clocks) + 1, dtype=torch.int32, device="cpu", pin_memory=spaces.is_cuda
+            len(self.clocks) + 1, dtype=torch.int32, device="cpu", pin_memory=table_ids.is_cuda
         )
         clocks.numpy()[:] = [0, *self.clocks]
-        return clocks.to(spaces.device, non_blocking=True)[spaces.int()]
+        return clocks.to(table_ids.device, non_blocking=True)[table_ids.int()]
 
-    def stamp(self, rows: Tensor, spaces: Iterable[int]) -> None:
-        """Note that these rows, which are of those spaces, are in use."""
-        index, clocks = self._index, {self.clocks[space] for space in spaces}
+    def stamp(self, rows: Tensor, table_ids: Iterable[int]) -> None:
+        """Note that these rows, which are of those tables, are in use."""
+        index, clocks = self._index, {self.clocks[table_id] for table_id in table_ids}
         if (column := self._columns.get("unseen_days")) is not None:
             index.write(column, rows, torch.zeros_like(rows))
         elif (column := self._columns.get("last_step")) is not None:
             if len(clocks) == 1:
                 index.write(column, rows, torch.full_like(rows, clocks.pop()))
             else:
-                index.write(column, rows, self._now(index.read(index.spaces, rows)))
+                index.write(column, rows, self._now(index.read(index.table_ids, rows)))
 
     def counted(self, rows: Tensor, added: Tensor) -> None:
         if isinstance(self.rule, ScoreDecay):
@@ -77,31 +77,31 @@ class Eviction:
             gained = self._index.read(column, rows).view(-1) + score(self.rule, added)
             self._index.write(column, rows, gained)
 
-    def _candidates(self, spaces: Iterable[int], pending: Iterable[Tensor]) -> Tensor:
-        """The rows of these spaces that await no gradient."""
+    def _candidates(self, table_ids: Iterable[int], pending: Iterable[Tensor]) -> Tensor:
+        """The rows of these tables that await no gradient."""
         index = self._index
-        chosen = torch.zeros(index.num_spaces + 1, dtype=torch.bool, device=index.device)
-        chosen[[space + 1 for space in spaces]] = True
-        free = chosen[index.values(index.spaces).view(-1).int()]
-        for rows in (*pending, *(h.rows for h in self._holds if h.epoch == index.epoch)):
+        chosen = torch.zeros(index.num_tables + 1, dtype=torch.bool, device=index.device)
+        chosen[[table_id + 1 for table_id in table_ids]] = True
+        free = chosen[index.values(index.table_ids).view(-1).int()]
+        for rows in (*pending, *(h.rows for h in self._holds if h.generation == index.generation)):
             free[rows[rows >= 0]] = False
         return free.nonzero().view(-1).int()
 
     def _ages(self, rows: Tensor) -> Tensor:
-        now = self._now(self._index.read(self._index.spaces, rows))
+        now = self._now(self._index.read(self._index.table_ids, rows))
         return (now - self._index.read(self._columns["last_step"], rows)).view(-1)
 
     def victims(
         self,
-        spaces: frozenset[int],
+        table_ids: frozenset[int],
         stepped: frozenset[int],
         pending: Iterable[Tensor],
         share: tuple[int, int],
     ) -> Tensor | None:
-        """What to evict from these spaces after a step. `share` is this rank and their number."""
+        """What to evict from these tables after a step. `share` is this rank and their number."""
         rule, index = self.rule, self._index
         if isinstance(rule, TTL):
-            due = [s for s in spaces & stepped if self.clocks[s] % max(1, rule.steps // 10) == 0]
+            due = [s for s in table_ids & stepped if self.clocks[s] % max(1, rule.steps // 10) == 0]
             rows = self._candidates(due, pending) if due else None
             return None if rows is None else rows[self._ages(rows) >= rule.steps]
         if isinstance(rule, ScoreDecay):
@@ -109,7 +109,7 @@ class Eviction:
         limit = len(range(share[0], rule.max_keys, share[1]))
         if index.size_bound() <= limit or len(index) <= limit:
             return None
-        rows = self._candidates(spaces, pending)
+        rows = self._candidates(table_ids, pending)
         if (count := len(index) - (limit - limit // 10)) >= len(rows):
             return rows
         if isinstance(rule, LFU):
@@ -118,22 +118,22 @@ class Eviction:
             below, tied = _lowest(count, -self._ages(rows))
         sure, rows, count = rows[below], rows[tied], count - int(below.sum())
         below, tied = _lowest(count, index.read(index.keys, rows).view(-1))
-        last = rows[tied][index.read(index.spaces, rows[tied]).view(-1).argsort()]
+        last = rows[tied][index.read(index.table_ids, rows[tied]).view(-1).argsort()]
         return torch.cat([sure, rows[below], last[: count - int(below.sum())]])
 
-    def decay(self, space: int, pending: Iterable[Tensor]) -> Tensor:
-        """Let a day pass in a space. Gives the rows to delete."""
+    def decay(self, table_id: int, pending: Iterable[Tensor]) -> Tensor:
+        """Let a day pass in a table. Gives the rows to delete."""
         rule, index = self.rule, self._index
         assert isinstance(rule, ScoreDecay)
         counts, unseen, doomed = self._columns["counts"], self._columns["unseen_days"], []
-        for rows in index.chunks(space, 1 << 20):
+        for rows in index.chunks(table_id, 1 << 20):
             decayed, days = index.read(counts, rows).mul_(rule.decay), index.read(unseen, rows) + 1
             index.write(counts, rows, decayed)
             index.write(unseen, rows, days)
             stale = days.view(-1) > rule.delete_after_days
             doomed.append(rows[stale | (score(rule, decayed) < rule.delete_threshold)])
         rows = torch.cat(doomed)
-        return rows[torch.isin(rows, self._candidates([space], pending))]
+        return rows[torch.isin(rows, self._candidates([table_id], pending))]
 
     def exported(self, rows: Tensor, delta: bool) -> Tensor:
         """Those of the rows that an export by score holds."""

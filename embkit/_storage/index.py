@@ -1,4 +1,4 @@
-"""The growing map from (space, key) to row, and the columns that follow its rows."""
+"""The growing map from (table, key) to row, and the columns that follow its rows."""
 
 import itertools
 import weakref
@@ -23,25 +23,25 @@ if TYPE_CHECKING:
 LOW_LOAD, HIGH_LOAD = 0.4, 0.6
 
 Slots = tuple[tuple[int, int, int], ...]
-"""Each slot's space (or -1), output column and pooling."""
+"""Each slot's table (or -1), output column and pooling."""
 
 
 class KeyIndex:
-    """Gives each (space, key) a row, which it keeps until erased."""
+    """Gives each (table, key) a row, which it keeps until erased."""
 
-    def __init__(self, num_spaces: int, capacity: int, device: torch.device) -> None:
-        self.num_spaces, self.device, self.kernels = num_spaces, device, backend_for(device)
-        self.keys, self.spaces = Column(1, torch.int64, device), Column(1, torch.int16, device)
+    def __init__(self, num_tables: int, capacity: int, device: torch.device) -> None:
+        self.num_tables, self.device, self.kernels = num_tables, device, backend_for(device)
+        self.keys, self.table_ids = Column(1, torch.int64, device), Column(1, torch.int16, device)
         self.folder: Path | None = None  # for the files of added columns, if they are in files
-        self.behind: Pass | None = None  # the whole table, while this is one pass of it
-        self.epoch = 0  # goes up whenever a row number may have changed its meaning
-        self.columns = weakref.WeakSet([self.keys, self.spaces])
+        self.active_pass: Pass | None = None  # the whole table, while this is one pass of it
+        self.generation = 0  # goes up whenever a row number may have changed its meaning
+        self.columns = weakref.WeakSet([self.keys, self.table_ids])
         self._plans: dict[tuple[Slots, frozenset[int]], Tensor] = {}
         self._bound, self.scratch = SizeBound(), Workspace(device)
         self._num_rows = self._erased = self._room = 0
         entries = zeros(1, torch.int64, device)
         size, free = zeros(1, torch.int32, device), zeros(1, torch.int32, device)
-        self.raw = Index(entries, self.keys.blocks, self.spaces.blocks, size, free, 0)
+        self.raw = Index(entries, self.keys.blocks, self.table_ids.blocks, size, free, 0)
         self.reserve(max(capacity, 1))
 
     def __len__(self) -> int:
@@ -58,7 +58,7 @@ class KeyIndex:
         return own + sum(column.nbytes for column in self.columns)
 
     def need_whole(self) -> None:
-        if self.behind is not None:
+        if self.active_pass is not None:
             raise RuntimeError("this needs the whole table, so it cannot be done inside stage()")
 
     def size_bound(self) -> int:
@@ -88,7 +88,7 @@ class KeyIndex:
             for column in self.columns:
                 column.grow(needed)
         finally:
-            self.raw = self.raw._replace(keys=self.keys.blocks, spaces=self.spaces.blocks)
+            self.raw = self.raw._replace(keys=self.keys.blocks, table_ids=self.table_ids.blocks)
         self._num_rows = min(column.num_rows for column in self.columns)
         if needed + self._erased > HIGH_LOAD * len(self.raw.entries):
             rebuilt = self.raw._replace(entries=self._entries_for(needed))
@@ -104,40 +104,42 @@ class KeyIndex:
             self._plans[slots, learning] = plan
         return plan
 
-    def ids(self, keys: Tensor, space: int) -> Ids:
-        """Flat keys of one space."""
-        return Ids(keys, self.plan(((space, 0, SUM),), frozenset([space])), self.num_spaces)
+    def ids(self, keys: Tensor, table_id: int) -> Ids:
+        """Flat keys of one table."""
+        return Ids(keys, self.plan(((table_id, 0, SUM),), frozenset([table_id])), self.num_tables)
 
-    def mixed_ids(self, keys: Tensor, spaces: Tensor) -> tuple[Ids, Tensor]:
-        """Keys of any spaces and device, as ids sorted by space. Gives that order too."""
-        spaces, order = spaces.to(self.device).sort(stable=True)
-        every = range(self.num_spaces)
-        edges = torch.arange(self.num_spaces + 1, dtype=spaces.dtype, device=self.device)
-        plan = self.plan(tuple((space, 0, SUM) for space in every), frozenset(every))
-        offsets = torch.searchsorted(spaces, edges)
-        return Ids(keys.to(self.device)[order], plan, self.num_spaces, offsets), order
+    def mixed_ids(self, keys: Tensor, table_ids: Tensor) -> tuple[Ids, Tensor]:
+        """Keys of any tables and device, as ids sorted by table. Gives that order too."""
+        table_ids, order = table_ids.to(self.device).sort(stable=True)
+        every = range(self.num_tables)
+        edges = torch.arange(self.num_tables + 1, dtype=table_ids.dtype, device=self.device)
+        plan = self.plan(tuple((table_id, 0, SUM) for table_id in every), frozenset(every))
+        offsets = torch.searchsorted(table_ids, edges)
+        return Ids(keys.to(self.device)[order], plan, self.num_tables, offsets), order
 
     def names_of(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's key and space."""
-        return self.read(self.keys, rows).view(-1), self.read(self.spaces, rows).view(-1).int() - 1
+        """Each row's key and table."""
+        return self.read(self.keys, rows).view(-1), self.read(self.table_ids, rows).view(
+            -1
+        ).int() - 1
 
-    def keys_by_space(self, rows: Tensor) -> list[tuple[int, Tensor]]:
+    def keys_by_table(self, rows: Tensor) -> list[tuple[int, Tensor]]:
         ids, _ = self.mixed_ids(*self.names_of(rows))
         assert ids.offsets is not None
         parts = ids.keys.split(ids.offsets.diff().tolist())
-        return [(space, keys) for space, keys in enumerate(parts) if len(keys)]
+        return [(table_id, keys) for table_id, keys in enumerate(parts) if len(keys)]
 
     def find(self, ids: Ids, fetch: bool = True) -> Tensor:
-        if self.behind is not None and fetch:
-            self.behind.fetch(ids)
+        if self.active_pass is not None and fetch:
+            self.active_pass.fetch(ids)
         rows = torch.empty_like(ids.keys, dtype=torch.int32)
         self.kernels.find(self.raw, ids, rows)
         return rows
 
     def insert(self, ids: Ids, fetch: bool = True) -> tuple[Tensor, Tensor]:
         """Every id's row, and the rows that are new."""
-        if self.behind is not None and fetch:
-            self.behind.fetch(ids)
+        if self.active_pass is not None and fetch:
+            self.active_pass.fetch(ids)
         rows = torch.empty_like(ids.keys, dtype=torch.int32)
         new = self.kernels.insert(self.raw, ids, rows, self.reserve)
         if new.shape[0]:
@@ -146,8 +148,8 @@ class KeyIndex:
 
     def erase(self, ids: Ids) -> Tensor:
         """Free the ids' rows and zero them in every column. Returns those rows."""
-        if self.behind is not None:
-            self.behind.erase(ids)
+        if self.active_pass is not None:
+            self.active_pass.erase(ids)
         size, rows = len(self), torch.empty_like(ids.keys, dtype=torch.int32)
         self.kernels.erase(self.raw, ids, rows)
         rows = rows[rows >= 0]
@@ -160,7 +162,7 @@ class KeyIndex:
             self._bound = SizeBound(size - count)
             self._erased += count
             self._room -= count
-            self.epoch += 1
+            self.generation += 1
             self.clear(self.columns, rows)
         return rows
 
@@ -186,13 +188,13 @@ class KeyIndex:
             [s[: max(top - start, 0)] for s, start in zip(column.slabs, starts, strict=False)]
         )
 
-    def chunks(self, space: int, size: int, unless: Column | None = None) -> Iterator[Tensor]:
-        """A space's rows, at most `size` at a time, leaving out those marked in `unless`."""
+    def chunks(self, table_id: int, size: int, unless: Column | None = None) -> Iterator[Tensor]:
+        """A table's rows, at most `size` at a time, leaving out those marked in `unless`."""
         self.need_whole()
         found, start = self.raw.free[:0], 0
-        for slab in self.spaces.slabs:
+        for slab in self.table_ids.slabs:
             for part in slab.view(-1).split(1 << 20):
-                rows = (part == space + 1).nonzero().view(-1).int().add_(start)
+                rows = (part == table_id + 1).nonzero().view(-1).int().add_(start)
                 if unless is not None:
                     rows = rows[self.read(unless, rows).view(-1) == 0]
                 found, start = torch.cat([found, rows]), start + len(part)
@@ -201,12 +203,12 @@ class KeyIndex:
                     found = found[size:]
         yield found.clone()
 
-    def rows_of(self, space: int) -> Tensor:
-        return torch.cat(list(self.chunks(space, 1 << 20)))
+    def rows_of(self, table_id: int) -> Tensor:
+        return torch.cat(list(self.chunks(table_id, 1 << 20)))
 
-    def items(self, space: int) -> tuple[Tensor, Tensor]:
-        """A space's keys in ascending order, and their rows."""
-        rows = self.rows_of(space)
+    def items(self, table_id: int) -> tuple[Tensor, Tensor]:
+        """A table's keys in ascending order, and their rows."""
+        rows = self.rows_of(table_id)
         keys, order = self.read(self.keys, rows).view(-1).sort()
         return keys, rows[order]
 
@@ -214,28 +216,28 @@ class KeyIndex:
         """Move the last rows into the holes, and give back what is then unused."""
         self.need_whole()
         size = len(self)
-        entries, used = self._entries_for(size), self.values(self.spaces).view(-1) > 0
+        entries, used = self._entries_for(size), self.values(self.table_ids).view(-1) > 0
         targets, sources = (~used[:size]).nonzero().view(-1), used[size:].nonzero().view(-1) + size
-        # Copies in the holes belong to no key until their spaces are written, so that comes last.
-        others = [column for column in self.columns if column is not self.spaces]
+        # Copies in the holes belong to no key until their tables are written, so that comes last.
+        others = [column for column in self.columns if column is not self.table_ids]
         targets, sources = targets.int(), sources.int()
         try:
             for column in others:
                 for to, start in zip(targets.split(1 << 16), sources.split(1 << 16), strict=True):
                     self.write(column, to, self.read(column, start))
-            self.write(self.spaces, targets, self.read(self.spaces, sources))
+            self.write(self.table_ids, targets, self.read(self.table_ids, sources))
         except BaseException:
             self.clear(others, targets)
             raise
         self.clear(self.columns, sources)
         self.raw = self.raw._replace(entries=entries, free=self.raw.free[:1].clone(), top=0)
         self.kernels.rebuild(self.raw, size)
-        self.epoch, self._erased, self.scratch = self.epoch + 1, 0, Workspace(self.device)
+        self.generation, self._erased, self.scratch = self.generation + 1, 0, Workspace(self.device)
         try:
             for column in self.columns:
                 column.truncate(size + 1)
         finally:
-            self.raw = self.raw._replace(keys=self.keys.blocks, spaces=self.spaces.blocks)
+            self.raw = self.raw._replace(keys=self.keys.blocks, table_ids=self.table_ids.blocks)
             self._num_rows, self._room = min(column.num_rows for column in self.columns), 0
 
     def move(
@@ -247,7 +249,7 @@ class KeyIndex:
         changing = list(casts if (device, folder) == (self.device, self.folder) else self.columns)
         copies = [
             c.converted(
-                device, casts.get(c, c.dtype), None if c in (self.keys, self.spaces) else folder
+                device, casts.get(c, c.dtype), None if c in (self.keys, self.table_ids) else folder
             )
             for c in changing
         ]
@@ -259,14 +261,22 @@ class KeyIndex:
             )
         for column, copy in zip(changing, copies, strict=True):
             column.exchange(copy)
-        self.raw = Index(entries, self.keys.blocks, self.spaces.blocks, counter, free, self.raw.top)
+        self.raw = Index(
+            entries, self.keys.blocks, self.table_ids.blocks, counter, free, self.raw.top
+        )
         self.device, self.kernels, self._bound, self._plans = device, kernels, SizeBound(size), {}
-        self.epoch, self.folder, self.scratch = self.epoch + 1, folder, Workspace(device)
+        self.generation, self.folder, self.scratch = self.generation + 1, folder, Workspace(device)
 
     def exchange(self, other: "KeyIndex", pairs: Iterable[tuple[Column, Column]]) -> None:
         """Trade contents with another index, whose added columns pair off with this one's."""
-        for own, theirs in ((self.keys, other.keys), (self.spaces, other.spaces), *pairs):
+        for own, theirs in ((self.keys, other.keys), (self.table_ids, other.table_ids), *pairs):
             own.exchange(theirs)
-        for name in vars(self).keys() - {"keys", "spaces", "columns", "behind", "epoch"}:
+        for name in vars(self).keys() - {
+            "keys",
+            "table_ids",
+            "columns",
+            "active_pass",
+            "generation",
+        }:
             vars(self)[name], vars(other)[name] = vars(other)[name], vars(self)[name]
-        self.epoch += 1
+        self.generation += 1

@@ -71,12 +71,12 @@ class Sums:
         self._buffer.values[self.count].copy_(flag)
         return self._buffer.values[: self.count + 1]
 
-    def take(self, merged: tuple[Tensor, Tensor], spaces: frozenset[int]) -> None:
-        """Add those of another's entries that belong to these spaces."""
+    def take(self, merged: tuple[Tensor, Tensor], table_ids: frozenset[int]) -> None:
+        """Add those of another's entries that belong to these tables."""
         index = self._index
         rows, values = (part.to(index.device) for part in merged)
-        owners = index.read(index.spaces, rows).view(-1) - 1
-        rows = torch.where(torch.isin(owners, owners.new_tensor(sorted(spaces))), rows, -1)
+        owners = index.read(index.table_ids, rows).view(-1) - 1
+        rows = torch.where(torch.isin(owners, owners.new_tensor(sorted(table_ids))), rows, -1)
         self.add(index.ids(rows, 0), rows, values.unsqueeze(1))
 
     def clear(self, suspect: bool) -> None:
@@ -98,16 +98,16 @@ class Sums:
 
 
 class Pending:
-    """What the next step applies to the spaces that one optimiser steps together.
+    """What the next step applies to the tables that one optimiser steps together.
 
     The gradients are `handle.grad`, where GradScaler and clipping find them. Counts are kept
     apart, so that neither scales them.
     """
 
     def __init__(
-        self, index: KeyIndex, width: int, counters: int, spaces: frozenset[int], handle: Tensor
+        self, index: KeyIndex, width: int, counters: int, table_ids: frozenset[int], handle: Tensor
     ) -> None:
-        self.spaces, self.handle = spaces, handle
+        self.table_ids, self.handle = table_ids, handle
         self.gradients = Sums(index, width, torch.float32)
         self.counts = Sums(index, counters, torch.float64)
         self.samples: int | None = None  # in the lookups that were counted, if any was

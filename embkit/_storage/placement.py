@@ -19,9 +19,9 @@ def _renumbered(store: Store, change: Callable[[], Any]) -> None:
     index, held = store.index, store.merged()
     names = [[index.names_of(rows) for rows, _ in sums] for _, *sums in held]
 
-    def found(keys: Tensor, spaces: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        ids, order = index.mixed_ids(keys[spaces >= 0], spaces[spaces >= 0])
-        return index.find(ids), values[spaces >= 0].to(index.device)[order]
+    def found(keys: Tensor, table_ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        ids, order = index.mixed_ids(keys[table_ids >= 0], table_ids[table_ids >= 0])
+        return index.find(ids), values[table_ids >= 0].to(index.device)[order]
 
     def carry() -> None:
         for (group, *sums), own in zip(held, names, strict=True):
@@ -31,7 +31,7 @@ def _renumbered(store: Store, change: Callable[[], Any]) -> None:
     # A change may fail after it has moved rows, and old row numbers must never outlive that.
     carried: list[Any] = []
     with contextlib.ExitStack() as afterwards:
-        afterwards.callback(store.regroup, [group.spaces for group in store.pending], carried)
+        afterwards.callback(store.regroup, [group.table_ids for group in store.pending], carried)
         afterwards.callback(carry)
         afterwards.callback(store.set_seeds, store.seeds)
         change()
@@ -61,7 +61,7 @@ def compact(store: Store) -> None:
 
 
 @uninterrupted
-def park(store: Store, tier: Tier) -> None:
+def offload(store: Store, tier: Tier) -> None:
     _renumbered(store, lambda: store.index.move(torch.device("cpu"), {}, tier.folder))
     store.tier = tier
 
@@ -84,5 +84,5 @@ def begin_pass(store: Store, rows: Tensor) -> None:
 @uninterrupted
 def end_pass(store: Store, version: int) -> None:
     """`version` is the store's from before the pass."""
-    if (current := store.index.behind) is not None:
+    if (current := store.index.active_pass) is not None:
         _renumbered(store, lambda: current.end(changed=store.version != version))

@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from embkit_kernels.layout import LEARNS, SPACE, Ids
+from embkit_kernels.layout import LEARNS, TABLE_ID, Ids
 
 from .._base import checks as check
 from .._base.guards import uninterrupted
@@ -44,7 +44,7 @@ def checked_rows(
 
 
 class Store:
-    """Vectors, seeds and pending gradients. A table's space is its place in `names`."""
+    """Vectors, seeds and pending gradients. A table's table is its place in `names`."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Store:
         evict: Evict | None,
     ) -> None:
         self.names, self.dim, self.init = names, dim, init
-        self.spaces = frozenset(range(len(names)))
+        self.table_ids = frozenset(range(len(names)))
         self.counters, self.ctr_rows = counters, rows
         self.shards: Shards | None = None
         self.averages: Column | None = None  # scratch, if a row's gradient is a mean
@@ -79,7 +79,7 @@ class Store:
         self.eviction = evict and Eviction(evict, self.index, self.columns)
         self.tier: Tier | None = None
         self.out_dtype = torch.float32
-        self.fixed: frozenset[int] = frozenset()  # spaces with requires_grad off
+        self.fixed: frozenset[int] = frozenset()  # tables with requires_grad off
         self.changes: Changes | None = None
         self.version = 0  # goes up whenever vectors are overwritten
         self.optimizers: weakref.WeakKeyDictionary[Any, frozenset[int]]
@@ -88,7 +88,7 @@ class Store:
         with torch.inference_mode(False):
             self.anchor = torch.empty(0, device="cpu", requires_grad=True)  # puts lookups in graphs
             self.handles = [torch.empty(0, dim, dtype=torch.float32, device=device) for _ in names]
-        self.pending = [self._new_pending(self.spaces)]
+        self.pending = [self._new_pending(self.table_ids)]
 
     @property
     def ranks(self) -> Ranks:
@@ -116,9 +116,9 @@ class Store:
         self._streams = torch.tensor(streams, dtype=torch.int64, device=self.index.device)
         self.seeds = seeds
 
-    def _new_pending(self, spaces: frozenset[int]) -> Pending:
+    def _new_pending(self, table_ids: frozenset[int]) -> Pending:
         return Pending(
-            self.index, self.dim, len(self.counters) or 1, spaces, self.handles[min(spaces)]
+            self.index, self.dim, len(self.counters) or 1, table_ids, self.handles[min(table_ids)]
         )
 
     def merged(self) -> list[tuple[Pending, Any, Any]]:
@@ -128,21 +128,28 @@ class Store:
         """Deal what was pending into these groups, on the index's device."""
         for handle in self.handles:
             handle.grad = None
-        self.pending = [self._new_pending(spaces) for spaces in groups]
+        self.pending = [self._new_pending(table_ids) for table_ids in groups]
         for old, gradients, counts in held:
-            for new in (group for group in self.pending if group.spaces <= old.spaces):
-                new.gradients.take(gradients, new.spaces)
+            for new in (group for group in self.pending if group.table_ids <= old.table_ids):
+                new.gradients.take(gradients, new.table_ids)
                 new.expose()
                 if old.samples is not None:
-                    new.counts.take(counts, new.spaces)
+                    new.counts.take(counts, new.table_ids)
                     new.samples = old.samples
 
-    def pending_for(self, spaces: frozenset[int]) -> list[Pending]:
-        """The gradients of exactly these spaces, which from now on are kept apart from others."""
-        if any(group.spaces & spaces and group.spaces - spaces for group in self.pending):
-            parts = [p for g in self.pending for p in (g.spaces & spaces, g.spaces - spaces) if p]
+    def pending_for(self, table_ids: frozenset[int]) -> list[Pending]:
+        """The gradients of exactly these tables, which from now on are kept apart from others."""
+        if any(
+            group.table_ids & table_ids and group.table_ids - table_ids for group in self.pending
+        ):
+            parts = [
+                p
+                for g in self.pending
+                for p in (g.table_ids & table_ids, g.table_ids - table_ids)
+                if p
+            ]
             self.regroup(parts, self.merged())
-        return [group for group in self.pending if group.spaces <= spaces]
+        return [group for group in self.pending if group.table_ids <= table_ids]
 
     def track(self) -> Changes:
         self.changes = self.changes or Changes(self.index)
@@ -163,7 +170,7 @@ class Store:
         if new.shape[0]:
             self._init_rows(new, range(self._earned.start))
             if self.eviction:
-                self.eviction.stamp(new, self.spaces)
+                self.eviction.stamp(new, self.table_ids)
         return rows
 
     @uninterrupted
@@ -172,16 +179,16 @@ class Store:
         if not self.admission:
             return self.insert(ids)
         rows, plan = self.index.find(ids), ids.plan.clone()
-        plan[:, SPACE].masked_fill_(plan[:, LEARNS] == 0, -1)
+        plan[:, TABLE_ID].masked_fill_(plan[:, LEARNS] == 0, -1)
         absent = rows < 0 if ids.mask is None else (rows < 0) & ids.mask
         ready = self.admission.count(ids._replace(plan=plan, mask=absent), amounts)
         return rows.maximum(self.insert(ids._replace(mask=ready)))
 
-    def insert_sparingly(self, keys: Tensor, space: int) -> Tensor:
+    def insert_sparingly(self, keys: Tensor, table_id: int) -> Tensor:
         """`insert` that stalls a GPU, so as to make room for absent keys only."""
-        rows = self.index.find(self.index.ids(keys, space))
+        rows = self.index.find(self.index.ids(keys, table_id))
         absent = (rows < 0).nonzero().view(-1)
-        rows[absent] = self.insert(self.index.ids(keys[absent], space))
+        rows[absent] = self.insert(self.index.ids(keys[absent], table_id))
         return rows
 
     def add_gradients(
@@ -214,14 +221,14 @@ class Store:
         self.index.write(self.columns["has_vector"], rows, torch.ones_like(rows))
 
     @uninterrupted
-    def erase(self, keys: Tensor, space: int) -> None:
+    def erase(self, keys: Tensor, table_id: int) -> None:
         if self.changes:
-            self.changes.erasing(keys, space)
-        rows = self.index.erase(self.index.ids(keys, space))
+            self.changes.erasing(keys, table_id)
+        rows = self.index.erase(self.index.ids(keys, table_id))
         for group in self.pending:
             group.forget(rows)
         if self.admission:
-            self.admission.forget(keys, space)
+            self.admission.forget(keys, table_id)
 
     def check_counted(self, group: Pending) -> None:
         rule = self.eviction and self.eviction.rule
@@ -235,41 +242,43 @@ class Store:
         """Note that a step has just changed these rows."""
         self.touch(rows)
         if self.eviction:
-            for space in group.spaces - self.fixed:
-                self.eviction.clocks[space] += 1
-            self.eviction.stamp(rows, group.spaces)
+            for table_id in group.table_ids - self.fixed:
+                self.eviction.clocks[table_id] += 1
+            self.eviction.stamp(rows, group.table_ids)
 
     def awaited(self) -> Iterator[Tensor]:
         return (s.entries()[0] for g in self.pending if g for s in (g.gradients, g.counts))
 
     def _evict(self, rows: Tensor | None) -> None:
         if rows is not None and len(rows):
-            epoch = self.index.epoch
-            for space, keys in self.index.keys_by_space(rows):
-                self.erase(keys, space)
-            self.index.epoch = epoch  # no backward pass that is still to come has those rows
+            generation = self.index.generation
+            for table_id, keys in self.index.keys_by_table(rows):
+                self.erase(keys, table_id)
+            self.index.generation = (
+                generation  # no backward pass that is still to come has those rows
+            )
             self.version += 1
 
     def apply_policies(self, stepped: frozenset[int]) -> None:
-        """End a step of those spaces."""
+        """End a step of those tables."""
         if self.admission:
             self.admission.sweep()
         if self.eviction:
-            spaces, share = self.spaces - self.fixed, (self.ranks.rank, self.ranks.size)
-            self._evict(self.eviction.victims(spaces, stepped, self.awaited(), share))
+            table_ids, share = self.table_ids - self.fixed, (self.ranks.rank, self.ranks.size)
+            self._evict(self.eviction.victims(table_ids, stepped, self.awaited(), share))
 
     @uninterrupted
-    def shrink(self, spaces: frozenset[int]) -> int:
+    def shrink(self, table_ids: frozenset[int]) -> int:
         assert self.eviction
         before = len(self.index)
-        for space in spaces - self.fixed:
-            self._evict(self.eviction.decay(space, self.awaited()))
-            for rows in self.chunks(space, 1 << 20) if self.changes else ():
+        for table_id in table_ids - self.fixed:
+            self._evict(self.eviction.decay(table_id, self.awaited()))
+            for rows in self.chunks(table_id, 1 << 20) if self.changes else ():
                 self.touch(rows)
         return before - len(self.index)
 
     @uninterrupted
-    def set(self, keys: Tensor, space: int, fields: Mapping[str, Tensor]) -> Tensor:
+    def set(self, keys: Tensor, table_id: int, fields: Mapping[str, Tensor]) -> Tensor:
         """Insert distinct keys, and overwrite the columns that `fields` names. Gives the rows."""
         index, columns = self.index, self.columns
         given = {
@@ -279,37 +288,39 @@ class Store:
         }
         if self._earned:
             given.setdefault("has_vector", torch.ones_like(keys, dtype=torch.int16))
-        rows = self.insert_sparingly(keys, space)
+        rows = self.insert_sparingly(keys, table_id)
         if self.eviction:
-            self.eviction.stamp(rows, [space])
+            self.eviction.stamp(rows, [table_id])
         for name, values in given.items():
             index.write(columns[name], rows, values)
         self.touch(rows)
         self.version += 1
         return rows
 
-    def size(self, space: int) -> int:
-        return sum(map(len, self.chunks(space, 1 << 20)))
+    def size(self, table_id: int) -> int:
+        return sum(map(len, self.chunks(table_id, 1 << 20)))
 
-    def chunks(self, space: int, size: int) -> Iterator[Tensor]:
-        return self.index.chunks(space, size)
+    def chunks(self, table_id: int, size: int) -> Iterator[Tensor]:
+        return self.index.chunks(table_id, size)
 
     def read(self, rows: Tensor) -> dict[str, Tensor]:
         fields = {name: self.index.read(column, rows) for name, column in self.columns.items()}
         return {"keys": self.index.read(self.index.keys, rows).view(-1), **fields}
 
-    def export(self, space: int) -> dict[str, Tensor]:
-        keys, rows = self.index.items(space)
-        seed = {"seed": keys.new_tensor(self.seeds[space])}
-        return self.read(rows) | seed | self.policy_state(space) | shard_entry(self.shards, keys)
+    def export(self, table_id: int) -> dict[str, Tensor]:
+        keys, rows = self.index.items(table_id)
+        seed = {"seed": keys.new_tensor(self.seeds[table_id])}
+        return self.read(rows) | seed | self.policy_state(table_id) | shard_entry(self.shards, keys)
 
-    def policy_state(self, space: int) -> dict[str, Tensor]:
+    def policy_state(self, table_id: int) -> dict[str, Tensor]:
         """What policies know of a table, beyond its rows."""
-        state = self.admission.export(space) if self.admission else {}
+        state = self.admission.export(table_id) if self.admission else {}
         if self.eviction and "last_step" in self.columns:
-            state["steps"] = torch.tensor(self.eviction.clocks[space], device=self.index.device)
+            state["steps"] = torch.tensor(self.eviction.clocks[table_id], device=self.index.device)
         if self.eviction and "delta_score" in self.columns:
-            state["export"] = torch.tensor(self.eviction.exports[space], device=self.index.device)
+            state["export"] = torch.tensor(
+                self.eviction.exports[table_id], device=self.index.device
+            )
         return state
 
     def check_policy_state(self, saved: Mapping[str, Tensor]) -> None:
@@ -319,17 +330,17 @@ class Store:
             check.shaped(name, saved[name], ())
 
     def restore_policy_state(self, tables: Mapping[int, Iterable[Mapping[str, Tensor]]]) -> None:
-        """Replace it in these spaces. Each has a part from every rank that saved it."""
+        """Replace it in these tables. Each has a part from every rank that saved it."""
         if self.admission:
             self.admission.reset(frozenset(tables), whole=len(tables) == len(self.names))
-        for space, parts in tables.items():
+        for table_id, parts in tables.items():
             for saved in parts:
                 if self.admission:
-                    self.admission.merge(space, saved, self.shards)
+                    self.admission.merge(table_id, saved, self.shards)
                 if self.eviction and "steps" in saved:
-                    self.eviction.clocks[space] = int(saved["steps"])
+                    self.eviction.clocks[table_id] = int(saved["steps"])
                 if self.eviction:
-                    self.eviction.exports[space] = int(saved.get("export", 0))
+                    self.eviction.exports[table_id] = int(saved.get("export", 0))
 
     @uninterrupted
     def restore(self, tables: Mapping[int, Mapping[str, Tensor]]) -> None:
@@ -338,25 +349,27 @@ class Store:
         index.need_whole()
         for saved in tables.values():
             self.check_policy_state(saved)
-        own = {space: own_rows(self.shards, saved) for space, saved in tables.items()}
+        own = {table_id: own_rows(self.shards, saved) for table_id, saved in tables.items()}
         wanted = {s: saved["keys"][own[s]].to(index.device) for s, saved in tables.items()}
         if self.shards and self.shards.limit is not None:
             self.shards.check_complete(len(wanted[0]), len(self.shards.own_ids()))
-        missing = (index.find(index.ids(keys, space)) < 0 for space, keys in wanted.items())
+        missing = (index.find(index.ids(keys, table_id)) < 0 for table_id, keys in wanted.items())
         index.reserve(sum(int(flags.sum()) for flags in missing))
-        for space, keys in wanted.items():
+        for table_id, keys in wanted.items():
             fields = {
-                n: values[own[space]] for n, values in tables[space].items() if n in self.columns
+                n: values[own[table_id]]
+                for n, values in tables[table_id].items()
+                if n in self.columns
             }
-            self.set(keys, space, fields)
-            seeds[space] = int(tables[space]["seed"])
-        for space, keys in wanted.items():
-            present = index.read(index.keys, index.rows_of(space)).view(-1)
+            self.set(keys, table_id, fields)
+            seeds[table_id] = int(tables[table_id]["seed"])
+        for table_id, keys in wanted.items():
+            present = index.read(index.keys, index.rows_of(table_id)).view(-1)
             if len(present) > len(keys):
-                self.erase(present[~torch.isin(present, keys)], space)
-        self.restore_policy_state({space: [saved] for space, saved in tables.items()})
+                self.erase(present[~torch.isin(present, keys)], table_id)
+        self.restore_policy_state({table_id: [saved] for table_id, saved in tables.items()})
         self.set_seeds(seeds)
-        index.epoch += 1
+        index.generation += 1
 
     def members(self) -> list[Any]:
         """Each optimiser's share of this store, oldest first."""
@@ -369,7 +382,7 @@ class Store:
         index = self.index
         parts = [
             index.raw.entries.nbytes + index.raw.free.nbytes,
-            index.keys.nbytes + index.spaces.nbytes,
+            index.keys.nbytes + index.table_ids.nbytes,
             self.vectors.nbytes,
             sum(column.nbytes for column in self.optimizer_columns()),
         ]
@@ -391,7 +404,7 @@ class Store:
             "evict": flattened(self.eviction and self.eviction.rule),
             "tier": self.tier and tuple(self.tier),
             "averages": self.averages is not None,
-            "tables": [self.export(space) for space in range(len(self.names))],
+            "tables": [self.export(table_id) for table_id in range(len(self.names))],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -408,7 +421,7 @@ class Store:
             self.tier = Tier(like.device if gone else tier.device, folder, tier.pass_size)
             self.index.move(torch.device("cpu"), {}, folder)
             self.set_seeds(self.seeds)
-            self.regroup([self.spaces], [])
+            self.regroup([self.table_ids], [])
         self.out_dtype, self.fixed = state["out_dtype"], frozenset(state["fixed"])
         self.shards = state.get("shards")
         if state.get("averages"):

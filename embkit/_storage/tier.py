@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from embkit_kernels.layout import SPACE, Ids
+from embkit_kernels.layout import TABLE_ID, Ids
 
 from .index import KeyIndex
 
@@ -26,12 +26,12 @@ class Pass:
     """Until `end`, `index` holds only the rows fetched from `whole`, and those added since."""
 
     def __init__(self, index: KeyIndex, device: torch.device) -> None:
-        self._index, self.whole = index, KeyIndex(index.num_spaces, 0, device)
-        others = (c for c in index.columns if c is not index.keys and c is not index.spaces)
+        self._index, self.whole = index, KeyIndex(index.num_tables, 0, device)
+        others = (c for c in index.columns if c is not index.keys and c is not index.table_ids)
         self._pairs = [(c, self.whole.add_column(c.width, c.dtype)) for c in others]
         self._shared = 0  # keys that are in both
         index.exchange(self.whole, self._pairs)
-        index.behind = self
+        index.active_pass = self
 
     def __len__(self) -> int:
         return len(self.whole) + len(self._index) - self._shared
@@ -64,8 +64,10 @@ class Pass:
             if ids.offsets is not None:
                 ends = ids.offsets[:: ids.batch_size][1:-1].contiguous()
                 slots = torch.searchsorted(ends, at, right=True)
-            spaces = ids.plan[slots, SPACE]
-            wanted, _ = self.whole.mixed_ids(ids.keys[at][spaces >= 0], spaces[spaces >= 0])
+            table_ids = ids.plan[slots, TABLE_ID]
+            wanted, _ = self.whole.mixed_ids(
+                ids.keys[at][table_ids >= 0], table_ids[table_ids >= 0]
+            )
             found = self.whole.find(wanted)
             self.stage(found[found >= 0].unique())
             # Room for whatever may be inserted next, so that writing back cannot run out of it.
@@ -74,14 +76,14 @@ class Pass:
     def erase(self, ids: Ids) -> None:
         self.fetch(ids)
         self._shared -= len(
-            self.whole.erase(self.whole.ids(ids.keys.cpu(), int(ids.plan[0, SPACE])))
+            self.whole.erase(self.whole.ids(ids.keys.cpu(), int(ids.plan[0, TABLE_ID])))
         )
 
     def end(self, changed: bool) -> None:
         """Write back, and let the index hold the whole table again."""
         index = self._index
         if changed or len(index) > self._shared:
-            rows = (index.values(index.spaces).view(-1) > 0).nonzero().view(-1).int()
+            rows = (index.values(index.table_ids).view(-1) > 0).nonzero().view(-1).int()
             self._copy(rows, inward=False)
-        index.behind = None
+        index.active_pass = None
         index.exchange(self.whole, self._pairs)

@@ -58,12 +58,16 @@ def _batches(model: nn.Module, data: Dataset, size: int, shuffle: bool) -> Any:
         return data.batches(size, shuffle, device=device)
     samples = data._samples
     sketch = samples.size, len(samples.keys), int(samples.keys[:100_000].sum())
-    if len(set(ranks.objects(sketch))) > 1:
+    if len(set(ranks.all_gather_object(sketch))) > 1:
         raise ValueError(
             "the ranks were given different data. Give each all of it, and it takes its share; "
             "or else give data.shuffle_across_ranks()"
         )
-    seed = ranks.objects(int(torch.randint(1 << 62, (), device="cpu")))[0] if shuffle else None
+    seed = (
+        ranks.all_gather_object(int(torch.randint(1 << 62, (), device="cpu")))[0]
+        if shuffle
+        else None
+    )
     return data.batches(size, shuffle, seed, device=device, rank=ranks.rank, world_size=ranks.size)
 
 
@@ -135,7 +139,7 @@ def _epoch(
         logits, labels = _predict(model, batch)
         samples: Tensor | int = len(labels)
         if ranks.size > 1:
-            samples = ranks.sum(labels.new_full((), len(labels))) / ranks.size
+            samples = ranks.all_reduce(labels.new_full((), len(labels))) / ranks.size
         loss = binary_cross_entropy_with_logits(logits, labels, reduction="sum") / samples
         for bag in bags:
             if following and set(bag.slots) <= set(following.sparse.slots):
@@ -237,7 +241,7 @@ def fit(
                     if on_step is not None:
                         on_step(taken, loss)
 
-            total, seen = ranks.sum(totals)
+            total, seen = ranks.all_reduce(totals)
             record = {"epoch": epoch, "loss": float(total / seen)}
             if valid is not None:
                 record |= {f"valid_{name}": value for name, value in evaluate(model, valid).items()}

@@ -48,7 +48,7 @@ def tier(
         if store.admission or store.eviction or store.shards:
             raise ValueError("a tiered table cannot have admit or evict, or be sharded")
     for store in stores:
-        placement.park(
+        placement.offload(
             store,
             Tier(store.device, None if scratch is None else Path(scratch).resolve(), pass_size),
         )
@@ -79,13 +79,13 @@ def _wanted(module: nn.Module, data: Any, stores: list[Store]) -> dict[Store, Te
         for table in tables:
             index = table._store.index
             if isinstance(table, HashEmbedding) and isinstance(part, Tensor):
-                ids = index.ids(part, table._space)
+                ids = index.ids(part, table._table_id)
             elif isinstance(table, HashEmbeddingBag) and isinstance(part, SparseBatch):
                 if not set(table.slots) <= set(part.slots):
                     continue
                 keys, offsets, _ = part._tensors(index.device)
                 plan = index.plan(table._route(part.slots).slots, frozenset())
-                ids = Ids(keys, plan, index.num_spaces, offsets)
+                ids = Ids(keys, plan, index.num_tables, offsets)
             else:
                 continue
             marks[table._store][index.find(ids)] = True  # row -1 marks the extra last place

@@ -148,7 +148,7 @@ def _measure(spec: Workload, modes: Sequence[str], peer: bool, rounds: int) -> l
             continue
         check_answer(name, built[name], same, vectors, upstream)  # equal gradients, averaged
     bag, model = built["embkit"].bag, _Model(built["embkit"])
-    held = ranks.objects(len(bag._store.index))
+    held = ranks.all_gather_object(len(bag._store.index))
 
     records = []
     for mode in modes:
@@ -162,7 +162,7 @@ def _measure(spec: Workload, modes: Sequence[str], peer: bool, rounds: int) -> l
         for turn in range(rounds + 1):
             for name, action in actions.items():
                 inputs = [built[name].prepare(sample) for sample in samples]
-                ranks.objects(None)  # start together
+                ranks.all_gather_object(None)  # start together
                 if turn:
                     times[name] += [timed(partial(action, each), device) for each in inputs]
                     continue
@@ -183,14 +183,16 @@ def _measure(spec: Workload, modes: Sequence[str], peer: bool, rounds: int) -> l
                 "status": "absent",
             }
             if name in actions:
-                record |= {"status": "ok"} | summary(np.max(ranks.objects(times[name]), 0))
-                record["sent_bytes"] = int(np.mean(ranks.objects(sent[name]))) // BATCHES
+                record |= {"status": "ok"} | summary(
+                    np.max(ranks.all_gather_object(times[name]), 0)
+                )
+                record["sent_bytes"] = int(np.mean(ranks.all_gather_object(sent[name]))) // BATCHES
             if name == "embkit":
                 # Each id that another rank owns would go out, and fetch a row, and send a gradient.
                 record["naive_bytes"] = ids * (ranks.size - 1) * (8 + 8 * spec.dim) // ranks.size
                 record["largest_share"] = round(max(held) / sum(held), 4)
             for stage, taken in spent.items():
-                record[f"{stage}_ms"] = float(f"{np.mean(ranks.objects(taken)):.4g}")
+                record[f"{stage}_ms"] = float(f"{np.mean(ranks.all_gather_object(taken)):.4g}")
             records.append(record | shape | environment(device))
     return records
 

@@ -14,13 +14,13 @@ from .._base import checks as check
 from .._base.guards import eager
 
 
-class _Attend(torch.autograd.Function):
+class _AttentionInputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, history: Tensor, ads: Tensor, shape: History) -> tuple[Tensor, ...]:
         lead, ad_width = (shape.groups, shape.batch, shape.steps), shape.ad_slots * shape.dim
         widths = [(4 * ad_width,), (), (shape.slots * shape.dim - ad_width,), (ad_width,)]
         outs = [history.new_empty(lead + width) for width in widths]
-        backend_for(history.device).attend(shape, history, ads, outs)
+        backend_for(history.device).attention_inputs(shape, history, ads, outs)
         ctx.save_for_backward(history, ads)
         ctx.mark_non_differentiable(outs[1])
         ctx.shape = shape
@@ -33,12 +33,14 @@ class _Attend(torch.autograd.Function):
         history, ads = ctx.saved_tensors
         outs = [torch.empty_like(history), torch.empty_like(ads)]
         gradients = [check.plain(upstream[i]) for i in (0, 2, 3)]
-        backend_for(history.device).attend_backward(ctx.shape, history, ads, gradients, outs)
+        backend_for(history.device).attention_inputs_backward(
+            ctx.shape, history, ads, gradients, outs
+        )
         return *outs, None
 
 
 def _traceable(history: Tensor, ads: Tensor, shape: History) -> tuple[Tensor, ...]:
-    """`_Attend` in torch's operators, for a compiler to fuse or for `torch.export`."""
+    """`_AttentionInputs` in torch's operators, for a compiler to fuse or for `torch.export`."""
     first, last = shape.first_ad, shape.first_ad + shape.ad_slots
     steps = history.unflatten(1, (shape.groups, shape.slots, shape.steps, -1)).permute(
         1, 0, 3, 2, 4
@@ -109,9 +111,11 @@ def fused_seq_tensor(
         lengths = check.int64s("lengths", lengths, device)
         check.shaped("lengths", lengths, (size,) if lengths.ndim == 1 else (size, groups))
 
-    attend = _traceable if torch.compiler.is_compiling() else _Attend.apply
+    attention_inputs = _traceable if torch.compiler.is_compiling() else _AttentionInputs.apply
     shape = History(size, groups, slots, steps, dim, ads, int(ad_slot_offset))
-    attention, mask, side, seen = (o.to(input.dtype) for o in attend(history, candidates, shape))
+    attention, mask, side, seen = (
+        o.to(input.dtype) for o in attention_inputs(history, candidates, shape)
+    )
     if lengths is not None:
         limits = (lengths[None] if lengths.ndim == 1 else lengths.T)[..., None]
         mask = (torch.arange(steps, device=device) < limits.expand(groups, size, 1)).to(input.dtype)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from embkit_kernels import layout
-from embkit_kernels.layout import CtrUpdate, Dither, Update
+from embkit_kernels.layout import CtrUpdate, StochasticRounding, Update
 
 from .._base import checks as check
 from .._base.guards import eager, uninterrupted
@@ -31,15 +31,15 @@ class _Member:
     """An optimiser's share of one store."""
 
     store: Store
-    spaces: frozenset[int]
+    table_ids: frozenset[int]
     state: dict[str, Column]
     steps: int = 0
 
     def tables(self) -> dict[str, int]:
-        return {self.store.names[space]: space for space in sorted(self.spaces)}
+        return {self.store.names[table_id]: table_id for table_id in sorted(self.table_ids)}
 
-    def dither(self) -> Dither:
-        return Dither(self.store.index.keys.blocks, self.steps)
+    def rounding(self) -> StochasticRounding:
+        return StochasticRounding(self.store.index.keys.blocks, self.steps)
 
 
 class _SparseOptimizer(torch.optim.Optimizer):
@@ -66,15 +66,17 @@ class _SparseOptimizer(torch.optim.Optimizer):
                 check.number(name, value)
 
     def _attach(self, stores: dict[Store, frozenset[int]], settings: dict[str, Any]) -> None:
-        handles = [store.handles[s] for store, spaces in stores.items() for s in sorted(spaces)]
+        handles = [
+            store.handles[s] for store, table_ids in stores.items() for s in sorted(table_ids)
+        ]
         super().__init__(handles, settings)
         self._members = []
-        for store, spaces in stores.items():
+        for store, table_ids in stores.items():
             widths = self._widths(store).items()
             state = {name: store.index.add_column(width, torch.float32) for name, width in widths}
-            self._members.append(_Member(store, spaces, state))
-            store.optimizers[self] = spaces
-            store.pending_for(spaces)
+            self._members.append(_Member(store, table_ids, state))
+            store.optimizers[self] = table_ids
+            store.pending_for(table_ids)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -98,7 +100,7 @@ class _SparseOptimizer(torch.optim.Optimizer):
         store, how = member.store, Update(int(rule), *map(float, numbers))
         state = [column.blocks for column in member.state.values()]
         store.index.kernels.update(
-            store.vectors.blocks, state, rows, gradients, how, member.dither()
+            store.vectors.blocks, state, rows, gradients, how, member.rounding()
         )
         return store.apply_counts(group)
 
@@ -116,7 +118,7 @@ class _SparseOptimizer(torch.optim.Optimizer):
     @eager
     @uninterrupted
     def _step(self, scale: Tensor | None) -> None:
-        work = [(m, [g for g in m.store.pending_for(m.spaces) if g]) for m in self._members]
+        work = [(m, [g for g in m.store.pending_for(m.table_ids) if g]) for m in self._members]
         for member, groups in work:
             for group in groups:
                 self._check_pending(group)
@@ -134,12 +136,12 @@ class _SparseOptimizer(torch.optim.Optimizer):
             member.steps += bool(groups)
             member.store.version += bool(groups)
         for member, groups in work:
-            member.store.apply_policies(member.spaces if groups else frozenset())
+            member.store.apply_policies(member.table_ids if groups else frozenset())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the pending gradients and counts."""
         for member in self._members:
-            for group in member.store.pending_for(member.spaces):
+            for group in member.store.pending_for(member.table_ids):
                 group.clear(discarded=True)
 
     def state_dict(self) -> dict[str, Any]:
@@ -147,8 +149,8 @@ class _SparseOptimizer(torch.optim.Optimizer):
         modules = []
         for member in self._members:
             index, tables = member.store.index, {}
-            for name, space in member.tables().items() if member.state else ():
-                keys, rows = index.items(space)
+            for name, table_id in member.tables().items() if member.state else ():
+                keys, rows = index.items(table_id)
                 state = {field: index.read(column, rows) for field, column in member.state.items()}
                 tables[name] = {"keys": keys, **state, **shard_entry(member.store.shards, keys)}
             modules.append({"steps": member.steps, "tables": tables})
@@ -198,7 +200,7 @@ class _SparseOptimizer(torch.optim.Optimizer):
             member.state, member.steps = state, saved["steps"]
 
     def __reduce__(self) -> Any:
-        stores = [(member.store, member.spaces) for member in self._members]
+        stores = [(member.store, member.table_ids) for member in self._members]
         return _unpickle, (type(self), stores, self.defaults, self.state_dict())
 
 
@@ -364,6 +366,6 @@ class CTRAdagrad(_SparseOptimizer):
         shows = (index.read(counts, rows)[:, 0] - before).float()
         how = CtrUpdate(sums.width // 2, *map(float, numbers))
         index.kernels.ctr_update(
-            store.vectors.blocks, sums.blocks, rows, gradients, shows, how, member.dither()
+            store.vectors.blocks, sums.blocks, rows, gradients, shows, how, member.rounding()
         )
         return earned

@@ -24,9 +24,9 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
     tensors: list[Tensor] = list(module.parameters())
     dense = [p.grad for p in tensors if p.grad is not None]
     norms = [get_total_norm(dense)] if dense or not stores else []
-    for store, spaces in stores.items():
+    for store, table_ids in stores.items():
         gradients = []
-        for group in filter(None, store.pending_for(spaces)):
+        for group in filter(None, store.pending_for(table_ids)):
             rows, sums = group.merge()
             gradients.append(sums if store.averages is None else sums.clone())
             store.take_means(group, rows, gradients[-1])
@@ -34,7 +34,9 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
         norm = (
             get_total_norm(gradients) if gradients else torch.zeros((), device=store.index.device)
         )
-        norms.append(norm if store.shards is None else store.shards.sum(norm.square()).sqrt())
+        norms.append(
+            norm if store.shards is None else store.shards.all_reduce(norm.square()).sqrt()
+        )
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[-1].device) for norm in norms]))
     clip_grads_with_norm_(tensors, max_norm, total)
     return total

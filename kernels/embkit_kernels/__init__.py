@@ -14,12 +14,12 @@ from .layout import (
     Blocks,
     CtrUpdate,
     Cvm,
-    Dither,
     Frozen,
     History,
     Ids,
     Index,
     Partition,
+    StochasticRounding,
     TableRows,
     Update,
 )
@@ -49,7 +49,7 @@ class Backend(Protocol):
     def init_rows(
         self, index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale: float, part: range
     ) -> None:
-        """Write part of each row's first vector, a function of its key and its space's seed."""
+        """Write part of each row's first vector, a function of its key and its table's seed."""
 
     def read_rows(self, column: Blocks, rows: Tensor, out: Tensor) -> None:
         """Copy rows to `out`, bit for bit. Row -1 reads zeros."""
@@ -107,7 +107,7 @@ class Backend(Protocol):
         rows: Tensor,
         gradients: Tensor,
         how: Update,
-        dither: Dither,
+        rounding: StochasticRounding,
     ) -> None:
         """Apply one optimiser step to distinct rows."""
 
@@ -119,7 +119,7 @@ class Backend(Protocol):
         gradients: Tensor,
         shows: Tensor,
         how: CtrUpdate,
-        dither: Dither,
+        rounding: StochasticRounding,
     ) -> None:
         """`update` by PaddleBox's rule, for rows whose float32 `shows` in this step are above 0."""
 
@@ -136,11 +136,11 @@ class Backend(Protocol):
         counts: Tensor,
         scratch: Workspace,
     ) -> None:
-        """Start `out` with each space's distinct keys, ordered by owner and then by space.
+        """Start `out` with each table's distinct keys, ordered by owner and then by table.
 
-        The owner `last` comes after all the others. `counts[owner, space]`, in that order, says
+        The owner `last` comes after all the others. `counts[owner, table]`, in that order, says
         how many there are, and `places` where each id went, or -1.
-        Every slot that has a space must be marked as learning.
+        Every slot that has a table must be marked as learning.
         """
 
     def tally(self, column: Blocks, rows: Tensor, amounts: Tensor | None) -> None:
@@ -168,10 +168,12 @@ class Backend(Protocol):
     ) -> None:
         """Give each row its sample's `counts`, or zeros, then the gradient of its position."""
 
-    def attend(self, shape: History, history: Tensor, ads: Tensor, outs: list[Tensor]) -> None:
+    def attention_inputs(
+        self, shape: History, history: Tensor, ads: Tensor, outs: list[Tensor]
+    ) -> None:
         """Fill the attention input, mask, side slots and ad slots, each led by `[G, B, T]`."""
 
-    def attend_backward(
+    def attention_inputs_backward(
         self,
         shape: History,
         history: Tensor,

@@ -1,18 +1,18 @@
 """The data layout that both back ends read and write.
 
 A *column* holds one fixed-width value a row, in blocks of `BLOCK_ROWS` rows that never move.
-A *space* is a set of keys; one index serves all the spaces of a module.
+One index serves all of a module's tables, which it knows by their numbers, the *table ids*.
 
 The index is open addressing with linear probing over 64-bit entries, `tag << 32 | reference`:
 
-    hashed = mix(key) + space * GOLDEN
+    hashed = mix(key) + table_id * GOLDEN
     tag    = low 32 bits of hashed
     home   = (high 32 bits of hashed) * len(entries) >> 32
 
-`GOLDEN` is odd, so one key has a different tag in every space. An equal tag and an equal key
-therefore prove the space equal too, and a lookup never reads the space column. No key is reserved.
+`GOLDEN` is odd, so one key has a different tag in every table. An equal tag and an equal key
+therefore prove the table equal too, and a lookup never reads a table id. No key is reserved.
 
-The *frozen* layout has no probing. Each space has a perfect hash, after PTHash (Pibiri and Trani,
+The *frozen* layout has no probing. Each table has a perfect hash, after PTHash (Pibiri and Trani,
 2021): keys fall into small buckets, and a bucket's 16-bit pilot sends its keys to unshared rows.
 
     hashed = mix(key + salt)
@@ -40,14 +40,14 @@ GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111E
 
 NOISE_1, NOISE_2 = 0x2C1B3C6D, 0x297A2D39  # odd, for a cheap 32-bit hash
 
-# The fields of a plan's row. A slot whose SPACE is -1 is ignored.
-SPACE, COLUMN, POOLING, LEARNS = range(4)
+# The fields of a plan's row. A slot whose TABLE_ID is -1 is ignored.
+TABLE_ID, COLUMN, POOLING, LEARNS = range(4)
 PLAN_WIDTH = 4
 SUM, MEAN, SQRTN = range(3)
 
-# The fields that describe a frozen space.
+# The fields of a frozen table's line in the directory.
 FIRST, CAPACITY, FIRST_PILOT, BUCKETS, SALT, STORED = range(6)
-SPACE_FIELDS = 6
+DIRECTORY_WIDTH = 6
 
 # What stands before a pooled vector, with L = log(1 + x) of the pooled counters.
 NO_HEAD = 0
@@ -76,7 +76,7 @@ class Blocks(NamedTuple):
 
 
 class Index(NamedTuple):
-    """The map from (space, key) to row.
+    """The map from (table id, key) to row.
 
     A new key draws the ticket `size`, which then goes up by one. Its row is
     `free[top - 1 - ticket]` while `ticket < top`, and the ticket itself after that.
@@ -84,18 +84,18 @@ class Index(NamedTuple):
 
     entries: Tensor  # int64, never full
     keys: Blocks  # int64
-    spaces: Blocks  # int16: space + 1, or 0 for an unused row
+    table_ids: Blocks  # int16: table id + 1, or 0 for an unused row
     size: Tensor  # int32 [1]
     free: Tensor  # int32
     top: int
 
 
 class Frozen(NamedTuple):
-    """Read-only spaces, one after another."""
+    """Read-only tables, one after another."""
 
     keys: Tensor  # int64 [rows]
     pilots: Tensor  # int16
-    spaces: Tensor  # int64 [spaces, SPACE_FIELDS]
+    directory: Tensor  # int64 [tables, DIRECTORY_WIDTH]
     vectors: Tensor  # [rows, width]; or int8 [rows, int8_row_bytes(width)]
     width: int
     counts: Tensor | None = None  # float32 [rows, counters]
@@ -110,8 +110,8 @@ class Ids(NamedTuple):
     """The ids of one lookup. Without `offsets` there is one slot, and each id is a bag."""
 
     keys: Tensor  # int64 [n], slot-major
-    plan: Tensor  # int32 [slots, PLAN_WIDTH]; spaces are below `num_spaces`
-    num_spaces: int
+    plan: Tensor  # int32 [slots, PLAN_WIDTH]; tables are below `num_tables`
+    num_tables: int
     offsets: Tensor | None = None  # int64 [slots * batch_size + 1]; kernels clamp them to n
     weights: Tensor | None = None  # float32 [n]
     mask: Tensor | None = None  # bool [n]; False ids have row -1
@@ -132,7 +132,7 @@ class Partition(NamedTuple):
     bounds: Tensor | None  # int64 [ranks + 1], for BY_RANGE
 
 
-class Dither(NamedTuple):
+class StochasticRounding(NamedTuple):
     """The noise that rounds 16-bit rows: a function of the key, the step and the column.
 
     Noise is added to the bits that will be dropped, so a value rounds up with a probability

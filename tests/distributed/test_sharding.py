@@ -528,7 +528,7 @@ def test_routing_follows_a_dict(device, partition, seed):
     rng, ranks = random.Random(seed), [8, 3, 1][seed]
     keys, bounds = KEYS + reference.colliding_keys(), sorted(rng.choices(KEYS, k=ranks + 1))
     batch = reference.random_batch(rng, ["a", "b", "c", "d"], 25, rng.sample(keys, len(keys)))
-    mask, spaces = [rng.random() < 0.9 for _ in batch.keys], [1, -1, 0, 1]
+    mask, table_ids = [rng.random() < 0.9 for _ in batch.keys], [1, -1, 0, 1]
 
     def owner_of(key):
         if partition == "range":
@@ -538,14 +538,16 @@ def test_routing_follows_a_dict(device, partition, seed):
     turns = [rank for rank in range(ranks) if rank != ranks // 2] + [ranks // 2]
     slots = torch.repeat_interleave(batch.offsets[::25].diff()).tolist()
     wanted = [
-        (turns.index(owner_of(k)), spaces[s], k)
+        (turns.index(owner_of(k)), table_ids[s], k)
         for k, s in zip(batch.keys.tolist(), slots, strict=True)
     ]
     wanted = [w if w[1] >= 0 and m else None for w, m in zip(wanted, mask, strict=True)]
     distinct = sorted(dict.fromkeys(filter(None, wanted)), key=lambda each: each[:2])
 
     batch, kernels = batch.to(device), backend_for(device)
-    plan = torch.tensor([(space, 0, 0, 1) for space in spaces], dtype=torch.int32, device=device)
+    plan = torch.tensor(
+        [(table_id, 0, 0, 1) for table_id in table_ids], dtype=torch.int32, device=device
+    )
     ids = layout.Ids(batch.keys, plan, 2, batch.offsets, mask=torch.tensor(mask, device=device))
     rule = ["hash", "remainder", "range"].index(partition)
     split = layout.Partition(
@@ -558,7 +560,7 @@ def test_routing_follows_a_dict(device, partition, seed):
     assert out[: len(distinct)].tolist() == [key for *_, key in distinct]
     assert places.tolist() == [distinct.index(each) if each else -1 for each in wanted]
     assert counts.tolist() == [
-        [sum(each[:2] == (rank, space) for each in distinct) for space in (0, 1)]
+        [sum(each[:2] == (rank, table_id) for each in distinct) for table_id in (0, 1)]
         for rank in range(ranks)
     ]
     kernels.owners(batch.keys, split, places)

@@ -1,6 +1,6 @@
 """The Numba back end. `embkit_kernels.Backend` says what each function does."""
 
-from .attention import attend, attend_backward
+from .attention import attention_inputs, attention_inputs_backward
 from .counting import sketch_rows, tally
 from .cvm import cvm_pool, cvm_spread
 from .frozen import frozen_find
@@ -12,8 +12,8 @@ from .routing import owners, route
 from .rows import init_rows, read_rows, write_rows
 
 __all__ = [
-    "attend",
-    "attend_backward",
+    "attention_inputs",
+    "attention_inputs_backward",
     "ctr_update",
     "cvm_pool",
     "cvm_spread",

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..layout import History
 from .memory import pointer
-from .runtime import Kernel, helper, share, tasks_for
+from .runtime import Kernel, helper, task_range, tasks_for
 from .simd import Kind, float_bytes, kind_of, load, store, zeros
 
 
@@ -21,11 +21,11 @@ def _side_slot(shape: History, slot: int) -> int:
 
 
 @Kernel
-def _attend(task: int, tasks: int, kind: Kind, sizes: tuple, tensors: tuple) -> None:
+def _attention_inputs(task: int, tasks: int, kind: Kind, sizes: tuple, tensors: tuple) -> None:
     shape, size = History(*sizes), float_bytes(kind)
     history, ads, attention, mask, side, ad_history = tensors
     part, sides = shape.ad_slots * size, shape.slots - shape.ad_slots
-    for pair in range(*share(task, tasks, shape.groups * shape.batch)):
+    for pair in range(*task_range(task, tasks, shape.groups * shape.batch)):
         sample = _sample(shape, pair)
         for step in range(shape.steps):
             row, bits = pair * shape.steps + step, int32(0)
@@ -48,11 +48,13 @@ def _attend(task: int, tasks: int, kind: Kind, sizes: tuple, tensors: tuple) -> 
 
 
 @Kernel
-def _attend_backward(task: int, tasks: int, kind: Kind, sizes: tuple, tensors: tuple) -> None:
+def _attention_inputs_backward(
+    task: int, tasks: int, kind: Kind, sizes: tuple, tensors: tuple
+) -> None:
     shape, size = History(*sizes), float_bytes(kind)
     history, ads, attention, side, ad_history, out_history, out_ads = tensors
     part, sides = shape.ad_slots * size, shape.slots - shape.ad_slots
-    for pair in range(*share(task, tasks, shape.groups * shape.batch)):
+    for pair in range(*task_range(task, tasks, shape.groups * shape.batch)):
         sample, first = _sample(shape, pair), pair * shape.steps
         for slot in range(shape.slots):
             start, ad = (sample * shape.slots + slot) * shape.steps * size, slot - shape.first_ad
@@ -81,11 +83,11 @@ def _launch(kernel: Kernel, shape: History, tensors: list[Tensor]) -> None:
     kernel(tasks, kind_of(shape.dim), tuple(shape), tuple(part.data_ptr() for part in tensors))
 
 
-def attend(shape: History, history: Tensor, ads: Tensor, outs: list[Tensor]) -> None:
-    _launch(_attend, shape, [history, ads, *outs])
+def attention_inputs(shape: History, history: Tensor, ads: Tensor, outs: list[Tensor]) -> None:
+    _launch(_attention_inputs, shape, [history, ads, *outs])
 
 
-def attend_backward(
+def attention_inputs_backward(
     shape: History, history: Tensor, ads: Tensor, upstream: list[Tensor], outs: list[Tensor]
 ) -> None:
-    _launch(_attend_backward, shape, [history, ads, *upstream, *outs])
+    _launch(_attention_inputs_backward, shape, [history, ads, *upstream, *outs])

@@ -3,11 +3,11 @@
 from numba import int32, int64, uint64
 from torch import Tensor
 
-from ..layout import GOLDEN, SPACE, Blocks, Ids
+from ..layout import GOLDEN, TABLE_ID, Blocks, Ids
 from .hashmap import mix
 from .ids import RawIds, is_masked, planned, raw_ids, slot_end
 from .memory import cell, pointer, prefetch
-from .runtime import AHEAD, Kernel, address, share, tasks_for
+from .runtime import AHEAD, Kernel, address, task_range, tasks_for
 
 
 @Kernel
@@ -25,12 +25,12 @@ def _sketch_rows(
     task: int, tasks: int, lookup: tuple, salts: int, size: int, depth: int, out: int
 ) -> None:
     ids, rows = RawIds(*lookup), pointer(out, int32)
-    start, stop = share(task, tasks, ids.length)
+    start, stop = task_range(task, tasks, ids.length)
     for slot in range(ids.slots):
-        space, end = planned(ids, slot)[SPACE], min(slot_end(ids, slot), stop)
+        table_id, end = planned(ids, slot)[TABLE_ID], min(slot_end(ids, slot), stop)
         for i in range(start, end):
-            skipped = space < 0 or is_masked(ids, i)
-            stream = mix(pointer(ids.keys, int64)[i] ^ pointer(salts, int64)[max(space, 0)])
+            skipped = table_id < 0 or is_masked(ids, i)
+            stream = mix(pointer(ids.keys, int64)[i] ^ pointer(salts, int64)[max(table_id, 0)])
             for level in range(depth):
                 row = -1
                 if not skipped:

@@ -17,9 +17,9 @@ from numba import float32, float64, int32, int64, uint64
 from torch import Tensor
 
 from .. import layout
-from ..layout import COLUMN, FLOOR, SPACE, TRUNCATE, Cvm, Frozen, Ids, TableRows
+from ..layout import COLUMN, FLOOR, TABLE_ID, TRUNCATE, Cvm, Frozen, Ids, TableRows
 from .frozen import NOT_FROZEN, RawFrozen, frozen_chunk, raw_frozen
-from .ids import RawIds, bag_share, bag_start, planned, raw_ids
+from .ids import RawIds, bag_range_of_task, bag_start, planned, raw_ids
 from .memory import Pointer, cell, copy_bytes, from_bits, pointer, prefetch, prefetch_span, to_bits
 from .runtime import AHEAD, Kernel, address, helper, tasks_for
 from .simd import (
@@ -221,12 +221,12 @@ def _cvm_pool(
     # Scratch for each block (sum, target, pad, logarithms) and each row (found, keep, step, copy).
     sum_bytes = 2 * float_bytes(wide)
     by_block, by_row = np.zeros(most * (sum_bytes + 24) + 64, np.uint8), np.empty(0, np.uint8)
-    first, last = bag_share(ids, task, tasks)
+    first, last = bag_range_of_task(ids, task, tasks)
     while first < last:  # being carried round this loop keeps both arrays alive
         slot, sample = divmod(first, ids.batch_size)
         bags = range(first, min(last, first + min(at_once, ids.batch_size - sample)))
         plan, start, first = planned(ids, slot), bag_start(ids, first), bags.stop
-        if plan[SPACE] < 0:
+        if plan[TABLE_ID] < 0:
             continue
         count = max(bag_start(ids, bags.stop) - start, 0)
         in_place = source.matrix != 0 and (ids.length - start - count) * size >= float_bytes(wide)
@@ -247,7 +247,9 @@ def _cvm_pool(
         matrix = source.matrix + start * size if in_place else rows + 16 * count + 4
         if frozen.keys:
             keys = pointer(ids.keys + 8 * start, int64)
-            frozen_chunk(frozen, keys, count, plan[SPACE], pointer(rows, uint64), row_bytes(kind))
+            frozen_chunk(
+                frozen, keys, count, plan[TABLE_ID], pointer(rows, uint64), row_bytes(kind)
+            )
             _read_frozen(kind, frozen, source.stride, pointer(rows, int64), count, how, matrix)
         elif source.rows:
             _read(kind, source, pointer(source.rows + 4 * start, int32), count, how, matrix)
@@ -278,7 +280,7 @@ def _cvm_spread(
     head_bytes, lead = 4 * layout.HEAD_WIDTHS[how.head], how.counters + how.skip
     block_bytes = head_bytes + size
     stride = columns * how.positions * block_bytes
-    first, last = bag_share(ids, task, tasks)
+    first, last = bag_range_of_task(ids, task, tasks)
     for slot in range(first // ids.batch_size, -(-last // ids.batch_size)):
         base, column = slot * ids.batch_size, planned(ids, slot)[COLUMN]
         for bag in range(max(first, base), min(last, base + ids.batch_size)):

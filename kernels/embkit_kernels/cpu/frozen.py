@@ -12,11 +12,11 @@ from numba import int16, int32, int64, uint64
 from torch import Tensor
 
 from .. import layout
-from ..layout import GOLDEN, MIX_1, SPACE, SPACE_FIELDS, Frozen, Ids
+from ..layout import DIRECTORY_WIDTH, GOLDEN, MIX_1, TABLE_ID, Frozen, Ids
 from .hashmap import CHUNK, mix
 from .ids import RawIds, planned, raw_ids
 from .memory import Pointer, pointer, prefetch, prefetch_span
-from .runtime import Kernel, address, helper, share, tasks_for
+from .runtime import Kernel, address, helper, task_range, tasks_for
 
 
 class RawFrozen(NamedTuple):
@@ -24,7 +24,7 @@ class RawFrozen(NamedTuple):
 
     keys: int
     pilots: int
-    spaces: int
+    directory: int
     vectors: int
     counts: int
 
@@ -33,11 +33,11 @@ NOT_FROZEN: tuple[int, ...] = (0,) * len(RawFrozen._fields)
 
 
 def raw_frozen(table: Frozen) -> tuple[int, ...]:
-    keys, pilots, spaces, vectors, _, counts = table
+    keys, pilots, directory, vectors, _, counts = table
     return (
         keys.data_ptr(),
         pilots.data_ptr(),
-        spaces.data_ptr(),
+        directory.data_ptr(),
         vectors.data_ptr(),
         address(counts),
     )
@@ -55,11 +55,11 @@ def _place(hashed: int, pilot: int, capacity: int) -> int:
 
 @helper
 def frozen_chunk(
-    table: RawFrozen, keys: Pointer, count: int, space: int, rows: Pointer, row_bytes: int
+    table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, row_bytes: int
 ) -> None:
     """Fill unsigned `rows` with each key's row or -1, and prefetch that many bytes of it."""
     own, stored = (
-        pointer(table.spaces + 8 * SPACE_FIELDS * space, int64),
+        pointer(table.directory + 8 * DIRECTORY_WIDTH * table_id, int64),
         pointer(table.keys, int64),
     )
     first, capacity, buckets, salt = (
@@ -84,10 +84,10 @@ def frozen_chunk(
 @Kernel
 def _frozen_find(task: int, tasks: int, fixed: tuple, lookup: tuple, out: int) -> None:
     table, ids, found = RawFrozen(*fixed), RawIds(*lookup), np.empty(CHUNK, np.uint64)
-    first, last = share(task, tasks, ids.length)
+    first, last = task_range(task, tasks, ids.length)
     for start in range(first, last, CHUNK):
         keys, count = pointer(ids.keys + 8 * start, int64), min(CHUNK, last - start)
-        frozen_chunk(table, keys, count, planned(ids, 0)[SPACE], found, 0)
+        frozen_chunk(table, keys, count, planned(ids, 0)[TABLE_ID], found, 0)
         for i in range(count):
             pointer(out, int32)[start + i] = int64(found[i])
 

@@ -1,7 +1,7 @@
 """The backward pass of pooling.
 
-Spaces share no rows, so a task takes whole spaces and needs no atomics. One launch numbers each
-space's distinct rows in a cache-sized scratch table; the next adds every id's gradient to its
+Tables share no rows, so a task takes whole tables and needs no atomics. One launch numbers each
+table's distinct rows in a cache-sized scratch map; the next adds every id's gradient to its
 number. Each sum is taken in input order, so the result does not depend on the thread count.
 """
 
@@ -11,21 +11,21 @@ import torch
 from numba import float32, int32, int64, uint64
 from torch import Tensor
 
-from ..layout import COLUMN, GOLDEN, POOLING, SPACE, Blocks, Ids
+from ..layout import COLUMN, GOLDEN, POOLING, TABLE_ID, Blocks, Ids
 from ..workspace import Workspace
 from .ids import (
     RawIds,
+    bag_range_of_task,
     bag_scale,
-    bag_share,
     bag_start,
-    group_by_space,
+    group_by_table,
     planned,
     raw_ids,
     task_of,
     weight,
 )
 from .memory import cell, no_unrolling, pointer, prefetch_span
-from .numbering import number_space, table_for
+from .numbering import number_distinct, table_for
 from .runtime import AHEAD, Kernel, helper, tasks_for
 from .simd import (
     Kind,
@@ -48,17 +48,19 @@ def _number_rows(
     task: int, tasks: int, lookup: tuple, found: int, numbered: int, listed: int, counted: int
 ) -> None:
     ids, rows, numbers = RawIds(*lookup), pointer(found, int32), pointer(numbered, int32)
-    groups = group_by_space(ids)
+    groups = group_by_table(ids)
     starts, table = groups[1], table_for(groups[1])
-    for space in range(ids.num_spaces):
-        if task_of(starts, space, tasks) == task:
-            work = (rows, numbers, pointer(listed + 4 * starts[space], int32))
-            pointer(counted, int64)[space] = number_space(ids, groups, space, work, True, table)
+    for table_id in range(ids.num_tables):
+        if task_of(starts, table_id, tasks) == task:
+            work = (rows, numbers, pointer(listed + 4 * starts[table_id], int32))
+            pointer(counted, int64)[table_id] = number_distinct(
+                ids, groups, table_id, work, True, table
+            )
 
 
 @helper
 def _part(number: int, parts: int) -> int:
-    """Deal runs of 8 sums among the tasks that share a space."""
+    """Deal runs of 8 sums among the tasks that share a table."""
     return int64((uint64(number >> 3) * uint64(GOLDEN) >> uint64(32)) * uint64(parts) >> uint64(32))
 
 
@@ -77,23 +79,23 @@ def _sum_gradients(
 ) -> None:
     ids, size = RawIds(*lookup), row_bytes(kind)
     numbers, counts = pointer(numbering[0], int32), pointer(numbering[2], int64)
-    bounds, starts, first, following = group_by_space(ids)
+    bounds, starts, first, following = group_by_table(ids)
     done = 0
-    for space in range(ids.num_spaces):
+    for table_id in range(ids.num_tables):
         sums, listed = out + done * size, pointer(out_rows + 4 * done, int32)
-        count = counts[space] if out_rows else 0  # without a list, numbers are rows of `out`
+        count = counts[table_id] if out_rows else 0  # without a list, numbers are rows of `out`
         done += count
-        # All tasks share a space that is too large for one.
-        shared = 2 * (starts[space + 1] - starts[space]) * tasks > 3 * starts[-1]
-        if not shared and task_of(starts, space, tasks) != task:
+        # All tasks share a table that is too large for one.
+        shared = 2 * (starts[table_id + 1] - starts[table_id]) * tasks > 3 * starts[-1]
+        if not shared and task_of(starts, table_id, tasks) != task:
             continue
-        distinct = pointer(numbering[1] + 4 * starts[space], int32)
+        distinct = pointer(numbering[1] + 4 * starts[table_id], int32)
         for number in range(count):
             if not shared or _part(number, tasks) == task:
                 prefetch_span(sums + (number + AHEAD) * size, size)
                 listed[number] = distinct[number]
                 store_row(kind, sums + number * size, zeros(kind))
-        slot, plain = first[space], not (shared or ids.places or ids.weights)
+        slot, plain = first[table_id], not (shared or ids.places or ids.weights)
         while slot >= 0:
             plan, i, limit = planned(ids, slot), bounds[slot], bounds[slot + 1]
             source, pooling = upstream + plan[COLUMN] * size, plan[POOLING]
@@ -137,10 +139,10 @@ def _weight_gradients(
     out: int,
 ) -> None:
     ids, rows, size = RawIds(*lookup), pointer(found, int32), row_bytes(kind)
-    for bag in range(*bag_share(ids, task, tasks)):
+    for bag in range(*bag_range_of_task(ids, task, tasks)):
         slot, sample = divmod(bag, ids.batch_size)
         plan, start, end = planned(ids, slot), bag_start(ids, bag), bag_start(ids, bag + 1)
-        if plan[SPACE] < 0:
+        if plan[TABLE_ID] < 0:
             continue
         source = upstream + (sample * columns + plan[COLUMN]) * float_bytes(kind)
         gradient = load(kind, source) * bag_scale(plan[POOLING], end - start)
@@ -157,11 +159,11 @@ def reduce_gradients(
     length, width, lookup = rows.shape[0], out.shape[1], raw_ids(ids)
     if not length:
         return 0
-    # Each id's number, then each space's distinct rows.
+    # Each id's number, then each table's distinct rows.
     work = scratch.take("numbering", torch.int32, 2 * length)
-    counts = array.array("q", bytes(8 * ids.num_spaces))
+    counts = array.array("q", bytes(8 * ids.num_tables))
     numbering = (work.data_ptr(), work.data_ptr() + 4 * length, counts.buffer_info()[0])
-    _number_rows(min(tasks_for(length), ids.num_spaces), lookup, rows.data_ptr(), *numbering)
+    _number_rows(min(tasks_for(length), ids.num_tables), lookup, rows.data_ptr(), *numbering)
     _sum_gradients(
         tasks_for(length, width),
         kind_of(width, out.dtype),

@@ -15,10 +15,10 @@ from numba import int16, int32, int64, uint64
 from numba.extending import intrinsic
 from torch import Tensor
 
-from ..layout import EMPTY, ERASED, FIRST_ROW, GOLDEN, LEARNS, MIX_1, MIX_2, SPACE, Ids, Index
+from ..layout import EMPTY, ERASED, FIRST_ROW, GOLDEN, LEARNS, MIX_1, MIX_2, TABLE_ID, Ids, Index
 from .ids import RawIds, is_masked, planned, raw_ids, slot_end
 from .memory import Pointer, cell, claim, pointer, prefetch
-from .runtime import AHEAD, Kernel, helper, share, tasks_for
+from .runtime import AHEAD, Kernel, helper, task_range, tasks_for
 from .simd import splat
 
 CHUNK = 512
@@ -32,7 +32,7 @@ class RawIndex(NamedTuple):
     entries: int
     capacity: int
     keys: int
-    spaces: int
+    table_ids: int
     size: int
     free: int
     top: int
@@ -46,7 +46,7 @@ def raw_index(index: Index) -> tuple[int, ...]:
         index.entries.data_ptr(),
         index.entries.shape[0],
         index.keys.addresses.data_ptr(),
-        index.spaces.addresses.data_ptr(),
+        index.table_ids.addresses.data_ptr(),
         index.size.data_ptr(),
         index.free.data_ptr(),
         index.top,
@@ -62,8 +62,8 @@ def mix(value: int) -> int:
 
 
 @helper
-def _hash(key: int, space: int) -> int:
-    return mix(key) + uint64(space) * uint64(GOLDEN)
+def _hash(key: int, table_id: int) -> int:
+    return mix(key) + uint64(table_id) * uint64(GOLDEN)
 
 
 @helper
@@ -87,8 +87,8 @@ def stored_key(index: RawIndex, row: int) -> Pointer:
 
 
 @helper
-def stored_space(index: RawIndex, row: int) -> Pointer:
-    return pointer(cell(index.spaces, row, 2), int16)
+def stored_table_id(index: RawIndex, row: int) -> Pointer:
+    return pointer(cell(index.table_ids, row, 2), int16)
 
 
 @helper
@@ -142,11 +142,11 @@ def _probe(index: RawIndex, key: int, hashed: int) -> tuple[int, int]:
 
 @helper
 def find_chunk(
-    index: RawIndex, keys: Pointer, count: int, space: int, hashes: Pointer, rows: Pointer
+    index: RawIndex, keys: Pointer, count: int, table_id: int, hashes: Pointer, rows: Pointer
 ) -> None:
-    """Find up to CHUNK keys of one space. `hashes` is scratch."""
+    """Find up to CHUNK keys of one table. `hashes` is scratch."""
     for i in range(count):
-        hashes[i] = _hash(keys[i], space)
+        hashes[i] = _hash(keys[i], table_id)
     for i in range(min(count, 2 * AHEAD)):
         _prefetch_window(index, hashes[i])
     for i in range(count):
@@ -174,23 +174,23 @@ def _find(task: int, tasks: int, raw: tuple, lookup: tuple, out: int, missing: i
     index, ids = RawIndex(*raw), RawIds(*lookup)
     hashes, chosen = np.empty(CHUNK, np.uint64), np.empty(CHUNK, np.int64)
     places, found = np.empty(CHUNK, np.int32), np.empty(CHUNK, np.int32)
-    start, stop = share(task, tasks, ids.length)
+    start, stop = task_range(task, tasks, ids.length)
     absent = 0
     for slot in range(ids.slots):
         plan, end = planned(ids, slot), min(slot_end(ids, slot), stop)
         while start < end:
             count, rows = min(CHUNK, end - start), pointer(out + 4 * start, int32)
             keys = pointer(ids.keys + 8 * start, int64)
-            if plan[SPACE] >= 0 and not ids.mask:
-                find_chunk(index, keys, count, plan[SPACE], hashes, rows)
+            if plan[TABLE_ID] >= 0 and not ids.mask:
+                find_chunk(index, keys, count, plan[TABLE_ID], hashes, rows)
                 for i in range(count * plan[LEARNS]):
                     absent += rows[i] < 0
             else:
                 wanted = 0
                 for i in range(count):
                     rows[i], chosen[wanted], places[wanted] = -1, keys[i], i
-                    wanted += (plan[SPACE] >= 0) & (not is_masked(ids, start + i))
-                find_chunk(index, chosen, wanted, plan[SPACE], hashes, found)
+                    wanted += (plan[TABLE_ID] >= 0) & (not is_masked(ids, start + i))
+                find_chunk(index, chosen, wanted, plan[TABLE_ID], hashes, found)
                 for j in range(wanted):
                     rows[places[j]] = found[j]
                     absent += plan[LEARNS] * (found[j] < 0)
@@ -200,13 +200,13 @@ def _find(task: int, tasks: int, raw: tuple, lookup: tuple, out: int, missing: i
 
 
 @helper
-def _add(index: RawIndex, at: int, key: int, space: int, hashed: int) -> int:
+def _add(index: RawIndex, at: int, key: int, table_id: int, hashed: int) -> int:
     size = pointer(index.size, int32)
     ticket = size[0]
     size[0] = ticket + 1
     row = pointer(index.free, int32)[index.top - 1 - ticket] if ticket < index.top else ticket
     stored_key(index, row)[0] = key
-    stored_space(index, row)[0] = space + 1
+    stored_table_id(index, row)[0] = table_id + 1
     pointer(index.entries, int64)[at] = _entry(hashed, row)
     return row
 
@@ -219,8 +219,8 @@ def _insert_missing(task: int, tasks: int, raw: tuple, lookup: tuple, out: int, 
     start = added = 0
     for slot in range(ids.slots):
         plan, end = planned(ids, slot), slot_end(ids, slot)
-        space = plan[SPACE]
-        while start < end and space >= 0 and plan[LEARNS]:
+        table_id = plan[TABLE_ID]
+        while start < end and table_id >= 0 and plan[LEARNS]:
             count = 0
             while start < end and count < CHUNK:
                 misses[count] = start
@@ -229,14 +229,14 @@ def _insert_missing(task: int, tasks: int, raw: tuple, lookup: tuple, out: int, 
             for j in range(-AHEAD, count):
                 if j + AHEAD < count:
                     prefetch(
-                        index.entries + 8 * _home(index, _hash(keys[misses[j + AHEAD]], space))
+                        index.entries + 8 * _home(index, _hash(keys[misses[j + AHEAD]], table_id))
                     )
                 if j >= 0:
                     i = misses[j]
-                    hashed = _hash(keys[i], space)
+                    hashed = _hash(keys[i], table_id)
                     at, row = _probe(index, keys[i], hashed)
                     if row < 0:
-                        row = _add(index, at, keys[i], space, hashed)
+                        row = _add(index, at, keys[i], table_id, hashed)
                         pointer(new, int32)[added] = row
                         added += 1
                     rows[i] = row
@@ -247,11 +247,11 @@ def _insert_missing(task: int, tasks: int, raw: tuple, lookup: tuple, out: int, 
 @Kernel
 def _erase(task: int, tasks: int, raw: tuple, lookup: tuple, out: int) -> None:
     index, ids = RawIndex(*raw), RawIds(*lookup)
-    keys, space = pointer(ids.keys, int64), planned(ids, 0)[SPACE]
+    keys, table_id = pointer(ids.keys, int64), planned(ids, 0)[TABLE_ID]
     for i in range(ids.length):
         ahead = keys[min(i + AHEAD, ids.length - 1)]
-        prefetch(index.entries + 8 * _home(index, _hash(ahead, space)))
-        at, row = _probe(index, keys[i], _hash(keys[i], space))
+        prefetch(index.entries + 8 * _home(index, _hash(ahead, table_id)))
+        at, row = _probe(index, keys[i], _hash(keys[i], table_id))
         if row >= 0:
             pointer(index.entries, int64)[at] = ERASED
         pointer(out, int32)[i] = row
@@ -259,7 +259,7 @@ def _erase(task: int, tasks: int, raw: tuple, lookup: tuple, out: int) -> None:
 
 @helper
 def _row_hash(index: RawIndex, row: int) -> int:
-    return _hash(stored_key(index, row)[0], stored_space(index, row)[0] - 1)
+    return _hash(stored_key(index, row)[0], stored_table_id(index, row)[0] - 1)
 
 
 @Kernel
@@ -270,7 +270,7 @@ def _rebuild(task: int, tasks: int, raw: tuple, num_rows: int) -> None:
         for row in range(start, min(start + CHUNK, num_rows)):
             prefetch(index.entries + 8 * _home(index, _row_hash(index, row)))
         for row in range(start, min(start + CHUNK, num_rows)):
-            if stored_space(index, row)[0]:
+            if stored_table_id(index, row)[0]:
                 hashed = _row_hash(index, row)
                 at, entry = _home(index, hashed), _entry(hashed, row)
                 while pointer(index.entries, int64)[at] or not claim(index.entries + 8 * at, entry):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import float32, int32, int64, uint8
 
-from ..layout import LEARNS, MEAN, PLAN_WIDTH, SPACE, SUM, Ids
+from ..layout import LEARNS, MEAN, PLAN_WIDTH, SUM, TABLE_ID, Ids
 from .memory import Pointer, pointer
 from .runtime import address, helper
 
@@ -23,7 +23,7 @@ class RawIds(NamedTuple):
     length: int
     slots: int
     batch_size: int
-    num_spaces: int
+    num_tables: int
 
 
 def raw_ids(ids: Ids) -> tuple[int, ...]:
@@ -38,7 +38,7 @@ def raw_ids(ids: Ids) -> tuple[int, ...]:
         ids.keys.shape[0],
         ids.plan.shape[0],
         ids.batch_size,
-        ids.num_spaces,
+        ids.num_tables,
     )
 
 
@@ -90,32 +90,32 @@ def _bag_at_cost(ids: RawIds, cost: int) -> int:
 
 
 @helper
-def bag_share(ids: RawIds, task: int, tasks: int) -> tuple[int, int]:
+def bag_range_of_task(ids: RawIds, task: int, tasks: int) -> tuple[int, int]:
     """A task's range of bags, where a bag and an id cost the same."""
     cost = ids.length + ids.slots * ids.batch_size
     return _bag_at_cost(ids, cost * task // tasks), _bag_at_cost(ids, cost * (task + 1) // tasks)
 
 
 @helper
-def group_by_space(ids: RawIds) -> tuple[Pointer, Pointer, Pointer, Pointer]:
-    """Slot bounds; running id counts by space; and each space's slots as a linked list."""
-    bounds, starts = np.zeros(ids.slots + 1, np.int64), np.zeros(ids.num_spaces + 1, np.int64)
-    first, following = np.empty(ids.num_spaces, np.int64), np.empty(ids.slots, np.int64)
-    for space in range(ids.num_spaces):
-        first[space] = -1
+def group_by_table(ids: RawIds) -> tuple[Pointer, Pointer, Pointer, Pointer]:
+    """Slot bounds; running id counts by table; and each table's slots as a linked list."""
+    bounds, starts = np.zeros(ids.slots + 1, np.int64), np.zeros(ids.num_tables + 1, np.int64)
+    first, following = np.empty(ids.num_tables, np.int64), np.empty(ids.slots, np.int64)
+    for table_id in range(ids.num_tables):
+        first[table_id] = -1
     for slot in range(ids.slots):
         bounds[slot + 1] = max(bounds[slot], slot_end(ids, slot))
     for slot in range(ids.slots - 1, -1, -1):
-        space = planned(ids, slot)[SPACE]
-        if space >= 0 and planned(ids, slot)[LEARNS]:
-            following[slot], first[space] = first[space], slot
-            starts[space + 1] += bounds[slot + 1] - bounds[slot]
-    for space in range(ids.num_spaces):
-        starts[space + 1] += starts[space]
+        table_id = planned(ids, slot)[TABLE_ID]
+        if table_id >= 0 and planned(ids, slot)[LEARNS]:
+            following[slot], first[table_id] = first[table_id], slot
+            starts[table_id + 1] += bounds[slot + 1] - bounds[slot]
+    for table_id in range(ids.num_tables):
+        starts[table_id + 1] += starts[table_id]
     return bounds, starts, first, following
 
 
 @helper
-def task_of(starts: Pointer, space: int, tasks: int) -> int:
-    """The task whose share of the ids holds the middle of a space."""
-    return (starts[space] + starts[space + 1]) * tasks // (2 * starts[-1] + 1)
+def task_of(starts: Pointer, table_id: int, tasks: int) -> int:
+    """The task whose share of the ids holds the middle of a table."""
+    return (starts[table_id] + starts[table_id + 1]) * tasks // (2 * starts[-1] + 1)

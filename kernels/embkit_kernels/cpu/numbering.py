@@ -1,4 +1,4 @@
-"""Numbering a space's distinct keys or rows by first occurrence, in a cache-sized hash table."""
+"""Numbering a table's distinct keys or rows by first occurrence, in a cache-sized scratch map."""
 
 import numpy as np
 from numba import int32, int64, uint16, uint64
@@ -20,22 +20,22 @@ def _table_bits(count: int) -> int:
 
 @helper
 def table_for(starts: Pointer) -> Pointer:
-    """Memory for any one space's table."""
+    """Memory for the scratch map of any one table."""
     largest = 0
-    for space in range(len(starts) - 1):
-        largest = max(largest, starts[space + 1] - starts[space])
+    for table_id in range(len(starts) - 1):
+        largest = max(largest, starts[table_id + 1] - starts[table_id])
     return np.empty(1 << _table_bits(largest), np.int32)
 
 
 @helper
 def _number(
-    ids: RawIds, groups: tuple, space: int, work: tuple, are_rows: bool, table: Pointer
+    ids: RawIds, groups: tuple, table_id: int, work: tuple, are_rows: bool, table: Pointer
 ) -> int:
     (bounds, starts, first, following), (values, numbers, distinct) = groups, work
-    bits = _table_bits(starts[space + 1] - starts[space])
+    bits = _table_bits(starts[table_id + 1] - starts[table_id])
     for at in range(1 << bits):
         table[at] = 0  # or else a number + 1
-    count, slot = 0, first[space]
+    count, slot = 0, first[table_id]
     while slot >= 0:
         for i in range(bounds[slot], bounds[slot + 1]):
             value = values[i]
@@ -60,18 +60,20 @@ def _number(
 
 
 @helper
-def number_space(
-    ids: RawIds, groups: tuple, space: int, work: tuple, are_rows: bool, memory: Pointer
+def number_distinct(
+    ids: RawIds, groups: tuple, table_id: int, work: tuple, are_rows: bool, memory: Pointer
 ) -> int:
-    """Count a space's distinct values. Masked keys and absent rows get the number -1.
+    """Count a table's distinct values. Masked keys and absent rows get the number -1.
 
-    `groups` is from `group_by_space`. `work` holds each id's value, each id's number, and the
-    space's list of distinct values, which needs a cell for each of its ids.
+    `groups` is from `group_by_table`. `work` holds each id's value, each id's number, and the
+    table's list of distinct values, which needs a cell for each of its ids.
     """
     table = int64(memory.ctypes.data)
-    if groups[1][space + 1] - groups[1][space] < 1 << 16:  # half the cache, and a fifth quicker
-        count = _number(ids, groups, space, work, are_rows, pointer(table, uint16))
+    if (
+        groups[1][table_id + 1] - groups[1][table_id] < 1 << 16
+    ):  # half the cache, and a fifth quicker
+        count = _number(ids, groups, table_id, work, are_rows, pointer(table, uint16))
     else:
-        count = _number(ids, groups, space, work, are_rows, pointer(table, int32))
+        count = _number(ids, groups, table_id, work, are_rows, pointer(table, int32))
     memory[0] = 0  # a use, which keeps the array alive behind `table`
     return count

@@ -17,12 +17,12 @@ from ..layout import (
     SGD,
     Blocks,
     CtrUpdate,
-    Dither,
+    StochasticRounding,
     Update,
 )
 from .hashmap import mix
 from .memory import Pointer, cell, from_bits, pointer, prefetch, prefetch_span, to_bits
-from .runtime import AHEAD, Kernel, helper, share, tasks_for
+from .runtime import AHEAD, Kernel, helper, task_range, tasks_for
 from .simd import (
     Kind,
     float_bytes,
@@ -39,17 +39,17 @@ from .simd import (
 
 
 @helper
-def _prefetch_vector(kind: Kind, vectors: int, row: int, dither: tuple) -> None:
+def _prefetch_vector(kind: Kind, vectors: int, row: int, rounding: tuple) -> None:
     prefetch_span(cell(vectors, row, row_bytes(kind)), row_bytes(kind))
     if row_bytes(kind) < float_bytes(kind):
-        prefetch(cell(dither[0], row, 8))
+        prefetch(cell(rounding[0], row, 8))
 
 
 @helper
-def _store_vector(kind: Kind, place: int, vector: Any, row: int, dither: tuple) -> None:
+def _store_vector(kind: Kind, place: int, vector: Any, row: int, rounding: tuple) -> None:
     """Store a row, rounding at random if it has 16 bits."""
     if row_bytes(kind) < float_bytes(kind):
-        (keys, step, half), staged = dither, scratch(kind)
+        (keys, step, half), staged = rounding, scratch(kind)
         seed = uint32(
             mix(uint64(pointer(cell(keys, row, 8), int64)[0]) + uint64(step) * uint64(GOLDEN))
         )
@@ -79,14 +79,14 @@ def _update(
     gradients: int,
     rule: int,
     settings: tuple,
-    dither: tuple,
+    rounding: tuple,
 ) -> None:
     vectors, first, second = columns
     lr, weight_decay, eps, initial, rate1, rate2 = settings
     rows, size = pointer(chosen, int32), float_bytes(kind)
-    for i in range(*share(task, tasks, count)):
+    for i in range(*task_range(task, tasks, count)):
         ahead = max(rows[min(i + AHEAD, count - 1)], 0)
-        _prefetch_vector(kind, vectors, ahead, dither)
+        _prefetch_vector(kind, vectors, ahead, rounding)
         if rule == ROWWISE_ADAGRAD:
             prefetch(cell(first, ahead, 4))
         elif rule != SGD:
@@ -116,7 +116,7 @@ def _update(
             store(kind, cell(first, row, size), mean)
             store(kind, cell(second, row, size), square)
             step = mean / (sqrt(square) + eps)
-        _store_vector(kind, place, vector - step * lr, row, dither)
+        _store_vector(kind, place, vector - step * lr, row, rounding)
 
 
 @helper
@@ -140,15 +140,15 @@ def _ctr_update(
     inputs: tuple,
     count: int,
     how: tuple,
-    dither: tuple,
+    rounding: tuple,
 ) -> None:
     (vectors, sums), (chosen, gradients, shown), (blocks, batch_size) = columns, inputs, how[:2]
     rows, shows, size = pointer(chosen, int32), pointer(shown, float32), float_bytes(kind)
     staged, stepped, each = scratch(kind), scratch(kind), size // 4 // blocks - 1
     values, steps = pointer(staged, float32), pointer(stepped, float32)
-    for i in range(*share(task, tasks, count)):
+    for i in range(*task_range(task, tasks, count)):
         ahead = max(rows[min(i + AHEAD, count - 1)], 0)
-        _prefetch_vector(kind, vectors, ahead, dither)
+        _prefetch_vector(kind, vectors, ahead, rounding)
         prefetch(cell(sums, ahead, 8 * blocks))
         if rows[i] < 0 or not shows[i] > 0:
             continue
@@ -160,11 +160,11 @@ def _ctr_update(
             vector = range(blocks + j * each, blocks + (j + 1) * each)
             old[j] = _ctr_block(values, steps, range(j, j + 1), old[j], how[2:5])
             old[blocks + j] = _ctr_block(values, steps, vector, old[blocks + j], how[5:])
-        _store_vector(kind, place, load(kind, staged), rows[i], dither)
+        _store_vector(kind, place, load(kind, staged), rows[i], rounding)
 
 
-def _raw(dither: Dither, vectors: Blocks) -> tuple[int, int, bool]:
-    return dither.keys.addresses.data_ptr(), dither.step, vectors.dtype == torch.float16
+def _raw(rounding: StochasticRounding, vectors: Blocks) -> tuple[int, int, bool]:
+    return rounding.keys.addresses.data_ptr(), rounding.step, vectors.dtype == torch.float16
 
 
 def ctr_update(
@@ -174,7 +174,7 @@ def ctr_update(
     gradients: Tensor,
     shows: Tensor,
     how: CtrUpdate,
-    dither: Dither,
+    rounding: StochasticRounding,
 ) -> None:
     _ctr_update(
         tasks_for(rows.shape[0], vectors.width),
@@ -183,7 +183,7 @@ def ctr_update(
         (rows.data_ptr(), gradients.data_ptr(), shows.data_ptr()),
         rows.shape[0],
         tuple(how),
-        _raw(dither, vectors),
+        _raw(rounding, vectors),
     )
 
 
@@ -193,7 +193,7 @@ def update(
     rows: Tensor,
     gradients: Tensor,
     how: Update,
-    dither: Dither,
+    rounding: StochasticRounding,
 ) -> None:
     columns = [column.addresses.data_ptr() for column in (vectors, *state)]
     _update(
@@ -205,5 +205,5 @@ def update(
         gradients.data_ptr(),
         how.rule,
         how[1:],
-        _raw(dither, vectors),
+        _raw(rounding, vectors),
     )

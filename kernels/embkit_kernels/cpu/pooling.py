@@ -10,10 +10,10 @@ import numpy as np
 from numba import float32, int32, int64
 from torch import Tensor
 
-from ..layout import COLUMN, POOLING, SPACE, Blocks, Frozen, Ids, Index
+from ..layout import COLUMN, POOLING, TABLE_ID, Blocks, Frozen, Ids, Index
 from .frozen import NOT_FROZEN, RawFrozen, frozen_chunk, raw_frozen
 from .hashmap import CHUNK, NO_INDEX, RawIndex, find_chunk, raw_index
-from .ids import RawIds, bag_scale, bag_share, bag_start, is_masked, planned, raw_ids
+from .ids import RawIds, bag_range_of_task, bag_scale, bag_start, is_masked, planned, raw_ids
 from .memory import Pointer, cell, no_unrolling, pointer, prefetch_span
 from .runtime import Kernel, address, helper, tasks_for
 from .simd import (
@@ -73,11 +73,11 @@ def _pool(
     hashes, found = np.empty(CHUNK, np.uint64), np.empty(CHUNK, np.int32)
     addresses, blank = np.empty(CHUNK, np.int64), scratch(kind)  # an absent row reads blank
     store_double(kind, blank, zeros(kind))
-    first, last = bag_share(ids, task, tasks)
+    first, last = bag_range_of_task(ids, task, tasks)
     stride = columns * float_bytes(kind)
     for slot in range(first // ids.batch_size, -(-last // ids.batch_size)):
         plan, base = planned(ids, slot), slot * ids.batch_size
-        if plan[SPACE] < 0:
+        if plan[TABLE_ID] < 0:
             continue
         bag, high, pooling = max(first, base), min(last, base + ids.batch_size), plan[POOLING]
         target = out + (bag - base) * stride + plan[COLUMN] * float_bytes(kind)
@@ -91,14 +91,14 @@ def _pool(
             )
             keys = pointer(ids.keys + 8 * start, int64)
             if frozen.keys:
-                frozen_chunk(frozen, keys, count, plan[SPACE], hashes, row_bytes(kind))
+                frozen_chunk(frozen, keys, count, plan[TABLE_ID], hashes, row_bytes(kind))
                 for j in range(count):
                     row = int64(hashes[j])
                     places[j] = frozen.vectors + row * row_bytes(kind) if row >= 0 else blank
             elif known:
                 _locate(kind, vectors, pointer(known + 4 * start, int32), count, places, blank)
             else:
-                find_chunk(index, keys, count, plan[SPACE], hashes, found)
+                find_chunk(index, keys, count, plan[TABLE_ID], hashes, found)
                 _locate(kind, vectors, found, count, places, blank)
             for j in range(count if ids.mask else 0):
                 places[j] = blank if is_masked(ids, start + j) else places[j]

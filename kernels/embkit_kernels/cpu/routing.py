@@ -1,7 +1,7 @@
 """Sending keys to their owners.
 
-A task takes whole spaces. One launch numbers each space's distinct keys in a cache-sized scratch
-table, and counts them by owner. The next lays them out by owner, then space, then first occurrence.
+A task takes whole tables. One launch numbers each table's distinct keys in a cache-sized scratch
+map, and counts them by owner. The next lays them out by owner, then table, then first occurrence.
 """
 
 import numpy as np
@@ -9,13 +9,13 @@ import torch
 from numba import int32, int64, uint64
 from torch import Tensor
 
-from ..layout import BY_HASH, BY_REMAINDER, OWNER_SALT, SPACE, Ids, Partition
+from ..layout import BY_HASH, BY_REMAINDER, OWNER_SALT, TABLE_ID, Ids, Partition
 from ..workspace import Workspace
 from .hashmap import mix
-from .ids import RawIds, group_by_space, planned, raw_ids, task_of
+from .ids import RawIds, group_by_table, planned, raw_ids, task_of
 from .memory import pointer
-from .numbering import number_space, table_for
-from .runtime import Kernel, address, helper, share, tasks_for
+from .numbering import number_distinct, table_for
+from .runtime import Kernel, address, helper, task_range, tasks_for
 
 
 @helper
@@ -33,7 +33,7 @@ def _owner(key: int, split: tuple) -> int:
 
 @Kernel
 def _owners(task: int, tasks: int, keys: int, count: int, split: tuple, out: int) -> None:
-    for i in range(*share(task, tasks, count)):
+    for i in range(*task_range(task, tasks, count)):
         pointer(out, int32)[i] = _owner(pointer(keys, int64)[i], split)
 
 
@@ -43,18 +43,18 @@ def _number_keys(
 ) -> None:
     ids, (numbered, listed, owned, counted) = RawIds(*lookup), work
     keys, numbers = pointer(ids.keys, int64), pointer(numbered, int32)
-    groups = group_by_space(ids)
+    groups = group_by_table(ids)
     bounds, starts = groups[:2]
     table, sizes = table_for(starts), np.empty(split[1], np.int64)
-    for slot in range(*share(task, tasks, ids.slots)):
-        for i in range(bounds[slot], bounds[slot + 1] if planned(ids, slot)[SPACE] < 0 else 0):
+    for slot in range(*task_range(task, tasks, ids.slots)):
+        for i in range(bounds[slot], bounds[slot + 1] if planned(ids, slot)[TABLE_ID] < 0 else 0):
             numbers[i] = -1
-    for space in range(ids.num_spaces):
-        if task_of(starts, space, tasks) != task:
+    for table_id in range(ids.num_tables):
+        if task_of(starts, table_id, tasks) != task:
             continue
-        distinct = pointer(listed + 8 * starts[space], int64)
-        count = number_space(ids, groups, space, (keys, numbers, distinct), False, table)
-        owners = pointer(owned + 4 * starts[space], int32)
+        distinct = pointer(listed + 8 * starts[table_id], int64)
+        count = number_distinct(ids, groups, table_id, (keys, numbers, distinct), False, table)
+        owners = pointer(owned + 4 * starts[table_id], int32)
         for rank in range(split[1]):
             sizes[rank] = 0
         for number in range(count):
@@ -63,30 +63,30 @@ def _number_keys(
         for number in range(count):
             sizes[owners[number]] += 1
         for rank in range(split[1]):
-            pointer(counted, int64)[rank * ids.num_spaces + space] = sizes[rank]
+            pointer(counted, int64)[rank * ids.num_tables + table_id] = sizes[rank]
 
 
 @Kernel
 def _lay_out(task: int, tasks: int, lookup: tuple, ranks: int, work: tuple, out: int) -> None:
     ids, (numbered, listed, owned, counted) = RawIds(*lookup), work
     numbers, counts = pointer(numbered, int32), pointer(counted, int64)
-    bounds, starts, first, following = group_by_space(ids)
-    free = np.zeros(ranks * ids.num_spaces + 1, np.int64)
-    for bucket in range(ranks * ids.num_spaces):
+    bounds, starts, first, following = group_by_table(ids)
+    free = np.zeros(ranks * ids.num_tables + 1, np.int64)
+    for bucket in range(ranks * ids.num_tables):
         free[bucket + 1] = free[bucket] + counts[bucket]
-    for space in range(ids.num_spaces):
-        if task_of(starts, space, tasks) != task:
+    for table_id in range(ids.num_tables):
+        if task_of(starts, table_id, tasks) != task:
             continue
-        distinct = pointer(listed + 8 * starts[space], int64)
-        places, count = pointer(owned + 4 * starts[space], int32), 0  # owners, until replaced
+        distinct = pointer(listed + 8 * starts[table_id], int64)
+        places, count = pointer(owned + 4 * starts[table_id], int32), 0  # owners, until replaced
         for rank in range(ranks):
-            count += counts[rank * ids.num_spaces + space]
+            count += counts[rank * ids.num_tables + table_id]
         for number in range(count):
-            bucket = places[number] * ids.num_spaces + space
+            bucket = places[number] * ids.num_tables + table_id
             places[number] = free[bucket]
             pointer(out, int64)[free[bucket]] = distinct[number]
             free[bucket] += 1
-        slot = first[space]
+        slot = first[table_id]
         while slot >= 0:
             for i in range(bounds[slot], bounds[slot + 1]):
                 if numbers[i] >= 0:
@@ -116,6 +116,6 @@ def route(
     distinct = scratch.take("distinct keys", torch.int64, length)
     owned = scratch.take("owners", torch.int32, length)
     work = (places.data_ptr(), distinct.data_ptr(), owned.data_ptr(), counts.data_ptr())
-    tasks = min(tasks_for(length), ids.num_spaces)
+    tasks = min(tasks_for(length), ids.num_tables)
     _number_keys(tasks, lookup, _raw(partition), last, work)
     _lay_out(tasks, lookup, partition.ranks, work, out.data_ptr())

@@ -4,9 +4,9 @@ from numba import float32, int32, int64, uint8, uint64
 from torch import Tensor
 
 from ..layout import GOLDEN, Blocks, Index
-from .hashmap import RawIndex, mix, raw_index, stored_key, stored_space
+from .hashmap import RawIndex, mix, raw_index, stored_key, stored_table_id
 from .memory import cell, copy_bytes, pointer, prefetch_span
-from .runtime import AHEAD, Kernel, helper, share, tasks_for
+from .runtime import AHEAD, Kernel, helper, task_range, tasks_for
 from .simd import Kind, kind_of, load, load_row, row_bytes, scratch, store, store_row
 
 
@@ -26,11 +26,11 @@ def _init_rows(
     index = RawIndex(*raw)
     staged = scratch(kind)
     values = pointer(staged, float32)
-    for i in range(*share(task, tasks, count)):
+    for i in range(*task_range(task, tasks, count)):
         row = pointer(new, int32)[i]
         if row < 0:
             continue
-        seed = pointer(seeds, int64)[stored_space(index, row)[0] - 1]
+        seed = pointer(seeds, int64)[stored_table_id(index, row)[0] - 1]
         stream = mix(stored_key(index, row)[0] ^ seed)
         place = cell(vectors, row, row_bytes(kind))
         store(kind, staged, load_row(kind, place))
@@ -64,7 +64,7 @@ def _copy_rows(
     task: int, tasks: int, blocks: int, size: int, chosen: int, count: int, dense: int, write: bool
 ) -> None:
     rows = pointer(chosen, int32)
-    for i in range(*share(task, tasks, count)):
+    for i in range(*task_range(task, tasks, count)):
         prefetch_span(cell(blocks, max(rows[min(i + AHEAD, count - 1)], 0), size), size)
         prefetch_span(dense + (i + AHEAD) * size, size)
         if rows[i] >= 0 and write:

@@ -105,6 +105,6 @@ def address(tensor: Tensor | None) -> int:
 
 
 @helper
-def share(task: int, tasks: int, count: int) -> tuple[int, int]:
+def task_range(task: int, tasks: int, count: int) -> tuple[int, int]:
     """A task's part of `range(count)`."""
     return count * task // tasks, count * (task + 1) // tasks

@@ -164,10 +164,10 @@ def zeros(typing: Any, kind: Any) -> Any:
 @intrinsic
 def scratch(typing: Any, kind: Any) -> Any:
     """The address of stack space for one row of up to 8 bytes an element."""
-    space = ir.ArrayType(_DOUBLE, _describe(kind)[1])
+    table_id = ir.ArrayType(_DOUBLE, _describe(kind)[1])
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once(builder, space), ir.IntType(64))
+        return builder.ptrtoint(cgutils.alloca_once(builder, table_id), ir.IntType(64))
 
     return types.int64(kind), generate
 

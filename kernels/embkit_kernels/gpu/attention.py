@@ -20,7 +20,7 @@ def _pair(batch: tl.tensor, groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @kernel("batch", "groups", "steps")
-def _attend_kernel(
+def _attention_inputs_kernel(
     history: tl.tensor,
     ads: tl.tensor,
     attention: tl.tensor,
@@ -67,7 +67,7 @@ def _attend_kernel(
 
 
 @kernel("batch", "groups", "steps")
-def _attend_backward_kernel(
+def _attention_inputs_backward_kernel(
     history: tl.tensor,
     ads: tl.tensor,
     attention: tl.tensor,
@@ -141,11 +141,11 @@ def _launch(function: object, shape: History, tensors: list[Tensor]) -> None:
     )
 
 
-def attend(shape: History, history: Tensor, ads: Tensor, outs: list[Tensor]) -> None:
-    _launch(_attend_kernel, shape, [history, ads, *outs])
+def attention_inputs(shape: History, history: Tensor, ads: Tensor, outs: list[Tensor]) -> None:
+    _launch(_attention_inputs_kernel, shape, [history, ads, *outs])
 
 
-def attend_backward(
+def attention_inputs_backward(
     shape: History, history: Tensor, ads: Tensor, upstream: list[Tensor], outs: list[Tensor]
 ) -> None:
-    _launch(_attend_backward_kernel, shape, [history, ads, *upstream, *outs])
+    _launch(_attention_inputs_backward_kernel, shape, [history, ads, *upstream, *outs])

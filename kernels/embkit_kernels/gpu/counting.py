@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..layout import Blocks, Ids
 from .hashmap import GOLDEN, mix
-from .ids import SPACE, lanes, planned, search, unmasked
+from .ids import TABLE_ID, lanes, planned, search, unmasked
 from .memory import cells
 from .runtime import kernel, launch, programs
 
@@ -38,10 +38,10 @@ def _sketch_rows_kernel(
 ) -> None:
     position, level = lanes(COUNT), tl.program_id(1).to(tl.int64)
     inside = position < length
-    space = planned(plan, search(offsets, position, slots, batch_size), SPACE)
-    live = unmasked(mask, position, inside & (space >= 0))
+    table_id = planned(plan, search(offsets, position, slots, batch_size), TABLE_ID)
+    live = unmasked(mask, position, inside & (table_id >= 0))
     key = tl.load(keys + position, mask=live, other=0)
-    stream = mix(key ^ tl.load(salts + space, mask=live, other=0))
+    stream = mix(key ^ tl.load(salts + table_id, mask=live, other=0))
     hashed = mix(stream + level.to(tl.uint64) * GOLDEN) >> 32
     row = level * size + ((hashed * size.to(tl.uint64)) >> 32).to(tl.int64)
     tl.store(out + level * length + position, tl.where(live, row, -1).to(tl.int32), mask=inside)

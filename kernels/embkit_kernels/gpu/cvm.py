@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import layout
 from ..layout import HEAD_WIDTHS, Cvm, Frozen, Ids, TableRows, dtype_name
 from .frozen import frozen_rows
-from .ids import COLUMN, SPACE, any_lane, bag_range, lanes, planned, search
+from .ids import COLUMN, TABLE_ID, any_lane, bag_range, lanes, planned, search
 from .memory import cells, frozen_cells, load_tile, row_cells
 from .runtime import WARP, kernel, launch, programs, tile
 
@@ -75,7 +75,7 @@ def _cvm_pool_kernel(
     keys: tl.tensor,
     stored_keys: tl.tensor,
     pilots: tl.tensor,
-    spaces: tl.tensor,
+    directory: tl.tensor,
     thresholds: tl.tensor,
     show_coeff: tl.tensor,
     clk_coeff: tl.tensor,
@@ -101,7 +101,7 @@ def _cvm_pool_kernel(
     BLOCK: tl.constexpr = HEAD_WIDTH + VALUES - SKIP
     tiles = tl.cdiv(batch_size, BAGS)
     slot = tl.program_id(0) // tiles
-    if planned(plan, slot, SPACE) >= 0:
+    if planned(plan, slot, TABLE_ID) >= 0:
         sample = (tl.program_id(0) % tiles).to(tl.int64) * BAGS + tl.arange(0, BAGS)
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         inside, leads = sample < batch_size, tl.program_id(1) == 0
@@ -116,8 +116,11 @@ def _cvm_pool_kernel(
             live = inside & (at < end)
             while any_lane(live):
                 if pilots is not None:
-                    key, space = tl.load(keys + at, mask=live, other=0), planned(plan, slot, SPACE)
-                    row = frozen_rows(stored_keys, pilots, spaces, key, space, live)
+                    key, table_id = (
+                        tl.load(keys + at, mask=live, other=0),
+                        planned(plan, slot, TABLE_ID),
+                    )
+                    row = frozen_rows(stored_keys, pilots, directory, key, table_id, live)
                     stored, own = row >= 0, counts + row.to(tl.int64) * STORED_COUNTERS
                     start = frozen_cells(vectors, row, VALUES, DTYPE)
                 elif matrix is None:

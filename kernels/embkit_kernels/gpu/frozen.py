@@ -7,7 +7,7 @@ from torch import Tensor
 from .. import layout
 from ..layout import Frozen, Ids
 from .hashmap import GOLDEN, MIX_1, mix
-from .ids import SPACE, lanes, planned
+from .ids import TABLE_ID, lanes, planned
 from .runtime import kernel, launch, programs
 
 FIRST = tl.constexpr(layout.FIRST)
@@ -16,7 +16,7 @@ FIRST_PILOT = tl.constexpr(layout.FIRST_PILOT)
 BUCKETS = tl.constexpr(layout.BUCKETS)
 SALT = tl.constexpr(layout.SALT)
 STORED = tl.constexpr(layout.STORED)
-SPACE_FIELDS = tl.constexpr(layout.SPACE_FIELDS)
+DIRECTORY_WIDTH = tl.constexpr(layout.DIRECTORY_WIDTH)
 
 
 @triton.jit
@@ -28,13 +28,13 @@ def _below(hashed: tl.tensor, limit: tl.tensor) -> tl.tensor:
 def frozen_rows(
     stored_keys: tl.tensor,
     pilots: tl.tensor,
-    spaces: tl.tensor,
+    directory: tl.tensor,
     key: tl.tensor,
-    space: tl.tensor,
+    table_id: tl.tensor,
     live: tl.tensor,
 ) -> tl.tensor:
-    """Each live key's row in one space, or -1."""
-    own = spaces + space * SPACE_FIELDS
+    """Each live key's row in one table, or -1."""
+    own = directory + table_id * DIRECTORY_WIDTH
     live &= tl.load(own + STORED) > 0
     hashed = mix(key + tl.load(own + SALT))
     bucket = tl.load(own + FIRST_PILOT) + _below(hashed, tl.load(own + BUCKETS))
@@ -48,7 +48,7 @@ def frozen_rows(
 def _frozen_find_kernel(
     stored_keys: tl.tensor,
     pilots: tl.tensor,
-    spaces: tl.tensor,
+    directory: tl.tensor,
     keys: tl.tensor,
     plan: tl.tensor,
     length: tl.tensor,
@@ -58,7 +58,7 @@ def _frozen_find_kernel(
     position = lanes(COUNT)
     inside = position < length
     key = tl.load(keys + position, mask=inside, other=0)
-    row = frozen_rows(stored_keys, pilots, spaces, key, planned(plan, 0, SPACE), inside)
+    row = frozen_rows(stored_keys, pilots, directory, key, planned(plan, 0, TABLE_ID), inside)
     tl.store(rows + position, row, mask=inside)
 
 

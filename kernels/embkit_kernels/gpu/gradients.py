@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..layout import Blocks, Ids, blocks_of, dtype_name
 from ..workspace import Workspace
-from .ids import COLUMN, LEARNS, POOLING, SPACE, bag_range, bag_scale, lanes, planned, search
+from .ids import COLUMN, LEARNS, POOLING, TABLE_ID, bag_range, bag_scale, lanes, planned, search
 from .memory import load_rows, row_cells
 from .rows import write_rows
 from .runtime import kernel, launch, programs, tile
@@ -206,7 +206,7 @@ def _weight_gradients_kernel(
 ) -> None:
     position = lanes(ROWS)
     slot, source, scale = _origin(plan, offsets, position, length, slots, batch_size, columns)
-    used = (position < length) & (planned(plan, slot, SPACE) >= 0)
+    used = (position < length) & (planned(plan, slot, TABLE_ID) >= 0)
     row = tl.load(rows + position, mask=used, other=-1)
     start = row_cells(vectors, row, row >= 0, WIDTH, DTYPE)[:, None]
     products = tl.zeros([ROWS, COLUMNS], tl.float32)

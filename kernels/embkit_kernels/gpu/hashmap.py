@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .. import layout
 from ..layout import Ids, Index
-from .ids import LEARNS, SPACE, any_lane, lanes, planned, search, unmasked
+from .ids import LEARNS, TABLE_ID, any_lane, lanes, planned, search, unmasked
 from .memory import cells
 from .runtime import WARP, kernel, launch, programs
 
@@ -41,9 +41,11 @@ def mix(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def hash_key(key: tl.tensor, space: tl.tensor, capacity: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def hash_key(
+    key: tl.tensor, table_id: tl.tensor, capacity: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """A key's home, and its tag in the high half of an entry."""
-    hashed = mix(key) + space.to(tl.uint64) * GOLDEN
+    hashed = mix(key) + table_id.to(tl.uint64) * GOLDEN
     home = ((hashed >> 32) * capacity.to(tl.uint64)) >> 32
     return home.to(tl.int64), (hashed << 32).to(tl.int64)
 
@@ -73,11 +75,11 @@ def probe(
     capacity: tl.tensor,
     stored_keys: tl.tensor,
     key: tl.tensor,
-    space: tl.tensor,
+    table_id: tl.tensor,
     live: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each live key's row, or -1, and the place of its entry."""
-    at, tag = hash_key(key, space, capacity)
+    at, tag = hash_key(key, table_id, capacity)
     found = tl.full(key.shape, -1, tl.int32)
     # Lanes scan tags until all have a candidate, then wait for their keys together.
     # A second round needs two keys with the same 32-bit tag.
@@ -124,9 +126,9 @@ def _find_kernel(
     position = lanes(KEYS)
     inside = position < length
     key = tl.load(keys + position, mask=inside, other=0)
-    space = planned(plan, search(offsets, position, slots, batch_size), SPACE)
-    live = unmasked(mask, position, inside & (space >= 0))
-    row, at = probe(entries, capacity, stored_keys, key, space, live)
+    table_id = planned(plan, search(offsets, position, slots, batch_size), TABLE_ID)
+    live = unmasked(mask, position, inside & (table_id >= 0))
+    row, at = probe(entries, capacity, stored_keys, key, table_id, live)
     if ERASE:  # of a key's duplicates, only the one that gets there first frees the row
         before = tl.atomic_xchg(entries + at, ERASED, mask=row >= 0, sem="relaxed")
         row = tl.where(before == ERASED, -1, row)
@@ -146,7 +148,7 @@ def _claim_kernel(
     slots: tl.tensor,
     batch_size: tl.tensor,
     rows: tl.tensor,
-    stored_spaces: tl.tensor,
+    stored_table_ids: tl.tensor,
     size: tl.tensor,
     free: tl.tensor,
     top: tl.tensor,
@@ -156,9 +158,9 @@ def _claim_kernel(
     inside = position < length
     key = tl.load(keys + position, mask=inside, other=0)
     slot = search(offsets, position, slots, batch_size)
-    space, learns = planned(plan, slot, SPACE), planned(plan, slot, LEARNS) != 0
-    live = unmasked(mask, position, inside & (space >= 0))
-    at, tag = hash_key(key, space, capacity)
+    table_id, learns = planned(plan, slot, TABLE_ID), planned(plan, slot, LEARNS) != 0
+    live = unmasked(mask, position, inside & (table_id >= 0))
+    at, tag = hash_key(key, table_id, capacity)
     row = tl.full([KEYS], -1, tl.int32)
     # A link is the entry that a lane claimed, or -2 - the position of its duplicate that did.
     link = tl.full([KEYS], -1, tl.int64)
@@ -188,7 +190,9 @@ def _claim_kernel(
         reused = tl.load(free + (top - 1 - ticket), mask=won & (ticket < top), other=0)
         row = tl.where(won, tl.where(ticket < top, reused, ticket), row)
         tl.store(cells(stored_keys, row, won, 1, tl.int64), key, mask=won)
-        tl.store(cells(stored_spaces, row, won, 1, tl.int16), (space + 1).to(tl.int16), mask=won)
+        tl.store(
+            cells(stored_table_ids, row, won, 1, tl.int16), (table_id + 1).to(tl.int16), mask=won
+        )
     tl.store(rows + position, row, mask=inside)
     tl.store(links + position, link, mask=inside)
 
@@ -217,15 +221,15 @@ def _rebuild_kernel(
     entries: tl.tensor,
     capacity: tl.tensor,
     stored_keys: tl.tensor,
-    stored_spaces: tl.tensor,
+    stored_table_ids: tl.tensor,
     num_rows: tl.tensor,
 ) -> None:
     row = lanes(KEYS)
     inside = row < num_rows
-    space = tl.load(cells(stored_spaces, row, inside, 1, tl.int16), mask=inside, other=0) - 1
-    live = space >= 0
+    table_id = tl.load(cells(stored_table_ids, row, inside, 1, tl.int16), mask=inside, other=0) - 1
+    live = table_id >= 0
     key = tl.load(cells(stored_keys, row, live, 1, tl.int64), mask=live, other=0)
-    at, tag = hash_key(key, space, capacity)
+    at, tag = hash_key(key, table_id, capacity)
     idle, empty = tl.minimum(row, capacity - 1), tl.full([KEYS], EMPTY, tl.int64)
     while any_lane(live):
         live = live & (swap(entries, at, idle, empty, tag | (row + FIRST_ROW), live) != EMPTY)
@@ -254,7 +258,7 @@ def insert(index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]
         _claim_kernel,
         (programs(length, WARP),),
         *_probe_arguments(index, ids),
-        *(rows, index.spaces.addresses, index.size, index.free, index.top, links),
+        *(rows, index.table_ids.addresses, index.size, index.free, index.top, links),
         num_warps=1,
     )
     grid = (programs(length, 512),)
@@ -271,7 +275,7 @@ def rebuild(index: Index, num_rows: int) -> None:
     launch(
         _rebuild_kernel,
         (programs(num_rows, WARP),),
-        *(index.entries, index.entries.shape[0], index.keys.addresses, index.spaces.addresses),
+        *(index.entries, index.entries.shape[0], index.keys.addresses, index.table_ids.addresses),
         num_rows,
         num_warps=1,
     )

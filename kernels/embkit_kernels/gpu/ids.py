@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .. import layout
 
-SPACE = tl.constexpr(layout.SPACE)
+TABLE_ID = tl.constexpr(layout.TABLE_ID)
 COLUMN = tl.constexpr(layout.COLUMN)
 POOLING = tl.constexpr(layout.POOLING)
 LEARNS = tl.constexpr(layout.LEARNS)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import layout
-from ..layout import Blocks, CtrUpdate, Dither, Update, dtype_name
+from ..layout import Blocks, CtrUpdate, StochasticRounding, Update, dtype_name
 from .hashmap import GOLDEN, mix
 from .ids import lanes
 from .memory import cells, load_rows, row_cells, store_rows
@@ -22,7 +22,7 @@ NOISE_2 = tl.constexpr(layout.NOISE_2)
 def _seeds(
     stored_keys: tl.tensor, steps: tl.tensor, row: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """Each row's seed for `_dithered`, as a column."""
+    """Each row's seed for `_rounded`, as a column."""
     seed = tl.zeros(row.shape, tl.uint32)
     if DTYPE == "float16" or DTYPE == "bfloat16":
         key = tl.load(cells(stored_keys, row, live, 1, tl.int64), mask=live, other=0)
@@ -31,7 +31,7 @@ def _seeds(
 
 
 @triton.jit
-def _dithered(
+def _rounded(
     values: tl.tensor, seed: tl.tensor, column: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """Values rounded at random to what a 16-bit row can hold."""
@@ -122,7 +122,7 @@ def _update_kernel(
             tl.store(square_at, square, mask=mask)
             step = mean / (tl.sqrt(square) + eps)
         store_rows(
-            vector_at + column, _dithered(vector - step * lr, seed, column, DTYPE), mask, DTYPE
+            vector_at + column, _rounded(vector - step * lr, seed, column, DTYPE), mask, DTYPE
         )
 
     if RULE == ROWWISE_ADAGRAD:
@@ -151,7 +151,7 @@ def _ctr_block(
         step = tl.load(gradient_at + start + column, mask=mask, other=0.0) * factor
         value = load_rows(vector_at + start + column, mask, DTYPE) + rate * step
         value = tl.where(value > bound, bound, tl.where(value < -bound, -bound, value))
-        value = _dithered(value, seed, start + column, DTYPE)
+        value = _rounded(value, seed, start + column, DTYPE)
         squares += tl.sum(step * step, 1, keep_dims=True)
         tl.debug_barrier()  # a tile this narrow may be held by several threads
         store_rows(vector_at + start + column, value, mask, DTYPE)
@@ -208,7 +208,7 @@ def ctr_update(
     gradients: Tensor,
     shows: Tensor,
     how: CtrUpdate,
-    dither: Dither,
+    rounding: StochasticRounding,
 ) -> None:
     values = vectors.width // how.share - 1
     each, columns = tile(max(values, 1), 256, WARP)
@@ -216,7 +216,7 @@ def ctr_update(
         _ctr_update_kernel,
         (programs(rows.shape[0], each),),
         *(rows, rows.shape[0], gradients, shows, vectors.addresses, sums.addresses, *how[1:]),
-        *(dither.keys.addresses, dither.step),
+        *(rounding.keys.addresses, rounding.step),
         SHARE=how.share,
         EACH=values,
         DTYPE=dtype_name(vectors.dtype),
@@ -232,7 +232,7 @@ def update(
     rows: Tensor,
     gradients: Tensor,
     how: Update,
-    dither: Dither,
+    rounding: StochasticRounding,
 ) -> None:
     # The tile has at least an element for each thread, so no two threads hold the same one.
     each, columns = tile(vectors.width, 1024, 256)
@@ -241,7 +241,7 @@ def update(
         _update_kernel,
         (programs(rows.shape[0], each),),
         *(rows, rows.shape[0], gradients, vectors.addresses, first, second, *how[1:]),
-        *(dither.keys.addresses, dither.step),
+        *(rounding.keys.addresses, rounding.step),
         RULE=how.rule,
         WIDTH=vectors.width,
         DTYPE=dtype_name(vectors.dtype),

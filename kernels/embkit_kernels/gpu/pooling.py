@@ -13,7 +13,7 @@ from torch import Tensor
 from ..layout import Blocks, Frozen, Ids, Index, dtype_name
 from .frozen import frozen_rows
 from .hashmap import probe
-from .ids import COLUMN, POOLING, SPACE, any_lane, bag_range, bag_scale, planned, unmasked
+from .ids import COLUMN, POOLING, TABLE_ID, any_lane, bag_range, bag_scale, planned, unmasked
 from .memory import frozen_cells, load_tile, row_cells
 from .runtime import WARP, kernel, launch, programs, tile
 
@@ -30,7 +30,7 @@ def _sum_ids(
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """Each lane's sum over every STRIDE-th of the `left` ids from its position on."""
-    stored_keys, entries, capacity, pilots, spaces, vectors, space = table
+    stored_keys, entries, capacity, pilots, directory, vectors, table_id = table
     keys, mask, weights, rows, column = inputs
     pooled = tl.zeros([position.shape[0], COLUMNS], tl.float32)
     longest, done = tl.max(left, 0), 0
@@ -40,9 +40,9 @@ def _sum_ids(
             key = tl.load(keys + at, mask=live, other=0)
             wanted = unmasked(mask, at, live)
             if pilots is None:
-                row, _ = probe(entries, capacity, stored_keys, key, space, wanted)
+                row, _ = probe(entries, capacity, stored_keys, key, table_id, wanted)
             else:
-                row = frozen_rows(stored_keys, pilots, spaces, key, space, wanted)
+                row = frozen_rows(stored_keys, pilots, directory, key, table_id, wanted)
         else:
             row = tl.load(rows + at, mask=live, other=-1)
         if pilots is None:
@@ -63,7 +63,7 @@ def _pool_kernel(
     entries: tl.tensor,
     capacity: tl.tensor,
     pilots: tl.tensor,
-    spaces: tl.tensor,
+    directory: tl.tensor,
     keys: tl.tensor,
     plan: tl.tensor,
     offsets: tl.tensor,
@@ -84,15 +84,15 @@ def _pool_kernel(
     # Neighbouring programs take neighbouring samples of one slot, and share its hot rows in cache.
     tiles = tl.cdiv(batch_size, BAGS)
     slot, first = tl.program_id(0) // tiles, (tl.program_id(0) % tiles).to(tl.int64) * BAGS
-    space = planned(plan, slot, SPACE)
-    if space >= 0:
+    table_id = planned(plan, slot, TABLE_ID)
+    if table_id >= 0:
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         lane = tl.arange(0, BAGS * IDS)
         sample = first + lane // IDS
         bag = slot.to(tl.int64) * batch_size + tl.minimum(sample, batch_size - 1)
         start, end = bag_range(offsets, bag, length)
         count = tl.where(sample < batch_size, end - start, 0).to(tl.int32)
-        table = (stored_keys, entries, capacity, pilots, spaces, vectors, space)
+        table = (stored_keys, entries, capacity, pilots, directory, vectors, table_id)
         inputs = (keys, mask, weights, rows, column)
         long = (count > 16 * IDS) & (BAGS > 1)
         left = tl.where(long, 0, count) - lane % IDS
@@ -146,5 +146,5 @@ def pool(index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tens
 
 
 def frozen_pool(table: Frozen, ids: Ids, out: Tensor) -> None:
-    finder = (table.keys, None, 0, table.pilots, table.spaces)
+    finder = (table.keys, None, 0, table.pilots, table.directory)
     _launch(finder, Blocks(table.vectors, table.width, table.vectors.dtype), ids, None, out)

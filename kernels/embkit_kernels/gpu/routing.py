@@ -1,7 +1,7 @@
 """Sending keys to their owners.
 
-In a scratch hash table, each distinct key of a space leaves the position of its first occurrence.
-Those positions are then sorted by owner and space, so the layout is the same on every run. A
+In a scratch hash map, each distinct key of a table leaves the position of its first occurrence.
+Those positions are then sorted by owner and table, so the layout is the same on every run. A
 program is one warp with a key in each lane, as in the index.
 """
 
@@ -14,7 +14,7 @@ from .. import layout
 from ..layout import Ids, Partition
 from ..workspace import Workspace
 from .hashmap import EMPTY, FIRST_ROW, KEYS, LOW, advance, hash_key, mix, scan, swap
-from .ids import SPACE, any_lane, lanes, planned, search, unmasked
+from .ids import TABLE_ID, any_lane, lanes, planned, search, unmasked
 from .runtime import WARP, kernel, launch, programs
 
 BY_HASH = tl.constexpr(layout.BY_HASH)
@@ -66,9 +66,9 @@ def _meet_kernel(
     position = lanes(KEYS)
     inside = position < length
     key = tl.load(keys + position, mask=inside, other=0)
-    space = planned(plan, search(offsets, position, slots, batch_size), SPACE)
-    live = unmasked(mask, position, inside & (space >= 0))
-    at, tag = hash_key(key, space, capacity)
+    table_id = planned(plan, search(offsets, position, slots, batch_size), TABLE_ID)
+    live = unmasked(mask, position, inside & (table_id >= 0))
+    at, tag = hash_key(key, table_id, capacity)
     mine, link = tag | (position + FIRST_ROW), tl.full([KEYS], -1, tl.int64)
     while any_lane(live):
         at, entry = scan(entries, capacity, at, tag, live)
@@ -87,7 +87,7 @@ def _meet_kernel(
     tl.store(links + position, link, mask=inside)
 
 
-@kernel("length", "slots", "batch_size", "num_spaces", "ranks", "last")
+@kernel("length", "slots", "batch_size", "num_tables", "ranks", "last")
 def _buckets_kernel(
     entries: tl.tensor,
     links: tl.tensor,
@@ -97,7 +97,7 @@ def _buckets_kernel(
     length: tl.tensor,
     slots: tl.tensor,
     batch_size: tl.tensor,
-    num_spaces: tl.tensor,
+    num_tables: tl.tensor,
     ranks: tl.tensor,
     bounds: tl.tensor,
     last: tl.tensor,
@@ -110,11 +110,11 @@ def _buckets_kernel(
     link = tl.load(links + position, mask=inside, other=-1)
     first = (tl.load(entries + link, mask=link >= 0, other=FIRST_ROW - 1) & LOW) - FIRST_ROW
     key = tl.load(keys + position, mask=inside, other=0)
-    space = planned(plan, search(offsets, position, slots, batch_size), SPACE)
+    table_id = planned(plan, search(offsets, position, slots, batch_size), TABLE_ID)
     owner = _owner(key, ranks, bounds, RULE)
-    bucket = tl.where(owner == last, ranks - 1, owner - (owner > last)) * num_spaces + space
+    bucket = tl.where(owner == last, ranks - 1, owner - (owner > last)) * num_tables + table_id
     tl.store(firsts + position, first.to(tl.int32), mask=inside)
-    bucket = tl.where(first == position, bucket, ranks * num_spaces)
+    bucket = tl.where(first == position, bucket, ranks * num_tables)
     tl.store(buckets + position, bucket.to(buckets.dtype.element_ty), mask=inside)
 
 
@@ -161,7 +161,7 @@ def route(
     lookup, sizes = (ids.keys, ids.plan, ids.offsets), (length, ids.plan.shape[0], ids.batch_size)
     arguments = (entries, entries.shape[0], *lookup, ids.mask, *sizes, links)
     launch(_meet_kernel, (programs(length, WARP),), *arguments, num_warps=1)
-    grid, split = (programs(length, _COUNT),), (ids.num_spaces, ranks, bounds, last)
+    grid, split = (programs(length, _COUNT),), (ids.num_tables, ranks, bounds, last)
     launch(
         _buckets_kernel, grid, entries, links, *lookup, *sizes, *split, places, buckets, RULE=rule
     )

@@ -18,7 +18,7 @@ def _init_rows_kernel(
     rows: tl.tensor,
     count: tl.tensor,
     stored_keys: tl.tensor,
-    stored_spaces: tl.tensor,
+    stored_table_ids: tl.tensor,
     seeds: tl.tensor,
     vectors: tl.tensor,
     unit: tl.tensor,
@@ -34,8 +34,8 @@ def _init_rows_kernel(
     if tl.max(row, 0) >= 0:  # late in training, most tiles hold nothing new
         live = row >= 0
         key = tl.load(cells(stored_keys, row, live, 1, tl.int64), mask=live, other=0)
-        space = tl.load(cells(stored_spaces, row, live, 1, tl.int16), mask=live, other=1) - 1
-        stream = mix(key ^ tl.load(seeds + space))
+        table_id = tl.load(cells(stored_table_ids, row, live, 1, tl.int16), mask=live, other=1) - 1
+        stream = mix(key ^ tl.load(seeds + table_id))
         start = row_cells(vectors, row, live, WIDTH, DTYPE)
         for first in range(START, STOP, COLUMNS):
             column = first + tl.arange(0, COLUMNS)[None, :]
@@ -75,7 +75,7 @@ def init_rows(
     launch(
         _init_rows_kernel,
         (programs(rows.shape[0], each),),
-        *(rows, rows.shape[0], index.keys.addresses, index.spaces.addresses, seeds),
+        *(rows, rows.shape[0], index.keys.addresses, index.table_ids.addresses, seeds),
         *(vectors.addresses, scale / (1 << 24)),
         START=part.start,
         STOP=part.stop,

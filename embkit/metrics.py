@@ -19,12 +19,16 @@ _BAD = "a probability outside [0, 1], a label not 0 or 1, or a negative or infin
 
 def _bucket_error(negative: np.ndarray, positive: np.ndarray) -> float:
     """PaddleBox's calibration error: over windows of buckets with some 400 expected clicks."""
-    buckets, counts = len(positive), positive + negative
+    buckets = len(positive)
+    counts = positive + negative
     expected = counts * np.arange(buckets) / buckets
-    start, errors, weight = 0, 0.0, 0.0
+    start = 0
+    errors = 0.0
+    weight = 0.0
     while start < buckets:
         window = slice(start, start + buckets // 100 + 1)  # predictions up to 0.01 apart
-        m, e = counts[window].cumsum(), expected[window].cumsum()
+        m = counts[window].cumsum()
+        e = expected[window].cumsum()
         closed = np.flatnonzero((e > 0) & (m - e < 0.05**2 * m * e))  # sqrt((1 - e/m) / e) < 0.05
         last = closed[0] if len(closed) else len(m) - 1
         if len(closed):
@@ -38,11 +42,13 @@ def _user_auc(users: Tensor, p: Tensor, y: Tensor, weights: Tensor) -> tuple[flo
     """The mean AUC of users with both labels: plain, and weighted by their samples."""
     if not len(users):
         return math.nan, math.nan
-    (ids, user), (levels, level) = users.unique(return_inverse=True), p.unique(return_inverse=True)
+    (ids, user) = users.unique(return_inverse=True)
+    (levels, level) = p.unique(return_inverse=True)
     ties, tie = (user * len(levels) + level).unique(return_inverse=True)
     positive, negative = (tie.bincount(weights * share) for share in (y, 1 - y))
     owner = ties // len(levels)
-    positives, negatives = owner.bincount(positive, len(ids)), owner.bincount(negative, len(ids))
+    positives = owner.bincount(positive, len(ids))
+    negatives = owner.bincount(negative, len(ids))
     below = negative.cumsum(0) - negative / 2 - (negatives.cumsum(0) - negatives)[owner]
     both = (positives > 0) & (negatives > 0)
     auc = (owner.bincount(positive * below) / (positives * negatives))[both]
@@ -98,7 +104,8 @@ class CTRMetrics:
             if value is not None or name == "labels":
                 check.shaped(name, check.tensor(name, value, p.device), p.shape)
         users = None if users is None else check.int64s("users", users).flatten().clone()
-        p, y = p.double().flatten(), labels.detach().double().flatten()
+        p = p.double().flatten()
+        y = labels.detach().double().flatten()
         w = torch.ones_like(p) if weights is None else weights.detach().double().flatten()
         used = torch.ones_like(p, dtype=torch.bool) if mask is None else mask.flatten() != 0
         p, y, w = (torch.where(used, part, 0) for part in (p, y, w))
@@ -108,7 +115,8 @@ class CTRMetrics:
             found = f"probability {p[at]:g}, label {y[at]:g}, weight {w[at]:g}"
             raise ValueError(f"sample {at} has {_BAD}: {found}")
 
-        totals, error = self._totals_on(p.device), p - y
+        totals = self._totals_on(p.device)
+        error = p - y
         loss = -torch.where(y == 1, p, 1 - p).clamp(min=_EPS).log()
         parts = [w * loss, w * error.abs(), w * error.square(), w * p, used, bad]
         totals[:_NUM_SUMS] += torch.stack(parts).sum(1)
@@ -130,7 +138,8 @@ class CTRMetrics:
 
     def all_reduce(self, group: Any = None) -> "CTRMetrics":
         """A new CTRMetrics of all ranks' samples. Every rank must call this, even with none."""
-        result, ranks = CTRMetrics(self._buckets), Ranks(group)
+        result = CTRMetrics(self._buckets)
+        ranks = Ranks(group)
         if not ranks.joined:
             result.merge(self)
             return result
@@ -160,8 +169,10 @@ class CTRMetrics:
         if bad:
             raise ValueError(f"{int(bad)} samples had {_BAD}")
         negative, positive = totals[_NUM_SUMS:].view(2, -1)
-        clicks, others = positive.sum(), negative.sum()
-        weight, above = clicks + others, clicks - positive.cumsum(0) + positive / 2
+        clicks = positive.sum()
+        others = negative.sum()
+        weight = clicks + others
+        above = clicks - positive.cumsum(0) + positive / 2
         both = bool(clicks and others)
         result = {
             "auc": (negative * above).sum() / (clicks * others),

@@ -16,7 +16,9 @@ def check_offsets(name: str, offsets: Tensor, length: int) -> None:
     if offsets.ndim != 1 or not offsets.shape[0]:
         raise ValueError(f"{name} must be 1-D and not empty, got {check.describe(offsets)}")
     values = offsets.cpu().numpy()
-    first, last, falls = values[0], values[-1], values[1:] < values[:-1]
+    first = values[0]
+    last = values[-1]
+    falls = values[1:] < values[:-1]
     if falls.any():
         at = falls.argmax()
         raise ValueError(f"{name} must not decrease, got {values[at : at + 2].tolist()} at {at}")
@@ -84,7 +86,9 @@ class SparseBatch:
         self, slots: Sequence[str], keys: Tensor, offsets: Tensor, weights: Tensor | None = None
     ) -> None:
         self.slots = check.names("slots", slots)
-        self.keys, self.offsets, self.weights = keys, offsets, weights
+        self.keys = keys
+        self.offsets = offsets
+        self.weights = weights
         self.keys, self.offsets, _ = self._tensors(check.tensor("keys", keys).device)
         check_offsets("offsets", self.offsets, self.keys.shape[0])
 
@@ -93,7 +97,10 @@ class SparseBatch:
         cls, slots: tuple[str, ...], keys: Tensor, offsets: Tensor, weights: Tensor | None = None
     ) -> "SparseBatch":
         batch = cls.__new__(cls)
-        batch.slots, batch.keys, batch.offsets, batch.weights = slots, keys, offsets, weights
+        batch.slots = slots
+        batch.keys = keys
+        batch.offsets = offsets
+        batch.weights = weights
         return batch
 
     def _tensors(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -124,7 +131,10 @@ class SparseBatch:
 
         A cell is a list of ids, or one id. None, NaN and blank text are left out of their bag.
         """
-        names, keys, offsets, sizes = _slot_names("slots", slots), [], [0], {}
+        names = _slot_names("slots", slots)
+        keys = []
+        offsets = [0]
+        sizes = {}
         for slot, cells in slots.items():
             if not is_list(cells):
                 raise TypeError(

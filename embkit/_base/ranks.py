@@ -23,11 +23,15 @@ class Ranks:
     """Every method is collective: all ranks call them, in the same order."""
 
     def __init__(self, group: Any = None, alone: bool = False) -> None:
-        self.group, self.joined, self.rank, self.size = group, in_a_group() and not alone, 0, 1
+        self.group = group
+        self.joined = in_a_group() and not alone
+        self.rank = 0
+        self.size = 1
         if self.joined:
             if not (group is None or isinstance(group, distributed.ProcessGroup)):
                 raise TypeError(f"group must be a process group that has this rank, got {group!r}")
-            self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
+            self.rank = distributed.get_rank(group)
+            self.size = distributed.get_world_size(group)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self

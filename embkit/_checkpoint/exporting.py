@@ -36,7 +36,8 @@ def _exported_keys(folder: Path, saved: Content | None, table: Table) -> Tensor:
 
 
 def _share(writer: Writer, table: Table, before: Tensor, delta: bool, done: list[Any]) -> Content:
-    store, index = table.module._store, table.module._store.index
+    store = table.module._store
+    index = table.module._store.index
     stays = (index.find(index.ids(before.to(index.device), table.table_id)) >= 0).cpu()
     segments = [] if stays.all() else [writer.add({"keys": before[~stays]}) | {"holds": "erased"}]
     keys = [before[stays]]
@@ -66,9 +67,11 @@ def export_by_score(
         metadata: as for `save`. A delta keeps the earlier one by default.
     """
     module = unwrapped(module)
-    ranks, done = ranks_of(module), list[Any]()
+    ranks = ranks_of(module)
+    done = list[Any]()
     with ranks.raise_together():
-        metadata, tables = as_json(metadata), tables_of(module, ())
+        metadata = as_json(metadata)
+        tables = tables_of(module, ())
         stores = [table.module._store for table in tables.values()]
         if not all(isinstance(store, Store) for store in stores):
             raise ValueError("module has a frozen table; expected training tables")

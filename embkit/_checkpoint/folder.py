@@ -131,12 +131,11 @@ class Writer:
     """
 
     def __init__(self, folder: Path, previous: Content | None, ranks: Ranks) -> None:
-        self.id, self._folder, self.previous = (
-            ranks.all_gather_object(uuid.uuid4().hex)[0],
-            folder,
-            previous,
-        )
-        self._stem, self._numbers = f"embkit-{self.id}", itertools.count(ranks.rank, ranks.size)
+        self.id = ranks.all_gather_object(uuid.uuid4().hex)[0]
+        self._folder = folder
+        self.previous = previous
+        self._stem = f"embkit-{self.id}"
+        self._numbers = itertools.count(ranks.rank, ranks.size)
 
     def check_shared(self) -> None:
         if not (self._folder / f"{self._stem}.saving").exists():
@@ -163,13 +162,12 @@ class Writer:
         return read_manifest(self._folder) if (self._folder / MANIFEST).exists() else None
 
     def _tidy(self) -> None:
-        folder, keep = self._folder, files_of(self._current())
+        folder = self._folder
+        keep = files_of(self._current())
         names = {path.name for path in folder.iterdir()}
         for journal in filter(_JOURNAL.fullmatch, names):
-            stem, outdated = (
-                journal.removesuffix(".saving"),
-                (folder / journal).read_text(errors="replace").split(),
-            )
+            stem = journal.removesuffix(".saving")
+            outdated = (folder / journal).read_text(errors="replace").split()
             if set(outdated) - keep:
                 sync(folder)  # or a crash could bring back the manifest that needs them
             for name in filter(_SEGMENT.fullmatch, names - keep):

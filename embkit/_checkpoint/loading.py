@@ -23,7 +23,8 @@ from .tree import decode
 
 
 def _same_names(folder: Path, what: str, saved: Any, own: Any) -> None:
-    lacking, extra = sorted(set(own) - set(saved)), sorted(set(saved) - set(own))
+    lacking = sorted(set(own) - set(saved))
+    extra = sorted(set(saved) - set(own))
     if lacking or extra:
         raise ValueError(
             f"{folder} does not fit the module: of the {what}, it lacks {lacking} and adds {extra}"
@@ -31,7 +32,8 @@ def _same_names(folder: Path, what: str, saved: Any, own: Any) -> None:
 
 
 def _check_table(folder: Path, name: str, table: Table, saved: Content) -> None:
-    widths, module = {field: spec["width"] for field, spec in saved["fields"].items()}, table.module
+    widths = {field: spec["width"] for field, spec in saved["fields"].items()}
+    module = table.module
     needed = {"vectors": module.dim} | {field: c.width for field, c in table.state.items()}
     if module.counters or isinstance(module._store, Store):  # a frozen table may do without
         needed["counts"] = len(module.counters)
@@ -57,7 +59,8 @@ def segments_of(
 ) -> Iterator[tuple[bool, Fields]]:
     """In order, whether each segment erases, and those of its checked rows that belong here."""
     for segment in _relevant(saved["segments"], shards):
-        fields, erases = read_segment(folder, segment), segment["holds"] == "erased"
+        fields = read_segment(folder, segment)
+        erases = segment["holds"] == "erased"
         widths = {} if erases else {field: spec["width"] for field, spec in saved["fields"].items()}
         keys = checked_rows(f"in {folder / segment['file']}, ", fields, widths, distinct=False)
         own = own_rows(shards, {"keys": keys})
@@ -71,12 +74,14 @@ def _policy_state(folder: Path, saved: Content, shards: Shards | None) -> Iterat
 def _latest(folder: Path, name: str, store: FrozenStore, saved: Content) -> Fields:
     """A table as its last delta left it, converted for a frozen store."""
     parts = [store.converted(name, store.read(store.keys.new_empty(0)))]
-    keys, present = [parts[0]["keys"]], [parts[0]["keys"].bool()]
+    keys = [parts[0]["keys"]]
+    present = [parts[0]["keys"].bool()]
     for erases, fields in segments_of(folder, saved):
         keys.append(fields["keys"])
         present.append(torch.full_like(fields["keys"], not erases, dtype=torch.bool))
         parts += [] if erases else [store.converted(name, fields)]
-    (ordered, order), is_row = torch.cat(keys).sort(stable=True), torch.cat(present)
+    (ordered, order) = torch.cat(keys).sort(stable=True)
+    is_row = torch.cat(present)
     is_last = torch.ones_like(is_row)
     is_last[:-1] = ordered[:-1] != ordered[1:]
     chosen = (is_row.cumsum(0) - 1)[order[is_last & is_row[order]]]
@@ -103,7 +108,9 @@ def _check_dense(folder: Path, module: nn.Module, saved: dict[str, Any]) -> None
 
 
 def _fill(folder: Path, table: Table, saved: Content) -> None:
-    store, table_id, index = table.module._store, table.table_id, table.module._store.index
+    store = table.module._store
+    table_id = table.table_id
+    index = table.module._store.index
     store.track().erased.pop(table_id, None)
     for rows in list(index.chunks(table_id, 1 << 22)):
         store.erase(index.read(index.keys, rows).view(-1), table_id)
@@ -173,7 +180,8 @@ def _prepare(
     folder: Path, content: Content, module: nn.Module, optimizers: Sequence[Any]
 ) -> tuple[dict[str, Any], dict[FrozenStore, Fields]]:
     """Check all of a checkpoint, and make room. Gives the dense state and new frozen buffers."""
-    tables, saved_tables = tables_of(module, optimizers), content["tables"]
+    tables = tables_of(module, optimizers)
+    saved_tables = content["tables"]
     _same_names(folder, "tables", saved_tables, tables)
     found = [each["class"] for each in content["optimizers"]]
     if (given := [type(optimizer).__name__ for optimizer in optimizers]) not in ([], found):
@@ -194,7 +202,9 @@ def _prepare(
     frozen: dict[FrozenStore, dict[int, Fields]] = {}
     growth: dict[Store, int] = {}
     for name, table in tables.items():
-        store, saved, count = table.module._store, saved_tables[name], 0
+        store = table.module._store
+        saved = saved_tables[name]
+        count = 0
         if isinstance(store, FrozenStore):
             frozen.setdefault(store, {})[table.table_id] = _latest(folder, name, store, saved)
             continue

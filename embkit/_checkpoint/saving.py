@@ -122,7 +122,8 @@ def writing(
     """A save in progress on every rank. `check` may refuse the checkpoint that is there."""
     with contextlib.ExitStack() as stack:
         with ranks.raise_together():
-            folder, previous = as_folder(path), None
+            folder = as_folder(path)
+            previous = None
             if ranks.rank == 0:
                 if not delta and not folder.is_dir():
                     folder.mkdir(parents=True, exist_ok=True)
@@ -153,7 +154,8 @@ def written(
     with ranks.raise_together():
         dense = _dense(writer, module, optimizers) if ranks.rank == 0 else None
         mine = {n: share(n, t) for n, t in tables.items() if ranks.rank == 0 or t.is_split}
-    everyone, described = ranks.all_gather_object(mine), {}
+    everyone = ranks.all_gather_object(mine)
+    described = {}
     for name in tables:
         shares = [each[name] for each in everyone if name in each]
         earlier = [writer.previous["tables"][name]] if delta and writer.previous else []
@@ -180,7 +182,8 @@ def _save(
     module = unwrapped(module)
     ranks = ranks_of(module)
     with ranks.raise_together():
-        metadata, tables = as_json(metadata), tables_of(module, optimizers)
+        metadata = as_json(metadata)
+        tables = tables_of(module, optimizers)
         covering = [describe_optimizer(each, tables) for each in optimizers]
     ranks.check_same("the tables and optimisers", (list(tables), covering, delta))
 

@@ -18,18 +18,22 @@ class Encoder:
 
     def __init__(self, writer: Writer) -> None:
         self.segments: list[Segment] = []
-        self._writer, self._waiting, self._bytes = writer, dict[str, Tensor](), 0
+        self._writer = writer
+        self._waiting = dict[str, Tensor]()
+        self._bytes = 0
         self._count = 0
 
     def flush(self) -> None:
         if self._waiting:
             self.segments.append(self._writer.add(self._waiting))
-        self._waiting, self._bytes = {}, 0
+        self._waiting = {}
+        self._bytes = 0
 
     def _piece(self, values: Tensor) -> str:
         if self._bytes + values.nbytes > folder.SEGMENT_BYTES:
             self.flush()
-        name, self._count = str(self._count), self._count + 1
+        name = str(self._count)
+        self._count = self._count + 1
         self._waiting[name] = values.to("cpu", copy=True)  # safetensors refuses shared memory
         self._bytes += values.nbytes
         return name

@@ -33,12 +33,14 @@ Rounds = Annotated[int, typer.Option(help="Timed turns of 12 batches each.")]
 
 def demo(device: Device = None, seed: int = 0) -> None:
     """Train DCNv2 on MovieLens, and print its test AUC."""
-    start, where = time.perf_counter(), device_of(device)
+    start = time.perf_counter()
+    where = device_of(device)
     torch.manual_seed(seed)
     train, valid, test = datasets.movielens()
     model = models.DCNv2(["user", "movie", "year", "genres"], pooling="mean", device=where)
     history = fit(model, train, valid=valid, epochs=5, patience=2)
-    best, scores = max(history, key=lambda epoch: epoch["valid_auc"]), evaluate(model, test)
+    best = max(history, key=lambda epoch: epoch["valid_auc"])
+    scores = evaluate(model, test)
     print(f"{model.bag.num_keys():,} keys; best validation AUC after epoch {best['epoch']}")
     print(f"test AUC {scores['auc']:.4f}, log loss {scores['logloss']:.4f}")
     print(f"{time.perf_counter() - start:.1f} s on {_records.hardware(where)}")
@@ -64,10 +66,8 @@ def benchmark(
     """Time embkit beside its peers, on small, large, ragged and cvm unless told otherwise."""
     if context.invoked_subcommand:
         return
-    where, names = (
-        device_of(device),
-        dict.fromkeys([*(workload or MAIN), *(SWEEPS if sweeps else ())]),
-    )
+    where = device_of(device)
+    names = dict.fromkeys([*(workload or MAIN), *(SWEEPS if sweeps else ())])
     others: dict[str, Callable[[], list[Record]]] = {
         "reading": lambda: reading(rounds),
         "memory": lambda: memory(where),

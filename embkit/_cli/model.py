@@ -127,7 +127,8 @@ def train(
     held = None if valid is None else read(valid, like=schema, pass_size=pass_size)
     if held is None and pass_size is None and len(data) >= 20:
         data, held = data.split(0.9)
-    model, once = shard(_model(schema, dim, where)), held is None or (file == "-" and pass_size)
+    model = shard(_model(schema, dim, where))
+    once = held is None or (file == "-" and pass_size)
     epochs = (1 if once else 5) if epochs is None else epochs
     patience = None if held is None else 1
     history = fit(model, data, valid=held, epochs=epochs, batch_size=batch_size, patience=patience)
@@ -152,7 +153,8 @@ def score(
     device: Device = None,
 ) -> None:
     """Predict a click probability for each sample. No label is needed; with one, AUC is shown."""
-    where, metrics = device_of(device), CTRMetrics()
+    where = device_of(device)
+    metrics = CTRMetrics()
     if out.exists() and any(isinstance(p, Path) and p.samefile(out) for p in expand(_source(file))):
         raise ValueError(f"--out is {out}, which is also the input")
     model, schema = trained(folder, where)
@@ -178,7 +180,8 @@ def inspect(folder: Folder) -> None:
     content = read_manifest(folder)
     print(f"{'table':<24}{'keys':>14}{'width':>7}  {'dtype':<10}{'bytes':>14}")
     for name, table in content["tables"].items():
-        vectors, size = table["fields"]["vectors"], sum(s["bytes"] for s in table["segments"])
+        vectors = table["fields"]["vectors"]
+        size = sum(s["bytes"] for s in table["segments"])
         print(
             f"{name!r:<24}{table['keys']:>14,}{vectors['width']:>7}  "
             f"{vectors['dtype']:<10}{size:>14,}"

@@ -32,14 +32,13 @@ def write(batches: Iterable[list[float]], out: Path, rows_per_file: int | None) 
                     if not room:
                         stack.close()
                         staged.append(out.with_name(f".{uuid.uuid4().hex}.partial"))
-                        file, room = (
-                            stack.enter_context(staged[-1].open("x")),
-                            rows_per_file or float("inf"),
-                        )
+                        file = stack.enter_context(staged[-1].open("x"))
+                        room = rows_per_file or float("inf")
                         file.write(_HEADER)
                     count = int(min(room, len(values)))
                     file.writelines(f"{value:.9g}\n" for value in values[:count])
-                    values, room = values[count:], room - count
+                    values = values[count:]
+                    room = room - count
         return [p.replace(_part(out, i) if rows_per_file else out) for i, p in enumerate(staged)]
     finally:
         for path in staged:

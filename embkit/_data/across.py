@@ -31,7 +31,8 @@ def _targets(samples: Samples, by: str | None, ranks: int, random: torch.Generat
 
 
 def _exchanged(samples: Samples, targets: Tensor, ranks: Ranks) -> Samples:
-    device, weights = ranks.device, samples.weights
+    device = ranks.device
+    weights = samples.weights
     if any(ranks.all_gather_object(weights is not None)) and weights is None:
         weights = torch.ones_like(samples.keys, dtype=torch.float32)
     by_sample = ranks.routing(targets.to(device))
@@ -62,8 +63,10 @@ class Across(Passes):
                 "differ. Read one file that all can see, and then each rank's own with like="
             )
         nothing = torch.empty(0, dtype=torch.int64, device="cpu")
-        self._samples, self.schema = Samples.of(local._samples.pack(nothing)), local.schema
-        self._local, self._by = local, by
+        self._samples = Samples.of(local._samples.pack(nothing))
+        self.schema = local.schema
+        self._local = local
+        self._by = by
         self._random = torch.Generator("cpu").manual_seed((seed + ranks.rank) % (1 << 64))
 
     def _passes(self) -> Iterator[Samples]:

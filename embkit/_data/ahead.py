@@ -9,7 +9,8 @@ T = TypeVar("T")
 
 def ahead(items: Iterable[T]) -> Iterator[T]:
     """The same items, each made in a thread while the one before is in use."""
-    source, end = iter(items), object()
+    source = iter(items)
+    end = object()
     worker = ThreadPoolExecutor(1, "embkit")
     try:
         coming: Any = worker.submit(next, source, end)

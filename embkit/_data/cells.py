@@ -13,7 +13,8 @@ from .._base.keys import key_of
 
 MAX_BAG = 100_000
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
-_DECIMAL_COMMA, _THOUSANDS = r"^([+-]?\d+),(\d+(?:[eE][+-]?\d+)?)$", r"^[+-]?[1-9]\d{0,2},\d{3}$"
+_DECIMAL_COMMA = r"^([+-]?\d+),(\d+(?:[eE][+-]?\d+)?)$"
+_THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
 
 
 class Chunk(NamedTuple):
@@ -82,20 +83,25 @@ def keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     if _is_text(values):
         if np.frombuffer(values.buffers()[2] or b"", np.uint8).max(initial=0) > 127:
             values = pc.utf8_trim_whitespace(values)
-        (_, offsets, data), size = values.buffers(), len(values)
-        result, states = np.empty(size, np.int64), np.empty(size, np.uint8)
+        (_, offsets, data) = values.buffers()
+        size = len(values)
+        result = np.empty(size, np.int64)
+        states = np.empty(size, np.uint8)
         if size:
             where = (offsets.address + 8 * values.offset, data.address if data else 0)
             text.text_keys(*where, size, result.ctypes.data, states.ctypes.data)
         if values.null_count:
             states *= values.is_valid().to_numpy(False)
-        doubtful, present, cells = states == text.DOUBTFUL, states != text.BLANK, None
+        doubtful = states == text.DOUBTFUL
+        present = states != text.BLANK
+        cells = None
     else:
         cells = values.to_numpy(False)
         whole = (np.abs(cells) < 2.0 ** (np.finfo(cells.dtype).nmant + 1)) & (
             cells == np.trunc(cells)
         )
-        result, present = np.where(whole, cells, 0).astype(np.int64), ~np.isnan(cells)
+        result = np.where(whole, cells, 0).astype(np.int64)
+        present = ~np.isnan(cells)
         doubtful = present & ~whole
     for place in np.flatnonzero(doubtful):
         try:

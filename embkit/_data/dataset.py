@@ -36,7 +36,9 @@ def _batch_sizes(samples: int, size: int, ranks: int) -> list[int]:
         return [size] * (rounds * ranks)
     parts = ranks
     if rest < 2 * ranks and rounds and ranks > 1:  # too few for a round of their own
-        rounds, rest, parts = rounds - 1, rest + size * ranks, 2 * ranks
+        rounds = rounds - 1
+        rest = rest + size * ranks
+        parts = 2 * ranks
     return (
         [size] * (rounds * ranks) + [rest // parts + rest % parts] + [rest // parts] * (parts - 1)
     )
@@ -45,7 +47,9 @@ def _batch_sizes(samples: int, size: int, ranks: int) -> list[int]:
 def _checked(samples: Batch) -> Batch:
     if not isinstance(samples, Batch) or not isinstance(samples.sparse, SparseBatch):
         raise TypeError(f"samples must be a Batch of a SparseBatch, got {check.describe(samples)}")
-    size, sparse, (_, dense, labels) = samples.sparse.batch_size, samples.sparse.to("cpu"), samples
+    size = samples.sparse.batch_size
+    sparse = samples.sparse.to("cpu")
+    (_, dense, labels) = samples
     check_offsets("offsets", sparse.offsets, len(sparse.keys))
     if dense is not None:
         dense = check.floats("dense", dense).detach().to("cpu", torch.float32)
@@ -78,7 +82,8 @@ class Dataset:
     @classmethod
     def _of(cls, samples: Samples, schema: "Schema | None") -> Any:
         data = cls.__new__(cls)
-        data._samples, data.schema = samples, schema
+        data._samples = samples
+        data.schema = schema
         return data
 
     @staticmethod
@@ -134,11 +139,10 @@ class Dataset:
             rank, world_size: this process's share. Every rank gets the same number of batches,
                 some perhaps empty. To shuffle, all must give the same seed.
         """
-        size, ranks = (
-            check.integer("batch_size", batch_size, 1),
-            check.integer("world_size", world_size, 1),
-        )
-        rank, where = check.integer("rank", rank, 0, ranks - 1), check.resolve_device(device)
+        size = check.integer("batch_size", batch_size, 1)
+        ranks = check.integer("world_size", world_size, 1)
+        rank = check.integer("rank", rank, 0, ranks - 1)
+        where = check.resolve_device(device)
         if shuffle and seed is None and ranks > 1:
             raise ValueError(
                 "seed must be given to shuffle over several ranks, or they would overlap"

@@ -51,12 +51,16 @@ def _checked(
             )
         if clash := [name for name, value in given.items() if value is not None]:
             raise ValueError(f"like decides {clash}; leave them out")
-        label, sparse, dense, lists = like.label, like.sparse, list(like.dense), like.lists
+        label = like.label
+        sparse = like.sparse
+        dense = list(like.dense)
+        lists = like.lists
         names = names or like.names
     elif format == "criteo":
         label = label or "label"
         if sparse is None and dense is None:
-            sparse, dense = _CRITEO[14:], _CRITEO[1:14]
+            sparse = _CRITEO[14:]
+            dense = _CRITEO[1:14]
     if label is not None:
         check.names("label", [label])
     if not isinstance(lists := lists or {}, Mapping) or not all(
@@ -79,7 +83,9 @@ def _checked(
 
 def _file_chunks(file: Any, given: Given) -> Iterator[Chunk]:
     with contextlib.ExitStack() as stack:
-        source, format, like = Source(file, stack), given["format"], given["like"]
+        source = Source(file, stack)
+        format = given["format"]
+        like = given["like"]
         if format == "parquet" or source.start[:4] == b"PAR1":
             yield from tables.parquet_chunks(source)
             return
@@ -87,7 +93,9 @@ def _file_chunks(file: Any, given: Given) -> Iterator[Chunk]:
         first = next((block for block in blocks if block.data.strip()), None)
         if first is None:
             return
-        blocks, names, label = itertools.chain([first], blocks), given["names"], given["label"]
+        blocks = itertools.chain([first], blocks)
+        names = given["names"]
+        label = given["label"]
         format = format or (like and like.format) or tokens.sniff(source.name, first.data, label)
         if format in tokens.FORMATS:
             if format in ("libsvm", "libffm") and not like:
@@ -127,7 +135,8 @@ def _passes(
 ) -> Iterator[Samples]:
     """Samples whose dense values are still raw, in passes of `limit` or a chunk more."""
     parts: list[Samples] = []
-    negatives, labelled = set[float](), None
+    negatives = set[float]()
+    labelled = None
     known = {delimited.folded(name) for name in (schema.label or "", *schema.sparse, *schema.dense)}
     for chunk in chunks:
         late = [name for name, _ in chunk.columns if delimited.folded(name) not in known]
@@ -212,7 +221,8 @@ def read(
     """
     given = _checked(label, sparse, dense, lists, threshold, scale, like, format, names)
     limit = math.inf if pass_size is None else check.integer("pass_size", pass_size, 1)
-    files, opened = expand(path), itertools.count()
+    files = expand(path)
+    opened = itertools.count()
     name = str(getattr(path, "name", "<stream>") if hasattr(path, "read") else path)
 
     def open_chunks() -> Iterator[Chunk]:

@@ -16,8 +16,10 @@ def _gather(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     from embkit_kernels.cpu.packing import pack
 
-    starts, rows = source[0].numpy(), chosen.numpy()
-    count, bags = int((starts[rows + 1] - starts[rows]).sum()), len(rows) * source[1].shape[1]
+    starts = source[0].numpy()
+    rows = chosen.numpy()
+    count = int((starts[rows + 1] - starts[rows]).sum())
+    bags = len(rows) * source[1].shape[1]
 
     def empty(size: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device="cpu", pin_memory=pinned)
@@ -40,7 +42,9 @@ class Samples(NamedTuple):
     @classmethod
     def of(cls, batch: Batch) -> "Samples":
         """From a checked batch on the host. The packer transposes, whichever way round."""
-        sparse, size, cpu = batch.sparse, batch.sparse.batch_size, torch.device("cpu")
+        sparse = batch.sparse
+        size = batch.sparse.batch_size
+        cpu = torch.device("cpu")
         keys, offsets, weights = sparse._tensors(cpu)
         slots = torch.arange(len(sparse.slots) + 1, device=cpu)
         # NumPy throughout: torch's threads would spin on the core that is parsing the next block.

@@ -24,7 +24,8 @@ class _Columns:
     """A chunk's columns by name, whatever their letter case."""
 
     def __init__(self, chunk: Chunk) -> None:
-        self.chunk, self._named = chunk, dict[str, list[tuple[str, pa.Array]]]()
+        self.chunk = chunk
+        self._named = dict[str, list[tuple[str, pa.Array]]]()
         for name, column in chunk.columns:
             self._named.setdefault(folded(name), []).append((name, column))
 
@@ -36,7 +37,9 @@ class _Columns:
         self, name: str, separator: str | None = None
     ) -> Iterator[tuple[pa.Array, np.ndarray | None]]:
         """A column's values and their rows. An error in a value gets its file, line and column."""
-        chunk, found, rows = self.chunk, self._named.get(folded(name), []), None
+        chunk = self.chunk
+        found = self._named.get(folded(name), [])
+        rows = None
         found = [each for each in found if each[0] == name] or found
         if not found and chunk.ragged:
             found = [(name, pa.nulls(chunk.size, pa.list_(pa.int64())))]
@@ -63,7 +66,8 @@ class _Columns:
                 else np.bincount(rows, minlength=self.chunk.size)
             )
         if (wrong := (counts != 0) & (counts != width)).any():
-            where, count = self.chunk.where(int(wrong.argmax())), counts[wrong.argmax()]
+            where = self.chunk.where(int(wrong.argmax()))
+            count = counts[wrong.argmax()]
             raise ValueError(f"{where}, column {name!r}: it has {count} values; expected {width}")
         result = np.full((self.chunk.size, width), np.nan)
         result[counts > 0] = flat[: counts.sum()].reshape(-1, width)
@@ -133,7 +137,8 @@ class Schema:
             dense = dense or [name for name, is_dense in chosen.items() if is_dense]
         present = {folded(name): name for name in sparse}
         lists = {present.get(folded(name), name): separator for name, separator in lists.items()}
-        sparse, widths = (*sparse, *(name for name in lists if name not in sparse)), {}
+        sparse = (*sparse, *(name for name in lists if name not in sparse))
+        widths = {}
         for name in (*sparse, *(dense or ())):
             if folded(name) not in map(folded, holders):
                 raise ValueError(
@@ -165,7 +170,8 @@ class Schema:
         )
 
     def _scaled_to(self, dense: torch.Tensor) -> "Schema":
-        means, stds = [], []
+        means = []
+        stds = []
         for column in dense.numpy()[:: len(dense) // 100_000 + 1].T:  # a sample is enough
             values = _compressed(column[~np.isnan(column)]).astype(np.float64)
             means.append(float(values.mean()) if len(values) else 0.0)
@@ -190,7 +196,8 @@ class Schema:
         values = columns.numbers(self.label, 1)[:, 0]
         if optional and np.isnan(values).all():
             return None
-        wrong, expected = np.isnan(values), "a number"
+        wrong = np.isnan(values)
+        expected = "a number"
         if self.threshold is None:
             if not negatives:  # 0 or -1, whichever the data uses first
                 negatives.update(values[(values == 0) | (values == -1)][:1])
@@ -209,7 +216,9 @@ class Schema:
 
     def _convert(self, chunk: Chunk, negatives: set[float], optional_label: bool) -> Batch:
         """A chunk's samples, with dense values not yet scaled or filled."""
-        columns, keys, weights = _Columns(chunk), [], []
+        columns = _Columns(chunk)
+        keys = []
+        weights = []
         labels = self._labels(columns, negatives, optional_label)
         offsets = np.zeros(len(self.sparse) * chunk.size + 1, np.int64)
         for name, lengths in zip(

@@ -60,7 +60,8 @@ class Source:
         self.stream: IO[Any] = (
             stack.enter_context(file.open("rb")) if isinstance(file, Path) else file
         )
-        self._pending, self._unzipped = b"", None
+        self._pending = b""
+        self._unzipped = None
         self.start = self._pending = self._read(4096)
         self.zipped = self.start[:2] == b"\x1f\x8b"
         if self.zipped:
@@ -73,7 +74,8 @@ class Source:
                 raise ValueError(f"{self.name} is {kind}; expected text, gzipped text or Parquet")
 
     def _read(self, size: int) -> bytes:
-        parts, self._pending = [self._pending[:size]], self._pending[size:]
+        parts = [self._pending[:size]]
+        self._pending = self._pending[size:]
         while (size := size - len(parts[-1])) > 0 and (part := self.stream.read(size)):
             parts.append(part.encode() if isinstance(part, str) else part)
         return b"".join(filter(None, parts))  # one part is returned as it is, with no copy
@@ -106,15 +108,18 @@ class Source:
             raise ValueError(f"{self.name} is damaged {encoding} text: {error}") from None
 
     def _lines(self) -> Iterator[Block]:
-        rest, line = b"", 1
+        rest = b""
+        line = 1
         for piece in self._recoded():
             # Most pieces are plain, and are copied once.
             if (end := piece.rfind(b"\n") + 1) and not any(
                 c in part for c in b'\r"' for part in (rest, piece)
             ):
-                data, tail = b"".join([rest, memoryview(piece)[:end]]), piece[end:]
+                data = b"".join([rest, memoryview(piece)[:end]])
+                tail = piece[end:]
             else:
-                data, tail = rest + piece, b""
+                data = rest + piece
+                tail = b""
             held = b"\r" * data.endswith(b"\r")  # it may be half of a CRLF
             if b"\r" in data:
                 data = data.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -161,7 +166,8 @@ def _last_record_end(data: bytes) -> int:
     quotes = data.count(b'"', 0, cut) if b'"' in data else 0
     while quotes % 2:
         earlier = data.rfind(b"\n", 0, data.rfind(b'"', 0, cut)) + 1
-        quotes, cut = quotes - data.count(b'"', earlier, cut), earlier
+        quotes = quotes - data.count(b'"', earlier, cut)
+        cut = earlier
     return cut or (last if len(data) > MAX_LINE_BYTES else 0)
 
 

@@ -43,8 +43,12 @@ class Exchange:
 
     def __init__(self, store: Store, slots: Slots, ids: Ids, samples: int) -> None:
         assert store.shards is not None
-        self.store, self.shards = store, store.shards
-        shards, index, keys, me = store.shards, store.index, ids.keys, store.shards.rank
+        self.store = store
+        self.shards = store.shards
+        shards = store.shards
+        index = store.index
+        keys = ids.keys
+        me = store.shards.rank
         self.lap("dense")
         self._places = torch.empty_like(keys, dtype=torch.int32)
         distinct = index.scratch.take("routed", torch.int64, keys.shape[0])
@@ -66,9 +70,12 @@ class Exchange:
                 f"keys holds ids outside 0 to {(shards.limit or 0) - 1}, "
                 f"on ranks {[rank for rank, count in enumerate(wrong) if count]}"
             )
-        own, self._asked[me], self._served[me] = self._asked[me], 0, 0
+        own = self._asked[me]
+        self._asked[me] = 0
+        self._served[me] = 0
         self._own = range(sum(self._asked), sum(self._asked) + own)
-        self._size, self.samples = self._own.stop + sum(self._served), sum(all_samples)
+        self._size = self._own.stop + sum(self._served)
+        self.samples = sum(all_samples)
         self._slots = (
             tuple((table_id, 0, SUM) for table_id in range(index.num_tables)) * shards.size
         )
@@ -88,7 +95,8 @@ class Exchange:
             self.shards.lap(stage)
 
     def _start_to_owners(self, values: Tensor) -> Callable[[], Any]:
-        asked, served = values[: self._own.start], values[self._own.stop :]
+        asked = values[: self._own.start]
+        served = values[self._own.stop :]
         return self.shards.start_all_to_all(asked, self._asked, served, self._served)
 
     def _buffer(self, name: str, dtype: torch.dtype, width: int) -> Tensor:
@@ -102,14 +110,17 @@ class Exchange:
         Unless they are kept, the next exchange overwrites them.
         """
         self.lap("dense")
-        store, index, own = self.store, self.store.index, self._own
+        store = self.store
+        index = self.store.index
+        own = self._own
         self._wait()
         self.lap("exchange")
         plan = index.plan(self._slots, learning)
         ids = Ids(self._keys[own.start :, 0].contiguous(), plan, index.num_tables, self._offsets)
         repeats = self._keys[own.start :, 1].int() if store.admission else None
         self.rows = store.admit(ids, repeats) if learning else index.find(ids)
-        places, pulled = self._places, []
+        places = self._places
+        pulled = []
         del self._keys, self._wait, self._places  # an output may keep this object alive
         for name, column in zip(("vectors", "counts"), columns, strict=False):
             values = self._buffer(name, column.dtype, column.width)
@@ -127,7 +138,8 @@ class Exchange:
 
     def push(self, name: str, spread: Spread, learning: frozenset[int], scale: float) -> Spread:
         """Sum by distinct key, and send the sums to their owners. Gives those that came here."""
-        index, own = self.store.index, self._own
+        index = self.store.index
+        own = self._own
         ids, places, upstream = spread.planned(index, learning)
         sums = self._buffer(name, upstream.dtype, upstream.shape[2])
         index.kernels.scatter_gradients(

@@ -101,7 +101,8 @@ def launch(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {check.describe(fn)}")
-    size, present = check.integer("world_size", world_size, 1), torch.cuda.device_count()
+    size = check.integer("world_size", world_size, 1)
+    present = torch.cuda.device_count()
     check.choice("device", device, [None, "cpu", "cuda"])
     if device == "cuda" and present < size:
         raise ValueError(f"world_size is {size}, but this machine has {present} GPUs")
@@ -112,11 +113,9 @@ def launch(
         raise TypeError(f"fn and args must be picklable, to reach the ranks: {error}") from error
 
     with tempfile.TemporaryDirectory(prefix="embkit-") as name:
-        folder, ranks, relays = (
-            Path(name),
-            list[subprocess.Popen[bytes]](),
-            list[threading.Thread](),
-        )
+        folder = Path(name)
+        ranks = list[subprocess.Popen[bytes]]()
+        relays = list[threading.Thread]()
         (folder / "job").write_bytes(job)
 
         @uninterrupted

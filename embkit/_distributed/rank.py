@@ -35,7 +35,9 @@ def _schedule(policy: str) -> None:
 
 
 def main(folder: Path, device: str) -> None:
-    rank, size, shared = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), cores()
+    rank = int(os.environ["RANK"])
+    size = int(os.environ["WORLD_SIZE"])
+    shared = cores()
     threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if hasattr(os, "sched_setaffinity") and (each := len(shared) // size):

@@ -34,11 +34,13 @@ def _columns(store: Store) -> list[Column]:
 @uninterrupted
 def _deal(store: Store, shards: Shards) -> None:
     """Send rows to their owners. Of several copies of a key, rank 0's wins, then the owner's."""
-    index, columns = store.index, _columns(store)
+    index = store.index
+    columns = _columns(store)
     store.set_seeds(shards.all_gather_object(store.seeds)[0])
     for member in store.members():
         member.steps = shards.all_gather_object(member.steps)[0]
-    size, policies = _CHUNK_VALUES // store.dim, {}
+    size = _CHUNK_VALUES // store.dim
+    policies = {}
     for table_id in sorted(store.table_ids):
         own = {name: value.cpu() for name, value in store.policy_state(table_id).items()}
         policies[table_id] = shards.all_gather_object(own)[::-1]  # the last one's clock stays
@@ -62,7 +64,8 @@ def _deal(store: Store, shards: Shards) -> None:
                 for column, value in zip(columns, values, strict=True):
                     index.write(column, placed, value[wanted])
         store.erase(keys, table_id)
-    store.shards, store.changes = shards, None
+    store.shards = shards
+    store.changes = None
     store.restore_policy_state(policies)
     placement.compact(store)
 
@@ -177,7 +180,8 @@ class ShardedEmbedding(HashEmbedding):
                 dim, seed=seed, init=init, capacity=len(own), dtype=dtype, device=device
             )
         ranks.check_same("ShardedEmbedding's arguments", (limit, dim, edges, reduce, init, dtype))
-        self.num_embeddings, store = limit, self._store
+        self.num_embeddings = limit
+        store = self._store
         store.shards = shards
         store.set_seeds(ranks.all_gather_object(store.seeds)[0])
         if reduce == "mean":
@@ -197,9 +201,11 @@ class ShardedEmbedding(HashEmbedding):
         raise TypeError("a ShardedEmbedding keeps all its ids; to erase, shard a HashEmbedding")
 
     def _get_all(self, column: Column) -> Tensor:
-        index, ranks = self._store.index, self._store.ranks
+        index = self._store.index
+        ranks = self._store.ranks
         out = torch.zeros(self.num_embeddings, column.width, dtype=column.dtype, device="cpu")
-        (keys, rows), size = index.items(0), _CHUNK_VALUES // column.width
+        (keys, rows) = index.items(0)
+        size = _CHUNK_VALUES // column.width
         for start in range(0, max(ranks.all_gather_object(len(keys))), size):
             values = ranks.all_gather(index.read(column, rows[start : start + size]))
             out[ranks.all_gather(keys[start : start + size]).cpu()] = values.cpu()
@@ -207,7 +213,8 @@ class ShardedEmbedding(HashEmbedding):
 
     @uninterrupted
     def _set_all(self, column: Column, values: Tensor) -> None:
-        store, index = self._store, self._store.index
+        store = self._store
+        index = self._store.index
         for rows in index.chunks(0, _CHUNK_VALUES // column.width):
             keys = index.read(index.keys, rows).view(-1)
             index.write(column, rows, values[keys.to(values.device)])

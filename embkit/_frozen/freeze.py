@@ -26,10 +26,8 @@ def _frozen_store(
         raise ValueError('min_count needs tables that count shows: train with counters=["show"]')
     output = source.output.dtype if isinstance(source, FrozenStore) else source.out_dtype
     like = torch.empty(0, dtype=dtype or table.dtype, device=table.device)
-    store, tables = (
-        FrozenStore(source.names, source.dim, source.counters, min_count, like, output),
-        [],
-    )
+    store = FrozenStore(source.names, source.dim, source.counters, min_count, like, output)
+    tables = []
     ranks = ALONE if isinstance(source, FrozenStore) else source.ranks
     nothing = like.new_empty(0, dtype=torch.int32)
     for table_id, name in enumerate(source.names):
@@ -64,7 +62,8 @@ def freeze(
     if isinstance(dtype, str):
         dtype = getattr(torch, dtype, dtype)
     check.choice("dtype", dtype, (None, *DTYPES))
-    min_count, reached = check.number("min_count", min_count), stores_in(module, frozen=True)
+    min_count = check.number("min_count", min_count)
+    reached = stores_in(module, frozen=True)
     if not reached:
         raise ValueError(f"module, a {type(module).__name__}, holds no embkit table")
     module = unwrapped(module)

@@ -13,7 +13,8 @@ from .._base import checks as check
 from .._base.constants import constant
 from .._base.guards import eager
 
-LOAD, KEYS_A_BUCKET = 0.97, 2.5  # so keys and pilots cost 9.05 bytes a key
+LOAD = 0.97
+KEYS_A_BUCKET = 2.5  # so keys and pilots cost 9.05 bytes a key
 
 
 def build_index(key_sets: Sequence[Tensor]) -> tuple[tuple[Tensor, Tensor, Tensor], list[Tensor]]:
@@ -21,7 +22,10 @@ def build_index(key_sets: Sequence[Tensor]) -> tuple[tuple[Tensor, Tensor, Tenso
     from embkit_kernels.cpu.frozen import build
 
     check.integer("the number of keys", sum(map(len, key_sets)), 0, int(MAX_ROWS * LOAD))
-    stored, all_pilots, directory, all_rows = [], [], [], []
+    stored = []
+    all_pilots = []
+    directory = []
+    all_rows = []
     first = first_pilot = 0
     for keys in key_sets:
         keys, capacity = keys.contiguous(), int(len(keys) / LOAD) + 2
@@ -34,7 +38,8 @@ def build_index(key_sets: Sequence[Tensor]) -> tuple[tuple[Tensor, Tensor, Tenso
         directory.append((first, capacity, first_pilot, len(pilots), salt, len(keys)))
         all_pilots.append(pilots)
         all_rows.append(rows.add_(first))
-        first, first_pilot = first + capacity, first_pilot + len(pilots)
+        first = first + capacity
+        first_pilot = first_pilot + len(pilots)
     described = torch.tensor(directory, dtype=torch.int64, device="cpu")
     return (torch.cat(stored), torch.cat(all_pilots), described), all_rows
 
@@ -70,7 +75,8 @@ class StaticHashMap:
         stored, pilots, directory, self._positions = (
             p.to(keys.device) for p in (*index, positions)
         )
-        self._index, self._size = (stored, pilots, directory), len(keys)
+        self._index = (stored, pilots, directory)
+        self._size = len(keys)
 
     @eager
     def find(self, keys: Tensor) -> Tensor:

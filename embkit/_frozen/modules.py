@@ -48,7 +48,7 @@ class FrozenModule(TableModule):
         self, ids: tuple[Any, ...], plan: list[int], shape: list[int], cvm: list[float]
     ) -> Tensor:
         store = self._store
-        table = [store.keys, store.pilots, store.table_ids, store.vectors, store.counts]
+        table = [store.keys, store.pilots, store.directory, store.vectors, store.counts]
         return frozen_lookup(*ids, table, store.dim, plan, shape, cvm).to(store.output.dtype)
 
     def _unpooled(self, table_id: int, keys: Tensor, mask: Tensor | None) -> Tensor:
@@ -108,12 +108,11 @@ class FrozenEmbeddingBag(FrozenModule, Slotted):
 
     def __init__(self, store: FrozenStore, source: Slotted) -> None:
         super().__init__(store, dict(source._prefixes))
-        self._table_id_of, self._pooling, self._cvm = (
-            dict(source._table_id_of),
-            dict(source._pooling),
-            source._cvm,
-        )
-        self._shape, self._options = [len(self.slots), self.width], []
+        self._table_id_of = dict(source._table_id_of)
+        self._pooling = dict(source._pooling)
+        self._cvm = source._cvm
+        self._shape = [len(self.slots), self.width]
+        self._options = []
         self._plan = self._plan_for(self.slots)
         if self._cvm is not None:
             how, thresholds = self._cvm._resolve(len(self.slots), self.dim)

@@ -37,17 +37,16 @@ def _lookup(
 ) -> Tensor:
     """`table` holds a `Frozen`'s tensors, `shape` is the output's for one sample, and `cvm` is
     empty, or a `Cvm` followed by the thresholds."""
-    device, (stored, pilots, directory, vectors, counts) = keys.device, table
+    device = keys.device
+    (stored, pilots, directory, vectors, counts) = table
     ids = Ids(
         keys,
         constant(tuple(plan), torch.int32, device).view(-1, PLAN_WIDTH),
         directory.shape[0],
         *(offsets, weights, mask),
     )
-    out, frozen = (
-        _output(keys, offsets, plan, shape),
-        Frozen(stored, pilots, directory, vectors, dim),
-    )
+    out = _output(keys, offsets, plan, shape)
+    frozen = Frozen(stored, pilots, directory, vectors, dim)
     if not cvm:
         backend_for(device).frozen_pool(frozen, ids, out)
         return out

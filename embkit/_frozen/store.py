@@ -30,12 +30,15 @@ def encoded(name: str, fields: Mapping[str, Tensor], dtype: torch.dtype) -> Fiel
         return {field: fields[field] for field in ("vectors", "scales") if field in fields}
     vectors = decoded(fields)
     if dtype != torch.int8:
-        result, lost = {"vectors": vectors.to(dtype)}, "too large"
+        result = {"vectors": vectors.to(dtype)}
+        lost = "too large"
         wrong = result["vectors"].isinf() & vectors.isfinite()
     else:
-        scales, lost = vectors.float().abs().amax(1, keepdim=True) / 127, "NaN or infinite"
+        scales = vectors.float().abs().amax(1, keepdim=True) / 127
+        lost = "NaN or infinite"
         steps = (vectors / scales).nan_to_num_(0).round_().clamp_(-127, 127)
-        result, wrong = {"vectors": steps.to(dtype), "scales": scales}, ~scales.isfinite()
+        result = {"vectors": steps.to(dtype), "scales": scales}
+        wrong = ~scales.isfinite()
     if wrong.any():
         key = int(fields["keys"][wrong.any(1)][0])
         raise ValueError(f"in table {name!r}, the vector of key {key} is {lost} for dtype {dtype}")
@@ -62,7 +65,10 @@ class FrozenStore(nn.Module):
         output: torch.dtype,
     ) -> None:
         super().__init__()
-        self.names, self.dim, self.counters, self.min_count = names, dim, counters, min_count
+        self.names = names
+        self.dim = dim
+        self.counters = counters
+        self.min_count = min_count
         for name in ("keys", "pilots", "directory", "vectors", "counts"):
             self.register_buffer(name, like, persistent=False)
         self.register_buffer("output", like.new_empty(0, dtype=output), persistent=False)
@@ -75,7 +81,8 @@ class FrozenStore(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a move, and cast only what is float. Kernels trust the rest."""
-        device, output = fn(self.output).device, fn(self.output).dtype
+        device = fn(self.output).device
+        output = fn(self.output).dtype
         dtype = fn(self.vectors[:0]).dtype if self.vectors.is_floating_point() else torch.int8
         backend_for(device)
         check.choice("dtype", output, DTYPES[:-1])

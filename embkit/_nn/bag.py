@@ -92,7 +92,8 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         )
         super().__init__(store, {table_id: f"{name}." for name, table_id in table_ids.items()})
         self._table_id_of = {slot: table_ids[table] for slot, table in tables.items()}
-        self._pooling, self._cvm = poolings, cvm
+        self._pooling = poolings
+        self._cvm = cvm
         self._views: dict[int, HashEmbedding] = {}
         self._routes: dict[tuple[str, ...], Route] = {}
 
@@ -129,13 +130,15 @@ class HashEmbeddingBag(TrainableModule, Slotted):
             grad_mask: `[B]`. Samples where it is 0 give the table no gradient and no counts.
         """
         keys, offsets, weights = self._tensors(batch)
-        route, size = self._route(batch.slots), batch.batch_size
+        route = self._route(batch.slots)
+        size = batch.batch_size
         events = self._events(clicks, conversions, (size,))
         feedback = Feedback(events, size, sample_mask(grad_mask, size, self.device))
         exchange = None
         for place, (sent, marks, begun) in enumerate(self._ahead):
             if sent.keys is batch.keys and sent.offsets is batch.offsets:
-                self._ahead, exchange = self._ahead[place + 1 :], begun
+                self._ahead = self._ahead[place + 1 :]
+                exchange = begun
                 if marks != _marks(batch):
                     raise ValueError("batch was changed in place after prefetch()")
                 break
@@ -149,7 +152,8 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         Call it on every rank, before the work that should hide the traffic. No row is read or
         inserted until the bag is called with this batch. The last two such batches are kept.
         """
-        (keys, offsets, _), store = self._tensors(batch), self._store
+        (keys, offsets, _) = self._tensors(batch)
+        store = self._store
         if store.shards is not None:
             slots = self._route(batch.slots).slots
             ids = Ids(keys, keys, len(store.names), offsets)

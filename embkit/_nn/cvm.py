@@ -90,7 +90,8 @@ class CVM:
         self._check_together()
 
     def _check_together(self) -> None:
-        conversions, per_slot = self.cvm_offset == 3, self.threshold_vec is not None
+        conversions = self.cvm_offset == 3
+        per_slot = self.threshold_vec is not None
         two_counters_only = (
             "clk_filter",
             "fix_ctr_to_click",
@@ -122,7 +123,8 @@ class CVM:
 
     def _resolve(self, slots: int, values: int) -> tuple[Cvm, tuple[float, ...]]:
         """The kernels' options for rows of that many values, and each slot's threshold."""
-        size, summing = int(self.embed_thres_size), self.embedx_concate_size == 1
+        size = int(self.embed_thres_size)
+        summing = self.embedx_concate_size == 1
         if size > (most := values - (not self.use_cvm)):
             raise ValueError(
                 f"embed_thres_size is {size}; expected at most {most} for {values} values"

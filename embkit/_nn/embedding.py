@@ -80,7 +80,8 @@ class HashEmbedding(TrainableModule):
         return routing.send(flat), routing
 
     def _read(self, keys: Tensor, column: Column) -> Tensor:
-        index, (flat, routing) = self._store.index, self._sent(keys)
+        index = self._store.index
+        (flat, routing) = self._sent(keys)
         values = index.read(column, index.find(index.ids(flat, self._table_id)))
         return (routing.send_back(values) if routing else values).view(*keys.shape, column.width)
 
@@ -126,7 +127,8 @@ class HashEmbedding(TrainableModule):
         is_last = torch.ones_like(flat, dtype=torch.bool)
         is_last[:-1] = ordered[:-1] != ordered[1:]
         if not is_last.all():
-            flat, values = ordered[is_last], values[order[is_last]]
+            flat = ordered[is_last]
+            values = values[order[is_last]]
         self._store.set(flat, self._table_id, {"vectors": values})
 
     @eager
@@ -153,7 +155,8 @@ class HashEmbedding(TrainableModule):
     @eager
     def keys(self) -> Tensor:
         """The stored keys, in ascending order."""
-        keys, shards = self.local_keys(), self._store.shards
+        keys = self.local_keys()
+        shards = self._store.shards
         return keys if shards is None else shards.all_gather(keys).sort().values
 
     @eager

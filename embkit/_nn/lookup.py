@@ -52,7 +52,9 @@ class _Call(NamedTuple):
     version: int
 
     def pool(self) -> Tensor:
-        index, ids, how = self.store.index, self.ids, self.route.cvm
+        index = self.store.index
+        ids = self.ids
+        how = self.route.cvm
         vectors = self.columns[0].blocks
         width = vectors.width if how is None else how.positions * how.block_width(vectors.width)
         out = ids.keys.new_empty((ids.batch_size, self.route.columns, width), dtype=torch.float32)
@@ -74,7 +76,8 @@ def _remember(ctx: Any, call: _Call) -> None:
 
 
 def _recall(ctx: Any) -> tuple[_Call, Ids, Tensor]:
-    call, (rows, offsets, weights, places) = ctx.call, ctx.saved_tensors
+    call = ctx.call
+    (rows, offsets, weights, places) = ctx.saved_tensors
     if call.generation != call.store.index.generation:
         raise RuntimeError(
             "this backward() is stale: keys were erased, or the table was loaded, moved, "
@@ -101,7 +104,8 @@ class _Pool(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, call: _Call, feedback: Feedback) -> Tensor:
         out = call.pool()
         _remember(ctx, call)
-        ctx.feedback, eviction = feedback, call.store.eviction
+        ctx.feedback = feedback
+        eviction = call.store.eviction
         if eviction and call.rows is not None:
             ctx.hold = eviction.hold(call.exchange.rows if call.exchange else call.rows)
         return out
@@ -109,9 +113,13 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     @eager
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
-        (call, ids, rows), (events, samples, mask) = _recall(ctx), ctx.feedback
+        (call, ids, rows) = _recall(ctx)
+        (events, samples, mask) = ctx.feedback
         ctx.feedback = Feedback(None, samples, mask)  # a second backward does not count again
-        store, exchange, counts, overflow = call.store, call.exchange, None, None
+        store = call.store
+        exchange = call.exchange
+        counts = None
+        overflow = None
         slots, upstream = _without_heads(call.route, upstream.detach())
         placed = rows if ids.places is None else torch.where(ids.places >= 0, rows, -1)
         gradients = Spread(slots, ids, placed, masked(upstream, mask))
@@ -123,7 +131,8 @@ class _Pool(torch.autograd.Function):
         if exchange is not None:
             exchange.lap("dense")
             overflow = gradients.upstream.sum().mul_(0).view(1)
-            summed, samples = exchange.shards.start_all_reduce(overflow), exchange.samples
+            summed = exchange.shards.start_all_reduce(overflow)
+            samples = exchange.samples
             scale = 1.0 if store.averages else 1 / exchange.shards.size
             gradients = exchange.push("vectors", gradients, call.learning, scale)
             counts = counts and exchange.push("counts", counts, call.learning, 1.0)
@@ -156,7 +165,8 @@ class _Weigh(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         call, ids, rows = _recall(ctx)
-        store, upstream = call.store, check.plain(upstream)
+        store = call.store
+        upstream = check.plain(upstream)
         if call.exchange is None and call.version != store.version:
             raise RuntimeError(
                 "the gradient of the weights needs the vectors as they were at the lookup, "
@@ -203,7 +213,8 @@ def lookup(
     """Pool checked tensors into `[B, route.columns, width]`. `exchange` is theirs, if begun."""
     if keys.shape[0] > MAX_ROWS:
         raise ValueError(f"keys holds {keys.shape[0]:,} ids; a lookup takes at most {MAX_ROWS:,}")
-    index, recording = store.index, torch.is_grad_enabled()
+    index = store.index
+    recording = torch.is_grad_enabled()
     learning = route.table_ids - store.fixed if training and recording else frozenset()
     weighing = recording and weights is not None and weights.requires_grad
     if learning or weighing:  # autograd cannot save what was made in inference mode

@@ -67,7 +67,9 @@ class TableModule(nn.Module):
 
     def __init__(self, store: Any, prefixes: dict[int, str]) -> None:
         super().__init__()
-        self._store, self._prefixes, self._table_ids = store, prefixes, frozenset(prefixes)
+        self._store = store
+        self._prefixes = prefixes
+        self._table_ids = frozenset(prefixes)
 
     def __getstate__(self) -> dict[str, Any]:
         return _compat.versioned(super().__getstate__())

@@ -99,7 +99,8 @@ class Slotted(TableModule):
         max_len = check.integer("max_len", max_len, 1)
         _check_batch(batch, [slot])
         keys, offsets, _ = batch._tensors(self.device)
-        first, size = batch.slots.index(slot) * batch.batch_size, batch.batch_size
+        first = batch.slots.index(slot) * batch.batch_size
+        size = batch.batch_size
         ends = offsets[first + 1 : first + size + 1, None]
         starts = torch.maximum(offsets[first : first + size, None], ends - max_len)
         positions = starts + torch.arange(max_len, device=self.device)

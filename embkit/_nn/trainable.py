@@ -32,7 +32,8 @@ def new_store(
     least_counters: int = 0,
 ) -> Store:
     check.integer("the number of tables", len(names), 1, MAX_TABLES)
-    dim, capacity = check.integer("dim", dim, 1, check.MAX_DIM), check.integer("capacity", capacity)
+    dim = check.integer("dim", dim, 1, check.MAX_DIM)
+    capacity = check.integer("capacity", capacity)
     check.choice("dtype", dtype, DTYPES)
     init = check.number("init", init)
     if rows is not None and not isinstance(rows, CTRRows):

@@ -23,12 +23,16 @@ class Waiting:
     """A second index, of counts. Those that reached the threshold are swept out in batches."""
 
     def __init__(self, rule: MinCount, names: tuple[str, ...], device: torch.device) -> None:
-        self.rule, self._index = rule, KeyIndex(len(names), 0, device)
-        self._counts, self._swept, self._longest = self._index.add_column(1, torch.int32), 0, 1024
+        self.rule = rule
+        self._index = KeyIndex(len(names), 0, device)
+        self._counts = self._index.add_column(1, torch.int32)
+        self._swept = 0
+        self._longest = 1024
 
     def count(self, ids: Ids, amounts: Tensor | None) -> Tensor:
         """Count the unmasked ids. Says which have now occurred often enough."""
-        index, self._longest = self._index, max(self._longest, ids.keys.shape[0])
+        index = self._index
+        self._longest = max(self._longest, ids.keys.shape[0])
         rows, _ = index.insert(ids)
         index.kernels.tally(self._counts.blocks, rows, amounts)
         return index.read(self._counts, rows).view(-1) >= self.rule.n
@@ -82,7 +86,8 @@ class Waiting:
     def merge(self, table_id: int, saved: Mapping[str, Tensor], shards: Shards | None) -> None:
         """Raise counts to at least the saved ones."""
         if "waiting_keys" in saved:
-            index, own = self._index, own_rows(shards, {"keys": saved["waiting_keys"]})
+            index = self._index
+            own = own_rows(shards, {"keys": saved["waiting_keys"]})
             keys, counts = (saved[f"waiting_{n}"][own].to(index.device) for n in ("keys", "counts"))
             rows, _ = index.insert(index.ids(keys.long(), table_id))
             index.write(self._counts, rows, counts.maximum(index.read(self._counts, rows).view(-1)))
@@ -93,7 +98,8 @@ class Sketch:
 
     def __init__(self, rule: MinCount, names: tuple[str, ...], device: torch.device) -> None:
         assert rule.sketch_bytes is not None
-        self.rule, self._size = rule, rule.sketch_bytes // (4 * DEPTH)
+        self.rule = rule
+        self._size = rule.sketch_bytes // (4 * DEPTH)
         salts = [signed(xxhash.xxh64_intdigest(name.encode())) for name in names]
         self._salts = torch.tensor(salts, device=device)
         self._cells = zeros(DEPTH * self._size, torch.int32, device)
@@ -115,8 +121,10 @@ class Sketch:
     def compact(self) -> None: ...
 
     def move(self, device: torch.device) -> None:
-        self._cells, self._salts = self._cells.to(device), self._salts.to(device)
-        self._column, self._kernels = Column.over(self._cells.view(-1, 1)), backend_for(device)
+        self._cells = self._cells.to(device)
+        self._salts = self._salts.to(device)
+        self._column = Column.over(self._cells.view(-1, 1))
+        self._kernels = backend_for(device)
 
     @property
     def nbytes(self) -> int:

@@ -32,10 +32,8 @@ class Changes:
         for rows in self._index.chunks(table_id, 1 << 20):
             for marks in (self.stored, self.current):
                 self._index.write(marks, rows, torch.ones_like(rows, dtype=torch.int16))
-        self.erased[table_id], self._since[table_id] = (
-            [],
-            (checkpoint, [*map(weakref.ref, columns)]),
-        )
+        self.erased[table_id] = []
+        self._since[table_id] = (checkpoint, [*map(weakref.ref, columns)])
 
     def follows(self, table_id: int, checkpoint: str, columns: Iterable[Column]) -> bool:
         """Whether the changes noted are all that separates these columns from that checkpoint."""

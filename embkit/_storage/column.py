@@ -61,14 +61,19 @@ class Column:
     def __init__(
         self, width: int, dtype: torch.dtype, device: torch.device, folder: Path | None = None
     ) -> None:
-        self.width, self.dtype, self.device, self.folder = width, dtype, device, folder
+        self.width = width
+        self.dtype = dtype
+        self.device = device
+        self.folder = folder
         self._adopt([])
 
     @classmethod
     def over(cls, rows: Tensor) -> "Column":
         """A view of a contiguous matrix, for kernels that take columns."""
         column = cls.__new__(cls)
-        column.width, column.dtype, column.device = rows.shape[1], rows.dtype, rows.device
+        column.width = rows.shape[1]
+        column.dtype = rows.dtype
+        column.device = rows.device
         column.slabs = [rows if rows.shape[0] else rows.new_empty(1, column.width)]
         column.blocks = blocks_of(column.slabs[0])
         return column
@@ -81,7 +86,8 @@ class Column:
             for start in range(slab.data_ptr(), slab.data_ptr() + slab.nbytes, block_bytes)
         ]
         addresses = torch.tensor(starts, dtype=torch.int64, device=self.device)
-        self.slabs, self.num_rows = slabs, len(starts) * BLOCK_ROWS
+        self.slabs = slabs
+        self.num_rows = len(starts) * BLOCK_ROWS
         self.blocks = Blocks(addresses, self.width, self.dtype)
 
     def _slab(self, rows: int) -> Tensor:
@@ -101,7 +107,8 @@ class Column:
 
     def truncate(self, num_rows: int) -> None:
         """Give back the blocks after that many rows. A slab that is cut is copied."""
-        kept, wanted = [], -(-num_rows // BLOCK_ROWS) * BLOCK_ROWS
+        kept = []
+        wanted = -(-num_rows // BLOCK_ROWS) * BLOCK_ROWS
         for slab in self.slabs:
             if wanted:
                 kept.append(

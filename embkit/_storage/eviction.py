@@ -15,7 +15,8 @@ class Hold:
     """Keeps a lookup's rows from eviction, for as long as it is held."""
 
     def __init__(self, rows: Tensor, generation: int) -> None:
-        self.rows, self.generation = rows, generation
+        self.rows = rows
+        self.generation = generation
 
 
 def columns_for(rule: Evict | None) -> dict[str, torch.dtype]:
@@ -42,7 +43,9 @@ class Eviction:
     """Each table has a clock of its own steps, as several optimisers may share a store."""
 
     def __init__(self, rule: Evict, index: KeyIndex, columns: dict[str, Column]) -> None:
-        self.rule, self._index, self._columns = rule, index, columns
+        self.rule = rule
+        self._index = index
+        self._columns = columns
         self.clocks = [0] * index.num_tables
         self.exports = [0] * index.num_tables  # the export that each one's delta scores count from
         self._holds: weakref.WeakSet[Hold] = weakref.WeakSet()
@@ -62,7 +65,8 @@ class Eviction:
 
     def stamp(self, rows: Tensor, table_ids: Iterable[int]) -> None:
         """Note that these rows, which are of those tables, are in use."""
-        index, clocks = self._index, {self.clocks[table_id] for table_id in table_ids}
+        index = self._index
+        clocks = {self.clocks[table_id] for table_id in table_ids}
         if (column := self._columns.get("unseen_days")) is not None:
             index.write(column, rows, torch.zeros_like(rows))
         elif (column := self._columns.get("last_step")) is not None:
@@ -99,7 +103,8 @@ class Eviction:
         share: tuple[int, int],
     ) -> Tensor | None:
         """What to evict from these tables after a step. `share` is this rank and their number."""
-        rule, index = self.rule, self._index
+        rule = self.rule
+        index = self._index
         if isinstance(rule, TTL):
             due = [s for s in table_ids & stepped if self.clocks[s] % max(1, rule.steps // 10) == 0]
             rows = self._candidates(due, pending) if due else None
@@ -116,18 +121,24 @@ class Eviction:
             below, tied = _lowest(count, index.read(self._columns["counts"], rows)[:, 0])
         else:
             below, tied = _lowest(count, -self._ages(rows))
-        sure, rows, count = rows[below], rows[tied], count - int(below.sum())
+        sure = rows[below]
+        rows = rows[tied]
+        count = count - int(below.sum())
         below, tied = _lowest(count, index.read(index.keys, rows).view(-1))
         last = rows[tied][index.read(index.table_ids, rows[tied]).view(-1).argsort()]
         return torch.cat([sure, rows[below], last[: count - int(below.sum())]])
 
     def decay(self, table_id: int, pending: Iterable[Tensor]) -> Tensor:
         """Let a day pass in a table. Gives the rows to delete."""
-        rule, index = self.rule, self._index
+        rule = self.rule
+        index = self._index
         assert isinstance(rule, ScoreDecay)
-        counts, unseen, doomed = self._columns["counts"], self._columns["unseen_days"], []
+        counts = self._columns["counts"]
+        unseen = self._columns["unseen_days"]
+        doomed = []
         for rows in index.chunks(table_id, 1 << 20):
-            decayed, days = index.read(counts, rows).mul_(rule.decay), index.read(unseen, rows) + 1
+            decayed = index.read(counts, rows).mul_(rule.decay)
+            days = index.read(unseen, rows) + 1
             index.write(counts, rows, decayed)
             index.write(unseen, rows, days)
             stale = days.view(-1) > rule.delete_after_days

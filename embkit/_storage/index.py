@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from .tier import Pass
 
 # A rebuilt index is at the low load, and is rebuilt at the high one: 13 to 20 bytes a key.
-LOW_LOAD, HIGH_LOAD = 0.4, 0.6
+LOW_LOAD = 0.4
+HIGH_LOAD = 0.6
 
 Slots = tuple[tuple[int, int, int], ...]
 """Each slot's table (or -1), output column and pooling."""
@@ -30,17 +31,22 @@ class KeyIndex:
     """Gives each (table, key) a row, which it keeps until erased."""
 
     def __init__(self, num_tables: int, capacity: int, device: torch.device) -> None:
-        self.num_tables, self.device, self.kernels = num_tables, device, backend_for(device)
-        self.keys, self.table_ids = Column(1, torch.int64, device), Column(1, torch.int16, device)
+        self.num_tables = num_tables
+        self.device = device
+        self.kernels = backend_for(device)
+        self.keys = Column(1, torch.int64, device)
+        self.table_ids = Column(1, torch.int16, device)
         self.folder: Path | None = None  # for the files of added columns, if they are in files
         self.active_pass: Pass | None = None  # the whole table, while this is one pass of it
         self.generation = 0  # goes up whenever a row number may have changed its meaning
         self.columns = weakref.WeakSet([self.keys, self.table_ids])
         self._plans: dict[tuple[Slots, frozenset[int]], Tensor] = {}
-        self._bound, self.scratch = SizeBound(), Workspace(device)
+        self._bound = SizeBound()
+        self.scratch = Workspace(device)
         self._num_rows = self._erased = self._room = 0
         entries = zeros(1, torch.int64, device)
-        size, free = zeros(1, torch.int32, device), zeros(1, torch.int32, device)
+        size = zeros(1, torch.int32, device)
+        free = zeros(1, torch.int32, device)
         self.raw = Index(entries, self.keys.blocks, self.table_ids.blocks, size, free, 0)
         self.reserve(max(capacity, 1))
 
@@ -93,7 +99,8 @@ class KeyIndex:
         if needed + self._erased > HIGH_LOAD * len(self.raw.entries):
             rebuilt = self.raw._replace(entries=self._entries_for(needed))
             self.kernels.rebuild(rebuilt, min(used, max(self.raw.top, needed - count)))
-            self.raw, self._erased = rebuilt, 0
+            self.raw = rebuilt
+            self._erased = 0
         self._room = min(self._num_rows, int(HIGH_LOAD * len(self.raw.entries)) - self._erased)
         return self.raw
 
@@ -150,7 +157,8 @@ class KeyIndex:
         """Free the ids' rows and zero them in every column. Returns those rows."""
         if self.active_pass is not None:
             self.active_pass.erase(ids)
-        size, rows = len(self), torch.empty_like(ids.keys, dtype=torch.int32)
+        size = len(self)
+        rows = torch.empty_like(ids.keys, dtype=torch.int32)
         self.kernels.erase(self.raw, ids, rows)
         rows = rows[rows >= 0]
         if count := len(rows):
@@ -183,7 +191,8 @@ class KeyIndex:
 
     def values(self, column: Column) -> Tensor:
         """A copy of a column, up to `top`."""
-        starts, top = itertools.accumulate(map(len, column.slabs), initial=0), self.top
+        starts = itertools.accumulate(map(len, column.slabs), initial=0)
+        top = self.top
         return torch.cat(
             [s[: max(top - start, 0)] for s, start in zip(column.slabs, starts, strict=False)]
         )
@@ -191,13 +200,15 @@ class KeyIndex:
     def chunks(self, table_id: int, size: int, unless: Column | None = None) -> Iterator[Tensor]:
         """A table's rows, at most `size` at a time, leaving out those marked in `unless`."""
         self.need_whole()
-        found, start = self.raw.free[:0], 0
+        found = self.raw.free[:0]
+        start = 0
         for slab in self.table_ids.slabs:
             for part in slab.view(-1).split(1 << 20):
                 rows = (part == table_id + 1).nonzero().view(-1).int().add_(start)
                 if unless is not None:
                     rows = rows[self.read(unless, rows).view(-1) == 0]
-                found, start = torch.cat([found, rows]), start + len(part)
+                found = torch.cat([found, rows])
+                start = start + len(part)
                 while len(found) >= size:
                     yield found[:size].clone()
                     found = found[size:]
@@ -216,11 +227,14 @@ class KeyIndex:
         """Move the last rows into the holes, and give back what is then unused."""
         self.need_whole()
         size = len(self)
-        entries, used = self._entries_for(size), self.values(self.table_ids).view(-1) > 0
-        targets, sources = (~used[:size]).nonzero().view(-1), used[size:].nonzero().view(-1) + size
+        entries = self._entries_for(size)
+        used = self.values(self.table_ids).view(-1) > 0
+        targets = (~used[:size]).nonzero().view(-1)
+        sources = used[size:].nonzero().view(-1) + size
         # Copies in the holes belong to no key until their tables are written, so that comes last.
         others = [column for column in self.columns if column is not self.table_ids]
-        targets, sources = targets.int(), sources.int()
+        targets = targets.int()
+        sources = sources.int()
         try:
             for column in others:
                 for to, start in zip(targets.split(1 << 16), sources.split(1 << 16), strict=True):
@@ -232,20 +246,24 @@ class KeyIndex:
         self.clear(self.columns, sources)
         self.raw = self.raw._replace(entries=entries, free=self.raw.free[:1].clone(), top=0)
         self.kernels.rebuild(self.raw, size)
-        self.generation, self._erased, self.scratch = self.generation + 1, 0, Workspace(self.device)
+        self.generation = self.generation + 1
+        self._erased = 0
+        self.scratch = Workspace(self.device)
         try:
             for column in self.columns:
                 column.truncate(size + 1)
         finally:
             self.raw = self.raw._replace(keys=self.keys.blocks, table_ids=self.table_ids.blocks)
-            self._num_rows, self._room = min(column.num_rows for column in self.columns), 0
+            self._num_rows = min(column.num_rows for column in self.columns)
+            self._room = 0
 
     def move(
         self, device: torch.device, casts: dict[Column, torch.dtype], folder: Path | None = None
     ) -> None:
         """Move to a device or to files, and cast columns. Nothing changes until all is copied."""
         self.need_whole()
-        kernels, size = backend_for(device), len(self)
+        kernels = backend_for(device)
+        size = len(self)
         changing = list(casts if (device, folder) == (self.device, self.folder) else self.columns)
         copies = [
             c.converted(
@@ -253,7 +271,9 @@ class KeyIndex:
             )
             for c in changing
         ]
-        entries, counter, free = self.raw.entries, self.raw.size, self.raw.free
+        entries = self.raw.entries
+        counter = self.raw.size
+        free = self.raw.free
         if device != self.device:
             entries, counter, free = (
                 zeros(len(part), part.dtype, device).copy_(part)
@@ -264,8 +284,13 @@ class KeyIndex:
         self.raw = Index(
             entries, self.keys.blocks, self.table_ids.blocks, counter, free, self.raw.top
         )
-        self.device, self.kernels, self._bound, self._plans = device, kernels, SizeBound(size), {}
-        self.generation, self.folder, self.scratch = self.generation + 1, folder, Workspace(device)
+        self.device = device
+        self.kernels = kernels
+        self._bound = SizeBound(size)
+        self._plans = {}
+        self.generation = self.generation + 1
+        self.folder = folder
+        self.scratch = Workspace(device)
 
     def exchange(self, other: "KeyIndex", pairs: Iterable[tuple[Column, Column]]) -> None:
         """Trade contents with another index, whose added columns pair off with this one's."""

@@ -13,7 +13,8 @@ class _Buffer:
     """Reused memory for (row, sum) entries. An entry of row -1 holds zeros."""
 
     def __init__(self, size: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.size, self.rows = size, allocate(size, torch.int32, device).zero_()
+        self.size = size
+        self.rows = allocate(size, torch.int32, device).zero_()
         self.values = allocate(size * width, dtype, device).view(size, width)
         self._version = self.values._version
 
@@ -28,9 +29,11 @@ class Sums:
     """Sums by row. Each `add` appends an entry a distinct row; `merge` joins those of one row."""
 
     def __init__(self, index: KeyIndex, width: int, dtype: torch.dtype) -> None:
-        self._index, self._shape = index, (width, dtype, index.device)
+        self._index = index
+        self._shape = (width, dtype, index.device)
         self._buffer = self._spare = _Buffer(0, *self._shape)
-        self.count, self._merged = 0, True
+        self.count = 0
+        self._merged = True
 
     def entries(self) -> tuple[Tensor, Tensor]:
         return self._buffer.rows[: self.count], self._buffer.values[: self.count]
@@ -55,7 +58,9 @@ class Sums:
         if not self._merged:
             if self._spare.size != self._buffer.size:
                 self._spare = _Buffer(self._buffer.size, *self._shape)
-            (rows, values), index, target = self.entries(), self._index, self._spare
+            (rows, values) = self.entries()
+            index = self._index
+            target = self._spare
             arguments = (index.ids(rows, 0), rows, values.unsqueeze(1), target.rows, target.values)
             used = index.kernels.reduce_gradients(*arguments, index.scratch)
             self._buffer.release(self.count)
@@ -84,7 +89,8 @@ class Sums:
             self._buffer.release(self.count, suspect)
         if not Workspace.reuse:
             self._buffer = self._spare = _Buffer(0, *self._shape)
-        self.count, self._merged = 0, True
+        self.count = 0
+        self._merged = True
 
     @property
     def nbytes(self) -> int:
@@ -107,7 +113,8 @@ class Pending:
     def __init__(
         self, index: KeyIndex, width: int, counters: int, table_ids: frozenset[int], handle: Tensor
     ) -> None:
-        self.table_ids, self.handle = table_ids, handle
+        self.table_ids = table_ids
+        self.handle = handle
         self.gradients = Sums(index, width, torch.float32)
         self.counts = Sums(index, counters, torch.float64)
         self.samples: int | None = None  # in the lookups that were counted, if any was
@@ -126,7 +133,8 @@ class Pending:
 
     def expose(self) -> None:
         """Point `handle.grad` at the gradients, after a change to them."""
-        self._exposed, self.handle.grad = self.gradients.entries()[1], None
+        self._exposed = self.gradients.entries()[1]
+        self.handle.grad = None
         if self._overflow is not None:  # so that every rank's GradScaler skips the same steps
             self._exposed = self.gradients.flagged(self._overflow)
         # A tensor must be shaped like its gradient, but needs no memory of its own.

@@ -16,7 +16,8 @@ from .tier import Pass, Tier
 
 def _renumbered(store: Store, change: Callable[[], Any]) -> None:
     """Make a change that moves rows, and carry what is pending over it, by key."""
-    index, held = store.index, store.merged()
+    index = store.index
+    held = store.merged()
     names = [[index.names_of(rows) for rows, _ in sums] for _, *sums in held]
 
     def found(keys: Tensor, table_ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +41,8 @@ def _renumbered(store: Store, change: Callable[[], Any]) -> None:
 @uninterrupted
 def move(store: Store, device: torch.device, dtype: torch.dtype) -> None:
     """Follow `.to()`. A tiered store's rows stay where they are."""
-    index, place = store.index, store.index.device if store.tier else device
+    index = store.index
+    place = store.index.device if store.tier else device
     if (device, dtype) != (store.device, store.vectors.dtype):
         index.need_whole()
         backend_for(device)

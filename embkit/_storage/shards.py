@@ -22,7 +22,9 @@ class Shards(Ranks):
         self, group: Any, rule: int, bounds: tuple[int, ...] = (), limit: int | None = None
     ) -> None:
         super().__init__(group)
-        self.rule, self.bounds, self.limit = rule, bounds, limit
+        self.rule = rule
+        self.bounds = bounds
+        self.limit = limit
 
     @property
     def signature(self) -> list[int]:

@@ -33,7 +33,8 @@ class SizeBound:
     """The last size that arrived, plus every id sent to be inserted since."""
 
     def __init__(self, size: int = 0) -> None:
-        self._known, self._unconfirmed = size, 0
+        self._known = size
+        self._unconfirmed = 0
         self._in_flight: deque[tuple[Reading, int]] = deque()
 
     def record(self, counter: Tensor, at_most: int) -> None:

@@ -60,9 +60,12 @@ class Store:
         admit: MinCount | None,
         evict: Evict | None,
     ) -> None:
-        self.names, self.dim, self.init = names, dim, init
+        self.names = names
+        self.dim = dim
+        self.init = init
         self.table_ids = frozenset(range(len(names)))
-        self.counters, self.ctr_rows = counters, rows
+        self.counters = counters
+        self.ctr_rows = rows
         self.shards: Shards | None = None
         self.averages: Column | None = None  # scratch, if a row's gradient is a mean
         self.index = KeyIndex(len(names), capacity, device)
@@ -178,7 +181,8 @@ class Store:
         """`insert` for a training lookup, in which each id occurs `amounts` times, or once."""
         if not self.admission:
             return self.insert(ids)
-        rows, plan = self.index.find(ids), ids.plan.clone()
+        rows = self.index.find(ids)
+        plan = ids.plan.clone()
         plan[:, TABLE_ID].masked_fill_(plan[:, LEARNS] == 0, -1)
         absent = rows < 0 if ids.mask is None else (rows < 0) & ids.mask
         ready = self.admission.count(ids._replace(plan=plan, mask=absent), amounts)
@@ -204,7 +208,8 @@ class Store:
         """Add pending counts to the counters. Returns the rows that have now earned a vector."""
         if not (group.counts.count and self.counters):
             return None
-        index, (rows, added) = self.index, group.counts.merge()
+        index = self.index
+        (rows, added) = group.counts.merge()
         counts = index.read(self.columns["counts"], rows).add_(added)
         index.write(self.columns["counts"], rows, counts)
         self.touch(rows)
@@ -264,7 +269,8 @@ class Store:
         if self.admission:
             self.admission.sweep()
         if self.eviction:
-            table_ids, share = self.table_ids - self.fixed, (self.ranks.rank, self.ranks.size)
+            table_ids = self.table_ids - self.fixed
+            share = (self.ranks.rank, self.ranks.size)
             self._evict(self.eviction.victims(table_ids, stepped, self.awaited(), share))
 
     @uninterrupted
@@ -280,7 +286,8 @@ class Store:
     @uninterrupted
     def set(self, keys: Tensor, table_id: int, fields: Mapping[str, Tensor]) -> Tensor:
         """Insert distinct keys, and overwrite the columns that `fields` names. Gives the rows."""
-        index, columns = self.index, self.columns
+        index = self.index
+        columns = self.columns
         given = {
             n: fields[n].detach().to(index.device, c.dtype)
             for n, c in columns.items()
@@ -345,7 +352,8 @@ class Store:
     @uninterrupted
     def restore(self, tables: Mapping[int, Mapping[str, Tensor]]) -> None:
         """Replace tables by checked exports. A key that stays keeps its optimiser state."""
-        seeds, index = list(self.seeds), self.index
+        seeds = list(self.seeds)
+        index = self.index
         index.need_whole()
         for saved in tables.values():
             self.check_policy_state(saved)
@@ -422,7 +430,8 @@ class Store:
             self.index.move(torch.device("cpu"), {}, folder)
             self.set_seeds(self.seeds)
             self.regroup([self.table_ids], [])
-        self.out_dtype, self.fixed = state["out_dtype"], frozenset(state["fixed"])
+        self.out_dtype = state["out_dtype"]
+        self.fixed = frozenset(state["fixed"])
         self.shards = state.get("shards")
         if state.get("averages"):
             self.average()

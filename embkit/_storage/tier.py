@@ -26,7 +26,8 @@ class Pass:
     """Until `end`, `index` holds only the rows fetched from `whole`, and those added since."""
 
     def __init__(self, index: KeyIndex, device: torch.device) -> None:
-        self._index, self.whole = index, KeyIndex(index.num_tables, 0, device)
+        self._index = index
+        self.whole = KeyIndex(index.num_tables, 0, device)
         others = (c for c in index.columns if c is not index.keys and c is not index.table_ids)
         self._pairs = [(c, self.whole.add_column(c.width, c.dtype)) for c in others]
         self._shared = 0  # keys that are in both

@@ -43,7 +43,8 @@ def slot_importance(
         for slot in check.names(f"groups[{name!r}]", slots):
             check.choice(f"each slot in groups[{name!r}]", slot, data.slots)
     donors = torch.randperm(len(data), generator=generator(seed), device="cpu")
-    whole, shuffled = data._samples.pack(donors.sort().values), data._samples.pack(donors).sparse
+    whole = data._samples.pack(donors.sort().values)
+    shuffled = data._samples.pack(donors).sparse
     lost = {}
     for name, slots in groups.items():
         sources = {s: _slot(shuffled if s in slots else whole.sparse, s) for s in data.slots}

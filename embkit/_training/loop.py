@@ -49,7 +49,8 @@ def _steps(data: Dataset, batch_size: int, ranks: Ranks) -> int | None:
 
 def _batches(model: nn.Module, data: Dataset, size: int, shuffle: bool) -> Any:
     """This rank's batches, on the model's device, as a generator that must be closed."""
-    ranks, device = ranks_of(model), _device_of(model)
+    ranks = ranks_of(model)
+    device = _device_of(model)
     if any(store.tier for store in stores_in(model)):
         if ranks.size > 1:
             raise ValueError("model has both tiered and sharded tables; expected one kind")
@@ -104,8 +105,10 @@ def evaluate(
     With sharded tables, ranks share the work as in `fit`, and all get the same result.
     """
     _check_data("data", data)
-    ranks, metrics = ranks_of(model), CTRMetrics()
-    steps, batches = _steps(data, batch_size, ranks), _batches(model, data, batch_size, False)
+    ranks = ranks_of(model)
+    metrics = CTRMetrics()
+    steps = _steps(data, batch_size, ranks)
+    batches = _batches(model, data, batch_size, False)
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -212,8 +215,10 @@ def fit(
     if patience is not None and check.integer("patience", patience, 1) and valid is None:
         raise ValueError("patience needs valid, the data that decides when to stop")
     ranks = ranks_of(model)
-    steps, taken = _steps(train, batch_size, ranks), 0
-    epochs, device = check.integer("epochs", epochs, 1), _device_of(model)
+    steps = _steps(train, batch_size, ranks)
+    taken = 0
+    epochs = check.integer("epochs", epochs, 1)
+    device = _device_of(model)
     if optimizers is None:
         optimizers = _default_optimizers(model)
     if not isinstance(optimizers, Sequence) or not optimizers:
@@ -222,9 +227,12 @@ def fit(
         )
 
     history: list[dict[str, float]] = []
-    best_epoch, best_auc, restore = 0, -math.inf, None
+    best_epoch = 0
+    best_auc = -math.inf
+    restore = None
     model.train()
-    replica, hidden = _replicated(model, ranks), not progress or ranks.rank > 0
+    replica = _replicated(model, ranks)
+    hidden = not progress or ranks.rank > 0
     bar = tqdm(desc="fit", total=steps and epochs * steps, disable=hidden)
     with bar, _snapshots(model) as remember:
         for epoch in range(1, epochs + 1):
@@ -248,7 +256,8 @@ def fit(
             history.append(record)
             bar.set_postfix({key: record[key] for key in ("loss", "valid_auc") if key in record})
             if record.get("valid_auc", math.nan) > best_auc:
-                best_epoch, best_auc = epoch, record["valid_auc"]
+                best_epoch = epoch
+                best_auc = record["valid_auc"]
                 restore = remember() if epoch < epochs else None
             elif patience is not None and epoch - best_epoch >= patience:
                 break

@@ -35,7 +35,8 @@ def plan_memory(
         optimizer: a class of `embkit.optim`, or its name, or None.
         ids_per_step: the ids in a step's lookups, which size the workspaces.
     """
-    keys, dim = check.integer("num_keys", num_keys), check.integer("dim", dim, 1, check.MAX_DIM)
+    keys = check.integer("num_keys", num_keys)
+    dim = check.integer("dim", dim, 1, check.MAX_DIM)
     check.choice("dtype", dtype, DTYPES)
     name = getattr(optimizer, "__name__", optimizer)
     check.choice("optimizer", name, [None, *optim.__all__])

@@ -38,7 +38,8 @@ def tier(
             vanish with the table. Keys and index, about 26 bytes a key, stay in memory.
         pass_size: the samples in each pass of `fit` and `evaluate`, rounded up to whole batches.
     """
-    stores, pass_size = stores_in(module), check.integer("pass_size", pass_size, 1)
+    stores = stores_in(module)
+    pass_size = check.integer("pass_size", pass_size, 1)
     if not stores:
         raise ValueError(f"module, a {type(module).__name__}, holds no embkit training table")
     if scratch is not None and not Path(scratch).is_dir():
@@ -118,7 +119,8 @@ def in_passes(module: nn.Module, batches: Iterator[Batch], device: torch.device)
     """Host batches on the device, each while its pass is staged. Close this when done."""
     size = min(store.tier.pass_size for store in stores_in(module) if store.tier is not None)
     while True:
-        chosen, samples = [], 0
+        chosen = []
+        samples = 0
         while samples < size and (batch := next(batches, None)) is not None:
             chosen.append(batch)
             samples += batch.sparse.batch_size

@@ -15,8 +15,10 @@ from ._run import BATCHES, summary, timed
 def ceilings(device: torch.device, size: int = 1 << 28) -> list[Record]:
     """Copying that many bytes, and gathering random 64-byte rows from as many, by two routes."""
     source, target = (zeros(size // 4, torch.float32, device).fill_(1).view(-1, 16) for _ in "ab")
-    count, kernels = len(source) // (4 if device.type == "cuda" else 64), backend_for(device)
-    out, blocks = target[:count], Column.over(source).blocks
+    count = len(source) // (4 if device.type == "cuda" else 64)
+    kernels = backend_for(device)
+    out = target[:count]
+    blocks = Column.over(source).blocks
     actions = {
         ("copy", "torch"): (lambda _: target.copy_(source), 2 * size),
         ("gather", "torch"): (
@@ -44,8 +46,10 @@ def ceiling_share(record: Record, limits: list[Record]) -> float:
         max(r["bytes"] / r["median_ms"] for r in limits if r["mode"] == mode)
         for mode in ("copy", "gather")
     )
-    passes, row = 2 if record["mode"] == "step" else 1, 4 * record["dim"]
-    bags, ids = record["batch_size"] * record["slots"], record["ids_per_batch"]
+    passes = 2 if record["mode"] == "step" else 1
+    row = 4 * record["dim"]
+    bags = record["batch_size"] * record["slots"]
+    ids = record["ids_per_batch"]
     streamed = 8 * bags + passes * bags * row + ids * (passes * row if record["cvm"] else 8)
     gathered = 0 if record["cvm"] else passes * record["distinct_per_batch"] * row
     return float(np.round((streamed / copy + gathered / gather) / record["median_ms"], 3))

@@ -14,7 +14,8 @@ def _expected(
     sample: Sample, vectors: Sequence[Tensor], upstream: Tensor, rule: str | None, lr: float
 ) -> Tensor:
     """The pooled output after one step of `rule`, or none, in float64 from plain indexing."""
-    size, pooled = sample.batch.batch_size, []
+    size = sample.batch.batch_size
+    pooled = []
     for slot, table in enumerate(vectors):
         offsets = sample.batch.offsets[slot * size : (slot + 1) * size + 1]
         samples = torch.repeat_interleave(offsets.diff())
@@ -31,7 +32,8 @@ def _expected(
 
 
 def _expected_cvm(sample: Sample, vectors: Sequence[Tensor]) -> Tensor:
-    rows, offsets = gather(sample, vectors).double(), sample.batch.offsets
+    rows = gather(sample, vectors).double()
+    offsets = sample.batch.offsets
     keep = rows[:, 0] + 4 * rows[:, 1] >= 5  # the filter, for whole counts
     rows[:, 2:] = (rows[:, 2:].float() * 128 + 0.5).trunc() / 128
     totals = torch.nn.functional.pad((rows * keep[:, None]).cumsum(0), (0, 0, 1, 0))[offsets].diff(

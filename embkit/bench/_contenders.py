@@ -11,7 +11,8 @@ from .._frozen.freeze import freeze
 from .._nn.bag import HashEmbeddingBag
 from ._workloads import Sample, Workload
 
-LR, EPS = 0.05, 1e-8
+LR = 0.05
+EPS = 1e-8
 
 
 class Contender(nn.Module):
@@ -129,7 +130,8 @@ class Fbgemm(Contender):
         super().__init__(workload, vectors)
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
-        device, self.rule = vectors[0].device, workload.optimizer
+        device = vectors[0].device
+        self.rule = workload.optimizer
         place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
         if device.type == "cuda":
             place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)

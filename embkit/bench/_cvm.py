@@ -57,7 +57,8 @@ class _Tuned(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, offsets: Tensor, batch_size: int) -> Tensor:
-        ctx.offsets, ctx.count = offsets, len(rows)
+        ctx.offsets = offsets
+        ctx.count = len(rows)
         keep = 0.2 * (rows[:, 0] - rows[:, 1]) + rows[:, 1] >= 0.96
         rounded = rows.mul(128).add_(0.5).trunc_().div_(128)  # whole counts are left as they are
         pooled = torch.nn.functional.embedding_bag(
@@ -69,7 +70,8 @@ class _Tuned(torch.autograd.Function):
             include_last_offset=True,
         )
         logs = pooled[:, :2].log1p()
-        pooled[:, 0], pooled[:, 1] = logs[:, 0], logs[:, 1] - logs[:, 0]
+        pooled[:, 0] = logs[:, 0]
+        pooled[:, 1] = logs[:, 1] - logs[:, 0]
         return pooled.view(-1, batch_size, rows.shape[1]).transpose(0, 1).contiguous()
 
     @staticmethod
@@ -112,7 +114,8 @@ class PerSlot(_OnRows):
     name = "torch-per-slot"
 
     def prepare(self, sample: Sample) -> Any:
-        size, offsets = self.workload.batch_size, sample.batch.offsets
+        size = self.workload.batch_size
+        offsets = sample.batch.offsets
         parts = gather(sample, self.vectors).split(offsets[::size].diff().tolist())
         own = (offsets[slot * size : (slot + 1) * size + 1] for slot in range(len(parts)))
         return [(self.leaf(rows), o - o[0]) for rows, o in zip(parts, own, strict=True)]

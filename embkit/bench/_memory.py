@@ -45,7 +45,8 @@ def _steps(kind: str, new: int, steps: int, old: int, **options: Any) -> Iterato
             optimizer.step()
 
         gc.collect()
-        before, table = _in_use(device)[0], HashEmbedding(16, device=device, **options)
+        before = _in_use(device)[0]
+        table = HashEmbedding(16, device=device, **options)
         optimizer = optim.RowwiseAdagrad(table)
         for number in range(count):
             yield table, timed(partial(step, number * new), device), _in_use(device) - before
@@ -56,7 +57,8 @@ def _steps(kind: str, new: int, steps: int, old: int, **options: Any) -> Iterato
 
 def _growth(kind: str, keys: int) -> Record:
     """The worst figures at any size from half that many keys up."""
-    worst, times = np.zeros(3), []
+    worst = np.zeros(3)
+    times = []
     for table, taken, (now, peak) in _steps(kind, keys // 1000, 1000, 0):
         times.append(taken)
         if (held := table.num_keys()) >= keys // 2:
@@ -106,14 +108,18 @@ def allocations(
     `held_bytes` of workspaces after it, and its `ms` on a later visit to the same batch. The
     other arguments are as for `run`. No other thread may be training meanwhile.
     """
-    spec, where = resolve(workload, changes), check.resolve_device(device)
-    (vectors, upstream), random = starting_point(spec, where), np.random.default_rng(0)
+    spec = resolve(workload, changes)
+    where = check.resolve_device(device)
+    (vectors, upstream) = starting_point(spec, where)
+    random = np.random.default_rng(0)
     batches = [spec._sample(random, where).batch for _ in range(BATCHES)]
-    tables, records = {reuse: Embkit(spec, vectors) for reuse in (True, False)}, list[Record]()
+    tables = {reuse: Embkit(spec, vectors) for reuse in (True, False)}
+    records = list[Record]()
     try:
         for timing in (False, True):
             for number in range(2 * check.integer("steps", steps, 1)):
-                step, reuse = number // 2, number % 2 == 0
+                step = number // 2
+                reuse = number % 2 == 0
                 Workspace.reuse = reuse
                 action = partial(one_step, tables[reuse], upstream, batches[step % BATCHES])
                 if timing:

@@ -17,7 +17,8 @@ def dcnv2(device: torch.device, rounds: int, sizes: tuple[int, ...] = (2048, 819
     model = models.DCNv2(data.slots, 64, device=device, **shape)  # type: ignore[arg-type]
     for batch in data.batches(max(sizes), device=device):
         model.bag(batch.sparse)
-    versions, records = {"embkit": model.eval(), "embkit-frozen": freeze(model)}, []
+    versions = {"embkit": model.eval(), "embkit-frozen": freeze(model)}
+    records = []
     for size in sizes:
         batches = list(data.batches(size, device=device))[:BATCHES]
         times = {(name, alone): list[float]() for name in versions for alone in (False, True)}

@@ -18,7 +18,8 @@ from ._run import BATCHES, summary, timed
 
 
 def _write_log(path: Path, samples: int) -> None:
-    random, distinct = np.random.default_rng(0), min(samples, 20_000)
+    random = np.random.default_rng(0)
+    distinct = min(samples, 20_000)
     columns = [random.integers(2, size=distinct).astype(str)]
     for slot in range(39):
         ranks = zipf(random, 100_000, 1.05, distinct)
@@ -32,7 +33,8 @@ def _write_log(path: Path, samples: int) -> None:
 
 def reading(rounds: int, samples: int = 1_000_000) -> list[Record]:
     """`read` beside Arrow's parser alone; and packing 2,048 shuffled samples beside their step."""
-    cpu, times = torch.device("cpu"), dict[tuple[str, str], list[float]]()
+    cpu = torch.device("cpu")
+    times = dict[tuple[str, str], list[float]]()
 
     def take(mode: str, contender: str, action: Callable[[], Any]) -> None:
         times.setdefault((mode, contender), []).append(timed(action, cpu))
@@ -48,7 +50,8 @@ def reading(rounds: int, samples: int = 1_000_000) -> list[Record]:
             take("parse", "pyarrow", lambda: pyarrow.csv.read_csv(path, *options))
         data = read(path, format="criteo")
     bag = HashEmbeddingBag(data.slots, 16, device=cpu)
-    optimizer, batches = optim.RowwiseAdagrad(bag), list[Any]()
+    optimizer = optim.RowwiseAdagrad(bag)
+    batches = list[Any]()
 
     def step() -> None:
         out = bag(batches.pop().sparse)

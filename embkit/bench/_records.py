@@ -95,11 +95,9 @@ def lines(records: Sequence[Record]) -> list[str]:
 def save(records: Sequence[Record], folder: Path) -> Path:
     """Write to the CSV file of the records' hardware, replacing those of the same workloads."""
     name = re.sub(r"[^a-z0-9]+", "-", records[0]["hardware"].lower()).strip("-")
-    path, rerun, rows = (
-        folder / f"{name}.csv",
-        {(r["workload"], r["mode"]) for r in records},
-        list(records),
-    )
+    path = folder / f"{name}.csv"
+    rerun = {(r["workload"], r["mode"]) for r in records}
+    rows = list(records)
     if path.exists():
         with path.open(newline="", encoding="utf-8-sig") as file:
             reader = csv.DictReader(file)

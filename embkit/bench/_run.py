@@ -97,7 +97,8 @@ def run(
         progress: whether to show a progress bar.
         **changes: fields of the workload to replace, such as `dim=32`.
     """
-    spec, where = resolve(workload, changes), check.resolve_device(device)
+    spec = resolve(workload, changes)
+    where = check.resolve_device(device)
     kinds = _kinds(spec, contenders)
     check.integer("rounds", rounds, 1)
     random = np.random.default_rng(0)
@@ -133,7 +134,8 @@ def run(
     shape = dataclasses.asdict(spec)
     shape["ids_per_batch"] = sum(len(sample.rows) for sample in samples) // BATCHES
     shape["distinct_per_batch"] = len(samples[0].batch.keys.unique())
-    label, context = shape.pop("name"), environment(where)
+    label = shape.pop("name")
+    context = environment(where)
     return [
         {"workload": label, "mode": mode, "contender": name}
         | ({"status": "ok"} | summary(times[mode, name]) if name in built else {"status": "absent"})

@@ -44,7 +44,9 @@ class TorchRecTableWise(Contender):
         from torchrec.distributed import embeddingbag, sharding_plan, types
 
         super().__init__(workload, vectors)
-        device, names, self.rule = vectors[0].device, workload.slot_names, workload.optimizer
+        device = vectors[0].device
+        names = workload.slot_names
+        self.rule = workload.optimizer
         shape = {"num_embeddings": workload.ids_per_slot, "embedding_dim": workload.dim}
         tables = [torchrec.EmbeddingBagConfig(name=n, feature_names=[n], **shape) for n in names]
         bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
@@ -91,7 +93,8 @@ class _Traffic(TorchDispatchMode):
     ) -> Any:
         if operator.__name__.startswith(("alltoall_base", "all_to_all_single")):
             given = dict(zip((a.name for a in operator._schema.arguments), args, strict=False))
-            values, splits = given["input"], given["input_split_sizes"]
+            values = given["input"]
+            splits = given["input_split_sizes"]
             own = splits[distributed.get_rank()] if splits else len(values) // Ranks().size
             self.sent += (len(values) - own) * math.prod(values.shape[1:]) * values.element_size()
         return operator(*args, **(kwargs or {}))
@@ -101,7 +104,8 @@ class _Model:
     """The sharded bag under a tower."""
 
     def __init__(self, tables: Sharded) -> None:
-        self.tables, self.device = tables, tables.bag.device
+        self.tables = tables
+        self.device = tables.bag.device
         tower = _tower([tables.workload.slots * tables.workload.dim, 128, 64], self.device)
         self.tower = nn.parallel.DistributedDataParallel(tower)
         self.optimizer = torch.optim.SGD(tower.parameters(), 1e-4)
@@ -116,11 +120,9 @@ class _Model:
 
     def stages(self, batches: Sequence[Any]) -> dict[str, float]:
         """Mean milliseconds by stage, from steps of their own: a GPU must stop after each stage."""
-        spent, marks, shards = (
-            dict.fromkeys(STAGES, 0.0),
-            [time.perf_counter()],
-            self.tables.bag._store.shards,
-        )
+        spent = dict.fromkeys(STAGES, 0.0)
+        marks = [time.perf_counter()]
+        shards = self.tables.bag._store.shards
         assert shards is not None
 
         def lap(stage: str) -> None:
@@ -137,9 +139,11 @@ class _Model:
 
 
 def _measure(spec: Workload, modes: Sequence[str], peer: bool, rounds: int) -> list[Record]:
-    ranks, device = Ranks(), check.resolve_device("cuda" if torch.cuda.is_available() else "cpu")
+    ranks = Ranks()
+    device = check.resolve_device("cuda" if torch.cuda.is_available() else "cpu")
     vectors, upstream = starting_point(spec, device)
-    same, built = spec._sample(np.random.default_rng(0), device), dict[str, Any]()
+    same = spec._sample(np.random.default_rng(0), device)
+    built = dict[str, Any]()
     kinds = {"embkit": Sharded} | ({"torchrec": TorchRecTableWise} if peer else {})
     for name, kind in kinds.items():
         try:
@@ -147,18 +151,21 @@ def _measure(spec: Workload, modes: Sequence[str], peer: bool, rounds: int) -> l
         except ImportError:
             continue
         check_answer(name, built[name], same, vectors, upstream)  # equal gradients, averaged
-    bag, model = built["embkit"].bag, _Model(built["embkit"])
+    bag = built["embkit"].bag
+    model = _Model(built["embkit"])
     held = ranks.all_gather_object(len(bag._store.index))
 
     records = []
     for mode in modes:
         size = max(1, spec.batch_size // ranks.size) if mode == "strong" else spec.batch_size
-        own, random = dataclasses.replace(spec, batch_size=size), np.random.default_rng(ranks.rank)
+        own = dataclasses.replace(spec, batch_size=size)
+        random = np.random.default_rng(ranks.rank)
         samples = [own._sample(random, device) for _ in range(BATCHES)]
         actions: dict[str, Callable[..., None]] = {"embkit": model.step}
         if mode == "table":
             actions = {name: partial(one_step, each, upstream) for name, each in built.items()}
-        times, sent = {name: list[float]() for name in actions}, {}
+        times = {name: list[float]() for name in actions}
+        sent = {}
         for turn in range(rounds + 1):
             for name, action in actions.items():
                 inputs = [built[name].prepare(sample) for sample in samples]
@@ -219,7 +226,8 @@ def scale(
             `lookup_ms` and `dense_ms`. "table" is "weak" with no tower, beside TorchRec.
         device: as for `launch`. By default GPUs, if there are enough for the most ranks.
     """
-    spec, modes = resolve(workload, changes), check.names("modes", modes)
+    spec = resolve(workload, changes)
+    modes = check.names("modes", modes)
     if spec.cvm or spec.new_ids:
         raise ValueError(f"workload {spec.name!r} cannot be sharded; expected one such as 'ragged'")
     for mode in modes:

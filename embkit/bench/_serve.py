@@ -39,9 +39,11 @@ def plan(gpus: int, threads: int | None, iterations: int) -> tuple[int, int]:
 
 def requests_for(model: Any, batch_size: int, hit_rate: float, count: int = 64) -> list[Batch]:
     """Requests of one id a slot: stored keys by a Zipf law of exponent 1.05, or else unknown."""
-    random, slots = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    slots = {}
     for number, slot in enumerate(model.bag.slots):
-        stored, size = model.bag.table(slot).keys().cpu().numpy(), count * batch_size
+        stored = model.bag.table(slot).keys().cpu().numpy()
+        size = count * batch_size
         keys = raw_ids(random.integers(1 << 40, 1 << 41, size), number)
         if len(stored):
             known = random.permutation(stored)[zipf(random, len(stored), 1.05, size)]
@@ -65,8 +67,10 @@ def _request(model: nn.Module, batch: Batch, device: torch.device) -> list[float
             torch.cuda.current_stream(device).synchronize()
         return time.perf_counter() * 1e3
 
-    start, moved = now(), batch.to(device)
-    arrived, logits = now(), model(moved)
+    start = now()
+    moved = batch.to(device)
+    arrived = now()
+    logits = model(moved)
     computed = now()
     logits.sigmoid().cpu()
     return [arrived - start, computed - arrived, now() - computed]
@@ -85,18 +89,22 @@ def serve_on(
     iterations: int,
     warmup: int,
 ) -> Record:
-    copies, loads = [], []
+    copies = []
+    loads = []
     for device in devices:
         start = time.perf_counter()
         copies.append(freeze(model).to(device))
         loads.append(time.perf_counter() - start)
         with torch.no_grad():
             _request(copies[-1], requests[0], device)  # compiles kernels
-    tickets, stop, started = iter(range(iterations)), threading.Event(), list[float]()
+    tickets = iter(range(iterations))
+    stop = threading.Event()
+    started = list[float]()
     ready = threading.Barrier(threads, lambda: started.append(time.perf_counter()))
 
     def work(thread: int) -> tuple[list[Any], list[Any], float]:
-        copy, device = copies[thread % len(devices)], devices[thread % len(devices)]
+        copy = copies[thread % len(devices)]
+        device = devices[thread % len(devices)]
         stream: Any = contextlib.nullcontext()
         if device.type == "cuda":
             stream = torch.cuda.stream(torch.cuda.Stream(device))
@@ -183,7 +191,8 @@ def serve(
     """
     if not isinstance(requests, Sequence) or {type(each) for each in requests} != {Batch}:
         raise TypeError(f"requests must be a list of Batch, got {check.describe(requests)}")
-    present, wanted = torch.cuda.device_count(), check.integer("devices", devices, -np.inf)
+    present = torch.cuda.device_count()
+    wanted = check.integer("devices", devices, -np.inf)
     if wanted > max(present, 1):
         warnings.warn(f"devices is {wanted}, but there are {present} GPUs", stacklevel=2)
     gpus = present if wanted < 0 else min(wanted, present)

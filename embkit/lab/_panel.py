@@ -64,7 +64,9 @@ class Panel:
         self.controls = {name: _control(name, spec) for name, spec in controls.items()}
         self.button = widgets.Button(description="Run", button_style="primary", icon="play")
         self.runs: list[Run] = []
-        self._fn, self._plot, self._result = fn, Plot(), ""
+        self._fn = fn
+        self._plot = Plot()
+        self._result = ""
         self._canvas = Canvas(self._plot.figure)
         FigureManager(self._canvas, 0)
         self._canvas.header_visible = self._canvas.footer_visible = self._canvas.resizable = False
@@ -73,7 +75,8 @@ class Panel:
         # The canvas needs the kernel's replies, so an image stands in while the kernel is busy.
         self._live = widgets.Image(format="png", layout={"width": "810px", "display": "none"})
         self._bar = widgets.FloatProgress(max=1, layout={"width": "120px"})
-        self._status, self._message = widgets.HTML(), widgets.HTML()
+        self._status = widgets.HTML()
+        self._message = widgets.HTML()
         clear = widgets.Button(description="Clear earlier runs")
         self.button.on_click(self._clicked)
         clear.on_click(lambda _: self._show(self.runs[-1:]))
@@ -95,7 +98,8 @@ class Panel:
     def _show(self, runs: list[Run]) -> None:
         self.runs = runs
         self._plot.draw(runs)
-        self._live.layout.display, self._live.value = "none", b""
+        self._live.layout.display = "none"
+        self._live.value = b""
         self._canvas.layout.display = None if runs else "none"
         self._canvas.toolbar.update()  # "home" forgets the zoom of the plot before
         self._canvas.draw_idle()
@@ -109,14 +113,19 @@ class Panel:
             if time.monotonic() - drawn > _REDRAW_SECONDS:
                 self._plot.draw(runs)
                 self._live.value = self._png()
-                self._live.layout.display, self._canvas.layout.display = None, "none"
+                self._live.layout.display = None
+                self._canvas.layout.display = "none"
                 drawn = time.monotonic()
 
     def _run(self) -> None:
         settings = {name: control.value for name, control in self.controls.items()}
-        kept, start = self.runs, time.monotonic()
-        self.button.disabled, self._bar.value, self._bar.bar_style = True, 0.03, "info"
-        self._status.value, self._message.value = "Running…", ""
+        kept = self.runs
+        start = time.monotonic()
+        self.button.disabled = True
+        self._bar.value = 0.03
+        self._bar.bar_style = "info"
+        self._status.value = "Running…"
+        self._message.value = ""
         try:
             result = self._fn(**settings)
             listed = isinstance(result, list) and result and isinstance(result[0], Mapping)
@@ -130,13 +139,12 @@ class Panel:
             gpu = torch.cuda.is_initialized()
             machine = hardware(torch.device("cuda" if gpu else "cpu"))
             status = f"Ran in {time.monotonic() - start:.1f} s on a machine with {machine}"
-            self._status.value, self._bar.value, self._bar.bar_style = (
-                html.escape(status),
-                1,
-                "success",
-            )
+            self._status.value = html.escape(status)
+            self._bar.value = 1
+            self._bar.bar_style = "success"
         except BaseException:
-            self._status.value, self._bar.bar_style = "Failed", "danger"
+            self._status.value = "Failed"
+            self._bar.bar_style = "danger"
             raise
         finally:
             self.button.disabled = False

@@ -62,14 +62,16 @@ class Plot:
 
     def draw(self, runs: Sequence[Run]) -> None:
         self.figure.clear()
-        self._points, self._tips = {}, {}
+        self._points = {}
+        self._tips = {}
         records = [record for run in runs for record in run.records]
         if not records:
             return
         ys = list(dict.fromkeys(field for record in records for field in _fields(record)[1:]))
         series = list(dict.fromkeys(record.get("series", "") for record in records))
         varied = [k for k, v in runs[0].settings.items() if any(r.settings[k] != v for r in runs)]
-        x, legend = _fields(records[0])[0], dict[str, Any]()
+        x = _fields(records[0])[0]
+        legend = dict[str, Any]()
         for axes, y in zip(self.figure.subplots(1, len(ys), squeeze=False)[0], ys, strict=True):
             lines = []
             for age, run in enumerate(reversed(runs)):
@@ -90,13 +92,12 @@ class Plot:
     def _draw_axes(self, axes: Axes, x_name: str, y_name: str, lines: list[Any]) -> dict[str, Any]:
         everything = [point for *_, points in lines for point in points]
         bars = not all(isinstance(x, numbers.Real) for x, _ in everything)
-        groups, artists = list(dict.fromkeys(x for x, _ in everything)), dict[str, Any]()
+        groups = list(dict.fromkeys(x for x, _ in everything))
+        artists = dict[str, Any]()
         crowds = Counter(x for x, _ in everything)
-        self._points[axes], width, placed = (
-            [],
-            0.85 / max(crowds.values(), default=1),
-            Counter[Any](),
-        )
+        self._points[axes] = []
+        width = 0.85 / max(crowds.values(), default=1)
+        placed = Counter[Any]()
         for label, colour, age, points in lines:
             xs, ys = zip(*points, strict=True)
             style = {"color": colour, "alpha": 0.75**age}
@@ -108,7 +109,8 @@ class Plot:
                 axes.bar_label(artists[label], fmt=_short, fontsize=7, rotation=turned, padding=2)
                 axes.margins(y=0.14)
             else:
-                at, marker = list(xs), "o" if len(xs) < 25 else ""
+                at = list(xs)
+                marker = "o" if len(xs) < 25 else ""
                 (artists[label],) = axes.plot(at, ys, _DASHES[age], marker=marker, ms=3, **style)
             for position, x, y in zip(at, xs, ys, strict=True):
                 text = f"{label}\n{x_name}: {_plain(x)}\n{y_name}: {y:.5g}".strip()
@@ -141,7 +143,8 @@ class Plot:
         """Label the point nearest to the pointer, if one is close."""
         changed = False
         for axes, tip in self._tips.items():
-            text, points = "", self._points[axes]
+            text = ""
+            points = self._points[axes]
             if event.inaxes is axes and points:
                 pixels = axes.transData.transform([point[:2] for point in points])
                 distances = np.hypot(*(pixels - (event.x, event.y)).T)

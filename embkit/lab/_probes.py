@@ -20,7 +20,8 @@ def probe_lengths(keys: torch.Tensor, load: float) -> tuple[float, float]:
     index.kernels.rebuild(raw, len(keys))
 
     entries = raw.entries.numpy()
-    used, empty = np.flatnonzero(entries), np.flatnonzero(entries == 0)
+    used = np.flatnonzero(entries)
+    empty = np.flatnonzero(entries == 0)
     bits = keys[rows.argsort()].numpy().view(np.uint64)[(entries[used] & 0xFFFFFFFF) - FIRST_ROW]
     for shift, factor in ((30, MIX_1), (27, MIX_2), (31, 1)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)

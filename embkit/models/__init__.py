@@ -64,7 +64,8 @@ class DCNv2(nn.Module):
     ) -> None:
         super().__init__()
         self.bag = HashEmbeddingBag(slots, dim, **table)
-        self.num_dense, device = check.integer("num_dense", num_dense), self.bag.device
+        self.num_dense = check.integer("num_dense", num_dense)
+        device = self.bag.device
         width = len(self.bag.slots) * self.bag.width + num_dense
 
         def cross() -> nn.Module:
@@ -123,7 +124,9 @@ class DIN(nn.Module):
         check.choice("target", target, [slot for slot in slots if slot != history])
         table["shared"] = {**(table.get("shared") or {}), history: target}
         self.bag = HashEmbeddingBag(slots, dim, **table)
-        self.history, self.target, device = history, target, self.bag.device
+        self.history = history
+        self.target = target
+        device = self.bag.device
         self.num_dense = check.integer("num_dense", num_dense)
         self.recency = nn.Embedding(check.integer("max_len", max_len, 1), dim, device=device)
         nn.init.normal_(self.recency.weight, std=0.1)
@@ -131,7 +134,8 @@ class DIN(nn.Module):
         self.tower = _tower([len(slots) * self.bag.width + num_dense + 2 * dim, *hidden], device)
 
     def forward(self, batch: Batch) -> Tensor:
-        inputs, (steps, dim) = _inputs(self.bag, batch, self.num_dense), self.recency.weight.shape
+        inputs = _inputs(self.bag, batch, self.num_dense)
+        (steps, dim) = self.recency.weight.shape
         items, present = self.bag.sequence(batch.sparse, self.history, steps)
         candidate, _ = self.bag.sequence(batch.sparse, self.target, 1)
         lengths = present.sum(1)

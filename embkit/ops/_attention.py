@@ -17,7 +17,8 @@ from .._base.guards import eager
 class _AttentionInputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, history: Tensor, ads: Tensor, shape: History) -> tuple[Tensor, ...]:
-        lead, ad_width = (shape.groups, shape.batch, shape.steps), shape.ad_slots * shape.dim
+        lead = (shape.groups, shape.batch, shape.steps)
+        ad_width = shape.ad_slots * shape.dim
         widths = [(4 * ad_width,), (), (shape.slots * shape.dim - ad_width,), (ad_width,)]
         outs = [history.new_empty(lead + width) for width in widths]
         backend_for(history.device).attention_inputs(shape, history, ads, outs)
@@ -41,14 +42,13 @@ class _AttentionInputs(torch.autograd.Function):
 
 def _traceable(history: Tensor, ads: Tensor, shape: History) -> tuple[Tensor, ...]:
     """`_AttentionInputs` in torch's operators, for a compiler to fuse or for `torch.export`."""
-    first, last = shape.first_ad, shape.first_ad + shape.ad_slots
+    first = shape.first_ad
+    last = shape.first_ad + shape.ad_slots
     steps = history.unflatten(1, (shape.groups, shape.slots, shape.steps, -1)).permute(
         1, 0, 3, 2, 4
     )
-    seen, side = (
-        steps[:, :, :, first:last],
-        steps[:, :, :, :first] if first else steps[:, :, :, last:],
-    )
+    seen = steps[:, :, :, first:last]
+    side = steps[:, :, :, :first] if first else steps[:, :, :, last:]
     candidate = (
         ads.unflatten(1, (shape.groups, 1, shape.ad_slots, -1)).transpose(0, 1).expand_as(seen)
     )
@@ -93,14 +93,10 @@ def fused_seq_tensor(
     """
     device = check.floats("input", input).device
     size = input.shape[0] if input.ndim else 0
-    groups, steps = (
-        check.integer("batch_count", batch_count, 1),
-        check.integer("max_length", max_length, 1),
-    )
-    slots, dim = (
-        check.integer("slot_num", slot_num, 2),
-        check.integer("fea_emb_dim", fea_emb_dim, 1, check.MAX_DIM),
-    )
+    groups = check.integer("batch_count", batch_count, 1)
+    steps = check.integer("max_length", max_length, 1)
+    slots = check.integer("slot_num", slot_num, 2)
+    dim = check.integer("fea_emb_dim", fea_emb_dim, 1, check.MAX_DIM)
     ads = check.integer("ad_slot_num, which must be below slot_num,", ad_slot_num, 1, slots - 1)
     check.choice("ad_slot_offset", ad_slot_offset, (0, slots - ads))
     history = _flat("input", input, size, (groups, slots, steps, dim))

@@ -17,7 +17,8 @@ def batch_fc(
     | `batchcount=G` | `[B, G*I]` | `[I, G*O]` | `[1, G*O]` | `[B, G*O]` |
     | and `transpose_weight` | `[G, B, I]` | `[I, G*O]` | `[1, G*O]` | `[G, B, O]` |
     """
-    device, groups = check.floats("input", input).device, check.integer("batchcount", batchcount)
+    device = check.floats("input", input).device
+    groups = check.integer("batchcount", batchcount)
     check.floats("weight", weight, None, device)
     check.floats("bias", bias, None, device)
     if transpose_weight and not groups:
@@ -45,7 +46,8 @@ def log_loss(probabilities: Tensor, labels: Tensor, epsilon: float = 1e-4) -> Te
 
     For training, prefer `binary_cross_entropy_with_logits`, which needs no epsilon.
     """
-    p, epsilon = check.floats("probabilities", probabilities), check.number("epsilon", epsilon)
+    p = check.floats("probabilities", probabilities)
+    epsilon = check.number("epsilon", epsilon)
     check.shaped("labels", check.tensor("labels", labels, p.device), p.shape)
     y = labels.to(p.dtype)
     return -torch.xlogy(y, p + epsilon) - torch.xlogy(1 - y, 1 - p + epsilon)

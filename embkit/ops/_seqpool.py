@@ -44,7 +44,8 @@ class _Seqpool(torch.autograd.Function):
             rows, ids, how, constant(thresholds, rows.dtype, rows.device), out
         )
         ctx.save_for_backward(offsets, places, counts, mask)
-        ctx.how, ctx.shape = how, rows.shape
+        ctx.how = how
+        ctx.shape = rows.shape
         return out
 
     @staticmethod
@@ -83,8 +84,10 @@ def fused_seqpool_cvm(
         grad_mask: `[B]`. Samples where it is 0 give no gradient and no counts.
         **options: those of `embkit.CVM`.
     """
-    settings, device = CVM(**options), check.floats("rows", rows).device
-    size, counters = check.integer("batch_size", batch_size), settings.cvm_offset
+    settings = CVM(**options)
+    device = check.floats("rows", rows).device
+    size = check.integer("batch_size", batch_size)
+    counters = settings.cvm_offset
     if rows.ndim != 2 or not counters < rows.shape[1] <= counters + check.MAX_DIM:
         raise ValueError(
             f"rows has shape {tuple(rows.shape)}; expected [n, {counters} counters + values], "

@@ -97,7 +97,8 @@ class _SparseOptimizer(torch.optim.Optimizer):
     ) -> Tensor | None:
         """Update rows and counters. Returns the rows that have earned their vectors."""
         rule, *numbers = self._update(self.param_groups[0], member.steps + 1)
-        store, how = member.store, Update(int(rule), *map(float, numbers))
+        store = member.store
+        how = Update(int(rule), *map(float, numbers))
         state = [column.blocks for column in member.state.values()]
         store.index.kernels.update(
             store.vectors.blocks, state, rows, gradients, how, member.rounding()
@@ -148,7 +149,8 @@ class _SparseOptimizer(torch.optim.Optimizer):
         """torch's entries, and under "modules" each module's step count and state by key."""
         modules = []
         for member in self._members:
-            index, tables = member.store.index, {}
+            index = member.store.index
+            tables = {}
             for name, table_id in member.tables().items() if member.state else ():
                 keys, rows = index.items(table_id)
                 state = {field: index.read(column, rows) for field, column in member.state.items()}
@@ -161,19 +163,15 @@ class _SparseOptimizer(torch.optim.Optimizer):
         if not isinstance(modules, list) or len(modules) != len(self._members):
             found = f"{len(modules)} modules" if isinstance(modules, list) else "no 'modules' entry"
             raise ValueError(f"state_dict has {found}; expected {len(self._members)} modules")
-        settings, names = (
-            state_dict["param_groups"][0],
-            sorted(set(self.defaults) - {"differentiable"}),
-        )
+        settings = state_dict["param_groups"][0]
+        names = sorted(set(self.defaults) - {"differentiable"})
         if lacking := [name for name in names if name not in settings]:
             raise ValueError(f"state_dict lacks {lacking}; expected one from {type(self).__name__}")
         self._check_settings({name: settings[name] for name in names})
         for member, saved in zip(self._members, modules, strict=True):
             check.integer("the saved steps", saved.get("steps"))
-            found_names, names = (
-                sorted(saved["tables"]),
-                sorted(member.tables() if member.state else ()),
-            )
+            found_names = sorted(saved["tables"])
+            names = sorted(member.tables() if member.state else ())
             if found_names != names:
                 raise ValueError(f"state_dict has state for tables {found_names}; expected {names}")
             widths = {field: column.width for field, column in member.state.items()}
@@ -188,7 +186,8 @@ class _SparseOptimizer(torch.optim.Optimizer):
             member.store.index.need_whole()
         super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         for member, saved in zip(self._members, state_dict["modules"], strict=True):
-            store, index = member.store, member.store.index
+            store = member.store
+            index = member.store.index
             state = {field: index.add_column(c.width, c.dtype) for field, c in member.state.items()}
             for name, table in saved["tables"].items():
                 table = table | {"keys": check.int64s("keys", table["keys"])}
@@ -197,7 +196,8 @@ class _SparseOptimizer(torch.optim.Optimizer):
                 rows = store.insert_sparingly(keys, member.tables()[name])
                 for field, column in state.items():
                     index.write(column, rows, table[field][own])
-            member.state, member.steps = state, saved["steps"]
+            member.state = state
+            member.steps = saved["steps"]
 
     def __reduce__(self) -> Any:
         stores = [(member.store, member.table_ids) for member in self._members]
@@ -282,7 +282,8 @@ class Adam(_SparseOptimizer):
     def _update(self, settings: dict[str, Any], step: int) -> Update:
         beta1, beta2 = settings["betas"]
         lr = settings["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
-        decay, eps = settings["weight_decay"], settings["eps"]
+        decay = settings["weight_decay"]
+        eps = settings["eps"]
         return Update(layout.ADAM, lr, decay, eps, rate1=1 - beta1, rate2=1 - beta2)
 
 
@@ -351,8 +352,11 @@ class CTRAdagrad(_SparseOptimizer):
     def _apply(
         self, member: _Member, group: Pending, rows: Tensor, gradients: Tensor
     ) -> Tensor | None:
-        settings, store, sums = self.param_groups[0], member.store, member.state["g2sum"]
-        index, counts = store.index, store.columns["counts"]
+        settings = self.param_groups[0]
+        store = member.store
+        sums = member.state["g2sum"]
+        index = store.index
+        counts = store.columns["counts"]
         numbers: list[Any] = [settings["batch_size"] or group.samples]
         for prefix in ("", "embedx_"):
             for name in ("lr", "initial_g2sum", "bound"):

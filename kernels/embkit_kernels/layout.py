@@ -33,12 +33,18 @@ MAX_ROWS = (1 << 31) - BLOCK_ROWS
 MAX_ENTRIES = (1 << 32) - 1
 
 # References. CLAIMED + position stands for a key of the running insert that has no row yet.
-EMPTY, ERASED, FIRST_ROW, CLAIMED = 0, 1, 2, 1 << 31
+EMPTY = 0
+ERASED = 1
+FIRST_ROW = 2
+CLAIMED = 1 << 31
 
 # SplitMix64's constants.
-GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+GOLDEN = 0x9E3779B97F4A7C15
+MIX_1 = 0xBF58476D1CE4E5B9
+MIX_2 = 0x94D049BB133111EB
 
-NOISE_1, NOISE_2 = 0x2C1B3C6D, 0x297A2D39  # odd, for a cheap 32-bit hash
+NOISE_1 = 0x2C1B3C6D
+NOISE_2 = 0x297A2D39  # odd, for a cheap 32-bit hash
 
 # The fields of a plan's row. A slot whose TABLE_ID is -1 is ignored.
 TABLE_ID, COLUMN, POOLING, LEARNS = range(4)
@@ -216,6 +222,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def blocks_of(matrix: Tensor) -> Blocks:
     """A contiguous matrix that has rows, as a column. Nothing is copied from the host."""
-    start, step = matrix.data_ptr(), BLOCK_ROWS * matrix.shape[1] * matrix.element_size()
+    start = matrix.data_ptr()
+    step = BLOCK_ROWS * matrix.shape[1] * matrix.element_size()
     addresses = torch.arange(start, start + matrix.nbytes, step, device=matrix.device)
     return Blocks(addresses, matrix.shape[1], matrix.dtype)

@@ -21,7 +21,8 @@ def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         raise MemoryError(f"a workspace needed {size:,} bytes on {device}: {error}") from error
     if buffer.is_cpu and buffer.nbytes >= 4 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -buffer.data_ptr() % mmap.PAGESIZE
-        start, size = buffer.data_ptr() + skipped, buffer.nbytes - skipped
+        start = buffer.data_ptr() + skipped
+        size = buffer.nbytes - skipped
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
     return buffer
 
@@ -32,11 +33,13 @@ class Workspace:
     reuse: ClassVar[bool] = True  # off only to measure what reuse saves
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._buffers = device, dict[tuple[str, torch.dtype], Tensor]()
+        self._device = device
+        self._buffers = dict[tuple[str, torch.dtype], Tensor]()
 
     def take(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
         """Uninitialised memory, valid until the same name is taken again."""
-        count, buffer = math.prod(shape), self._buffers.get((name, dtype))
+        count = math.prod(shape)
+        buffer = self._buffers.get((name, dtype))
         if buffer is None or buffer.shape[0] < count:
             buffer = allocate(count + count // 8, dtype, self._device)
             if self.reuse:

@@ -79,10 +79,8 @@ def _records(block: Block, delimiter: str, name: str) -> Iterator[tuple[int, lis
         r"\1",
         block.data.decode(),
     )
-    reader, line = (
-        csv.reader(io.StringIO(text, "\n"), delimiter=delimiter, strict=True),
-        block.first_line,
-    )
+    reader = csv.reader(io.StringIO(text, "\n"), delimiter=delimiter, strict=True)
+    line = block.first_line
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -103,7 +101,8 @@ def _parse(block: Block, delimiter: str, header: list[str], name: str) -> list[p
     def on_ragged(row: Any) -> str:
         return "error" if row.text.replace(delimiter, "").strip() else "skip"
 
-    quoted, places = b'"' in block.data, [str(place) for place in range(len(header))]
+    quoted = b'"' in block.data
+    places = [str(place) for place in range(len(header))]
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(block.data),
@@ -157,11 +156,9 @@ def chunks(
         name, [line.decode() for line in lines[:_LOOK]], wanted, names
     )
     body = Block(b"\n".join(lines[skipped:]), first.first_line + skipped)
-    single, header, lists = (
-        _single(delimiter),
-        [cell.strip() for cell in header],
-        set(map(folded, lists)),
-    )
+    single = _single(delimiter)
+    header = [cell.strip() for cell in header]
+    lists = set(map(folded, lists))
     if not single.isascii() or single in '"\n\0':
         raise ValueError(f"{name}, line 1: {single!r} cannot be a delimiter")
     for data, line in itertools.chain([body], blocks):

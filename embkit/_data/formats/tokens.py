@@ -39,7 +39,8 @@ def _lists(values: pa.Array, lengths: np.ndarray) -> pa.Array:
 def _pairs(
     tokens: pa.Array, rows: np.ndarray, size: int, format: str, where: Callable[[int], str]
 ) -> Chunk:
-    shape, columns = _SHAPES.get(format, format), []
+    shape = _SHAPES.get(format, format)
+    columns = []
     if format in _SHAPES:  # the label comes first, unless the line has none
         is_label = (np.diff(rows, prepend=-1) > 0) & ~pc.match_substring(tokens, ":").to_numpy(
             False
@@ -47,12 +48,14 @@ def _pairs(
         columns = [
             ("label", _lists(tokens.filter(is_label), np.bincount(rows[is_label], minlength=size)))
         ]
-        tokens, rows = tokens.filter(~is_label), rows[~is_label]
+        tokens = tokens.filter(~is_label)
+        rows = rows[~is_label]
     pattern = "^" + ":".join(f"(?P<{part}>[^:]+)" for part in shape.split(":")) + "$"
     parsed = pc.extract_regex(tokens, pattern)
     if (place := pc.index(parsed.is_valid(), False).as_py()) >= 0:
         raise ValueError(f"{where(rows[place])}: {tokens[place].as_py()!r:.60} is not {shape}")
-    parts, weights = dict(zip(shape.split(":"), parsed.flatten(), strict=True)), None
+    parts = dict(zip(shape.split(":"), parsed.flatten(), strict=True))
+    weights = None
     values = parts["id" if "id" in parts else "value"]
     if "weight" in parts:
         try:
@@ -75,7 +78,8 @@ def _pairs(
         raise ValueError(
             f"{where(0)} onwards has {len(slots.dictionary):,} slots; is {format} the right format?"
         )
-    codes, by_slot = slots.indices.to_numpy(), dict[str, np.ndarray]()
+    codes = slots.indices.to_numpy()
+    by_slot = dict[str, np.ndarray]()
     groups = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum())
     for slot, own in zip(slots.dictionary.to_pylist(), groups, strict=False):
         columns.append((slot, _lists(values.take(own), np.bincount(rows[own], minlength=size))))
@@ -89,7 +93,8 @@ def _multislot(
 ) -> Chunk:
     """Each slot is a count and then that many values. Id 0 is padding; see `read`."""
     ends = np.bincount(rows, minlength=size).cumsum()
-    at, columns = ends - np.bincount(rows, minlength=size), []
+    at = ends - np.bincount(rows, minlength=size)
+    columns = []
 
     def refuse(wrong: np.ndarray, name: str, cause: str) -> None:
         if wrong.any():
@@ -126,7 +131,8 @@ def chunks(
         lines = pc.ascii_trim_whitespace(lines)
         used = np.flatnonzero(pc.binary_length(lines).to_numpy())
         split = pc.ascii_split_whitespace(lines.take(used))
-        tokens, rows = split.flatten(), pc.list_parent_indices(split).to_numpy()
+        tokens = split.flatten()
+        rows = pc.list_parent_indices(split).to_numpy()
 
         def where(row: int, lines: np.ndarray = used + first_line) -> str:
             return f"{name}, line {lines[row]}"

@@ -22,16 +22,20 @@ def _side_slot(shape: History, slot: int) -> int:
 
 @Kernel
 def _attention_inputs(task: int, tasks: int, kind: Kind, sizes: tuple, tensors: tuple) -> None:
-    shape, size = History(*sizes), float_bytes(kind)
+    shape = History(*sizes)
+    size = float_bytes(kind)
     history, ads, attention, mask, side, ad_history = tensors
-    part, sides = shape.ad_slots * size, shape.slots - shape.ad_slots
+    part = shape.ad_slots * size
+    sides = shape.slots - shape.ad_slots
     for pair in range(*task_range(task, tasks, shape.groups * shape.batch)):
         sample = _sample(shape, pair)
         for step in range(shape.steps):
-            row, bits = pair * shape.steps + step, int32(0)
+            row = pair * shape.steps + step
+            bits = int32(0)
             for slot in range(shape.slots):
                 source = history + ((sample * shape.slots + slot) * shape.steps + step) * size
-                seen, ad = load(kind, source), slot - shape.first_ad
+                seen = load(kind, source)
+                ad = slot - shape.first_ad
                 for j in range(size // 4):
                     bits |= pointer(source, int32)[j]
                 if 0 <= ad < shape.ad_slots:
@@ -51,22 +55,29 @@ def _attention_inputs(task: int, tasks: int, kind: Kind, sizes: tuple, tensors: 
 def _attention_inputs_backward(
     task: int, tasks: int, kind: Kind, sizes: tuple, tensors: tuple
 ) -> None:
-    shape, size = History(*sizes), float_bytes(kind)
+    shape = History(*sizes)
+    size = float_bytes(kind)
     history, ads, attention, side, ad_history, out_history, out_ads = tensors
-    part, sides = shape.ad_slots * size, shape.slots - shape.ad_slots
+    part = shape.ad_slots * size
+    sides = shape.slots - shape.ad_slots
     for pair in range(*task_range(task, tasks, shape.groups * shape.batch)):
-        sample, first = _sample(shape, pair), pair * shape.steps
+        sample = _sample(shape, pair)
+        first = pair * shape.steps
         for slot in range(shape.slots):
-            start, ad = (sample * shape.slots + slot) * shape.steps * size, slot - shape.first_ad
+            start = (sample * shape.slots + slot) * shape.steps * size
+            ad = slot - shape.first_ad
             if not 0 <= ad < shape.ad_slots:
                 for step in range(shape.steps):
                     source = side + ((first + step) * sides + _side_slot(shape, slot)) * size
                     store(kind, out_history + start + step * size, load(kind, source))
                 continue
-            candidate, summed = load(kind, ads + sample * part + ad * size), zeros(kind)
+            candidate = load(kind, ads + sample * part + ad * size)
+            summed = zeros(kind)
             for step in range(shape.steps):
-                source, at = attention + (first + step) * 4 * part + ad * size, start + step * size
-                difference, product = load(kind, source + 2 * part), load(kind, source + 3 * part)
+                source = attention + (first + step) * 4 * part + ad * size
+                at = start + step * size
+                difference = load(kind, source + 2 * part)
+                product = load(kind, source + 3 * part)
                 direct = load(kind, source) + load(
                     kind, ad_history + (first + step) * part + ad * size
                 )

@@ -24,10 +24,12 @@ def _tally(task: int, tasks: int, blocks: int, chosen: int, count: int, amounts:
 def _sketch_rows(
     task: int, tasks: int, lookup: tuple, salts: int, size: int, depth: int, out: int
 ) -> None:
-    ids, rows = RawIds(*lookup), pointer(out, int32)
+    ids = RawIds(*lookup)
+    rows = pointer(out, int32)
     start, stop = task_range(task, tasks, ids.length)
     for slot in range(ids.slots):
-        table_id, end = planned(ids, slot)[TABLE_ID], min(slot_end(ids, slot), stop)
+        table_id = planned(ids, slot)[TABLE_ID]
+        end = min(slot_end(ids, slot), stop)
         for i in range(start, end):
             skipped = table_id < 0 or is_masked(ids, i)
             stream = mix(pointer(ids.keys, int64)[i] ^ pointer(salts, int64)[max(table_id, 0)])

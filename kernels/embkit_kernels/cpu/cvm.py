@@ -89,12 +89,15 @@ def _read_frozen(
 @helper
 def _judge(matrix: int, size: int, count: int, how: Cvm, threshold: float, keep: Pointer) -> None:
     """Set `keep` to -1 for the rows that pass the filters, and to 0 for the rest."""
-    show_coeff, clk_coeff = float32(how.show_coeff), float32(how.clk_coeff)
+    show_coeff = float32(how.show_coeff)
+    clk_coeff = float32(how.clk_coeff)
     for i in range(count):
-        show, click = pointer(matrix + i * size, float32)[0], pointer(matrix + i * size, float32)[1]
+        show = pointer(matrix + i * size, float32)[0]
+        click = pointer(matrix + i * size, float32)[1]
         keep[i] = (how.filtered & (show_coeff * (show - click) + clk_coeff * click < threshold)) - 1
     for i in range(count if how.magnitude else 0):
-        values, squares = pointer(matrix + i * size + 4 * how.counters, float32), float32(0)
+        values = pointer(matrix + i * size + 4 * how.counters, float32)
+        squares = float32(0)
         for j in range(1, how.magnitude):
             squares += values[j] * values[j]
         keep[i] &= (abs(values[0]) + math.sqrt(squares) < float32(how.min_magnitude)) - 1
@@ -103,7 +106,8 @@ def _judge(matrix: int, size: int, count: int, how: Cvm, threshold: float, keep:
 @helper
 def _place(ids: RawIds, bags: range, count: int, how: Cvm, keep: Pointer, steps: Pointer) -> None:
     """Say by how many output blocks each row lies after the one before."""
-    start, block = bag_start(ids, bags.start), 0
+    start = bag_start(ids, bags.start)
+    block = 0
     for i in range(count + 1):
         steps[i] = 0
     if how.positions == 1:
@@ -112,14 +116,17 @@ def _place(ids: RawIds, bags: range, count: int, how: Cvm, keep: Pointer, steps:
         return
     i = 0
     for bag in bags:
-        taken, end = 0, min(bag_start(ids, bag + 1) - start, count)
+        taken = 0
+        end = min(bag_start(ids, bag + 1) - start, count)
         while i < end:
             position = min(taken, how.positions - 1)
             if (how.close_up and not keep[i]) or (taken > position and not how.spill):
-                position, keep[i] = -1, 0
+                position = -1
+                keep[i] = 0
             else:
                 steps[i] = (bag - bags.start) * how.positions + position - block
-                block, taken = block + steps[i], taken + 1
+                block = block + steps[i]
+                taken = taken + 1
             if ids.places:
                 pointer(ids.places, int32)[start + i] = position
             i += 1
@@ -128,7 +135,8 @@ def _place(ids: RawIds, bags: range, count: int, how: Cvm, keep: Pointer, steps:
 @helper
 def _sum(wide: Kind, rows: tuple, how: Cvm, keep: Pointer, steps: Pointer, sums: int) -> None:
     """Leave each block's counters and values in `sums`, as float64."""
-    (at, size, count, onward), pooled = rows, doubled(zeros(wide))
+    (at, size, count, onward) = rows
+    pooled = doubled(zeros(wide))
     for i in range(count):
         vector = load(wide, at)
         for line in range(0, min(float_bytes(wide), 512), 64):
@@ -138,7 +146,8 @@ def _sum(wide: Kind, rows: tuple, how: Cvm, keep: Pointer, steps: Pointer, sums:
         elif how.rounding == FLOOR:
             vector = with_front(floor(vector * how.ratio + 0.5), vector, how.counters)
         pooled = masked(pooled, (steps[i] - 1) >> 31) + doubled(masked(vector, keep[i]))
-        at, sums = at + size, sums + steps[i] * 2 * float_bytes(wide)
+        at = at + size
+        sums = sums + steps[i] * 2 * float_bytes(wide)
         store_double(wide, sums, pooled)
 
 
@@ -171,14 +180,19 @@ def _log(x: float) -> float:
 @helper
 def _finish(kind: Kind, wide: Kind, count: int, how: Cvm, sums: int, blocks: tuple) -> None:
     """Write blocks to their targets, and zero their sums for the next chunk."""
-    (targets, pads, logs), staged, unit = blocks, scratch(kind), 1 / how.ratio
+    (targets, pads, logs) = blocks
+    staged = scratch(kind)
+    unit = 1 / how.ratio
     head_bytes = 4 * layout.HEAD_WIDTHS[how.head]
     for j in range(count):
-        counts, pad = pointer(sums, float64), float64(pads[j])
-        logs[j], logs[count + j] = 1 + pad + counts[0], 1 + pad + counts[1]
+        counts = pointer(sums, float64)
+        pad = float64(pads[j])
+        logs[j] = 1 + pad + counts[0]
+        logs[count + j] = 1 + pad + counts[1]
         if how.counters == 3:
             logs[2 * count + j] = 1 + pad + counts[2]
-        values, pooled = targets[j] + head_bytes, load_double(kind, sums + 8 * how.counters)
+        values = targets[j] + head_bytes
+        pooled = load_double(kind, sums + 8 * how.counters)
         store(kind, staged if how.skip else values, pooled * unit + pad)
         if how.skip:
             copy_bytes(values, staged + 4 * how.skip, float_bytes(kind) - 4 * how.skip)
@@ -187,17 +201,24 @@ def _finish(kind: Kind, wide: Kind, count: int, how: Cvm, sums: int, blocks: tup
     for j in range(how.counters * count if head_bytes else 0):
         logs[j] = _log(logs[j])
     for j in range(count if head_bytes else 0):
-        out, shows, clicks = pointer(targets[j], float32), logs[j], logs[count + j]
+        out = pointer(targets[j], float32)
+        shows = logs[j]
+        clicks = logs[count + j]
         if how.head == layout.SHOW:
             out[0] = shows
         elif how.head == layout.SHOW_RATE:
-            out[0], out[1] = shows, clicks - shows
+            out[0] = shows
+            out[1] = clicks - shows
         elif how.head == layout.SHOW_CLICK:
-            out[0], out[1] = shows, clicks
+            out[0] = shows
+            out[1] = clicks
         elif how.head == layout.CLICK_CONVERSION:
-            out[0], out[1] = clicks, logs[2 * count + j] - clicks
+            out[0] = clicks
+            out[1] = logs[2 * count + j] - clicks
         else:
-            out[0], out[1], out[2] = shows, clicks, logs[2 * count + j] - clicks
+            out[0] = shows
+            out[1] = clicks
+            out[2] = logs[2 * count + j] - clicks
 
 
 @Kernel
@@ -214,18 +235,26 @@ def _cvm_pool(
     out: int,
     columns: int,
 ) -> None:
-    source, frozen, ids, how = _Source(*where), RawFrozen(*fixed), RawIds(*lookup), Cvm(*options)
+    source = _Source(*where)
+    frozen = RawFrozen(*fixed)
+    ids = RawIds(*lookup)
+    how = Cvm(*options)
     block_bytes = 4 * (layout.HEAD_WIDTHS[how.head] - how.skip) + float_bytes(kind)
-    stride, at_once = columns * how.positions * block_bytes, max(1, _BLOCKS // how.positions)
-    most, size = at_once * how.positions, 4 * how.counters + float_bytes(kind)
+    stride = columns * how.positions * block_bytes
+    at_once = max(1, _BLOCKS // how.positions)
+    most = at_once * how.positions
+    size = 4 * how.counters + float_bytes(kind)
     # Scratch for each block (sum, target, pad, logarithms) and each row (found, keep, step, copy).
     sum_bytes = 2 * float_bytes(wide)
-    by_block, by_row = np.zeros(most * (sum_bytes + 24) + 64, np.uint8), np.empty(0, np.uint8)
+    by_block = np.zeros(most * (sum_bytes + 24) + 64, np.uint8)
+    by_row = np.empty(0, np.uint8)
     first, last = bag_range_of_task(ids, task, tasks)
     while first < last:  # being carried round this loop keeps both arrays alive
         slot, sample = divmod(first, ids.batch_size)
         bags = range(first, min(last, first + min(at_once, ids.batch_size - sample)))
-        plan, start, first = planned(ids, slot), bag_start(ids, first), bags.stop
+        plan = planned(ids, slot)
+        start = bag_start(ids, first)
+        first = bags.stop
         if plan[TABLE_ID] < 0:
             continue
         count = max(bag_start(ids, bags.stop) - start, 0)
@@ -233,11 +262,13 @@ def _cvm_pool(
         needed = count * (16 if in_place else 16 + size) + float_bytes(wide) + 4
         if len(by_row) < needed:
             by_row = np.zeros(needed + needed // 2, np.uint8)
-        sums, rows = (int64(by_block.ctypes.data) + 63) & -64, int64(by_row.ctypes.data)
+        sums = (int64(by_block.ctypes.data) + 63) & -64
+        rows = int64(by_row.ctypes.data)
         targets = pointer(sums + most * sum_bytes, int64)
         pads = pointer(sums + most * (sum_bytes + 8), float32)
         logs = pointer(sums + most * (sum_bytes + 12), float32)
-        keep, steps = pointer(rows + 8 * count, int32), pointer(rows + 12 * count, int32)
+        keep = pointer(rows + 8 * count, int32)
+        steps = pointer(rows + 12 * count, int32)
 
         origin = out + sample * stride + plan[COLUMN] * how.positions * block_bytes
         for position in range(how.positions):
@@ -257,7 +288,8 @@ def _cvm_pool(
             copy_bytes(matrix, source.matrix + start * size, count * size)
         _judge(matrix, size, count, how, pointer(thresholds, float32)[plan[COLUMN]], keep)
         _place(ids, bags, count, how, keep, steps)
-        blocks, onward = len(bags) * how.positions, count * size * in_place  # to the next chunk
+        blocks = len(bags) * how.positions
+        onward = count * size * in_place  # to the next chunk
         _sum(wide, (matrix, size, count, onward), how, keep, steps, sums)
         if how.pad:
             _pad(blocks, count, how, keep, steps, pads)
@@ -276,13 +308,17 @@ def _cvm_spread(
     counts: int,
     out: int,
 ) -> None:
-    ids, how, size = RawIds(*lookup), Cvm(*options), float_bytes(kind)
-    head_bytes, lead = 4 * layout.HEAD_WIDTHS[how.head], how.counters + how.skip
+    ids = RawIds(*lookup)
+    how = Cvm(*options)
+    size = float_bytes(kind)
+    head_bytes = 4 * layout.HEAD_WIDTHS[how.head]
+    lead = how.counters + how.skip
     block_bytes = head_bytes + size
     stride = columns * how.positions * block_bytes
     first, last = bag_range_of_task(ids, task, tasks)
     for slot in range(first // ids.batch_size, -(-last // ids.batch_size)):
-        base, column = slot * ids.batch_size, planned(ids, slot)[COLUMN]
+        base = slot * ids.batch_size
+        column = planned(ids, slot)[COLUMN]
         for bag in range(max(first, base), min(last, base + ids.batch_size)):
             source = upstream + (bag - base) * stride + column * how.positions * block_bytes
             prefetch_span(source + AHEAD * stride, block_bytes)
@@ -292,7 +328,8 @@ def _cvm_spread(
             for i in range(bag_start(ids, bag), bag_start(ids, bag + 1)):
                 target = out + i * (4 * lead + size)
                 front = pointer(target, float32)
-                front[0], front[1] = show, click
+                front[0] = show
+                front[1] = click
                 for j in range(2, lead):
                     front[j] = own[j] if counts and j < how.counters else 0
                 place = pointer(ids.places, int32)[i] if ids.places else 0
@@ -307,11 +344,14 @@ def cvm_pool(
 ) -> None:
     fixed = NOT_FROZEN
     if isinstance(source, Tensor):
-        width, dtype = source.shape[1] - how.counters, source.dtype
+        width = source.shape[1] - how.counters
+        dtype = source.dtype
         where = (4 * source.shape[1], source.data_ptr(), 0, 0, 0)
     elif isinstance(source, Frozen):
         assert source.counts is not None
-        width, dtype, fixed = source.width, source.vectors.dtype, raw_frozen(source)
+        width = source.width
+        dtype = source.vectors.dtype
+        fixed = raw_frozen(source)
         where = (4 * source.counts.shape[1], 0, 0, 0, 0)
     else:
         (vectors, width, dtype), counts, rows = source

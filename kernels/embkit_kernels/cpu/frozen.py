@@ -58,17 +58,14 @@ def frozen_chunk(
     table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, row_bytes: int
 ) -> None:
     """Fill unsigned `rows` with each key's row or -1, and prefetch that many bytes of it."""
-    own, stored = (
-        pointer(table.directory + 8 * DIRECTORY_WIDTH * table_id, int64),
-        pointer(table.keys, int64),
-    )
-    first, capacity, buckets, salt = (
-        own[layout.FIRST],
-        own[layout.CAPACITY],
-        own[layout.BUCKETS],
-        own[layout.SALT],
-    )
-    pilots, empty = table.pilots + 2 * own[layout.FIRST_PILOT], -int64(own[layout.STORED] == 0)
+    own = pointer(table.directory + 8 * DIRECTORY_WIDTH * table_id, int64)
+    stored = pointer(table.keys, int64)
+    first = own[layout.FIRST]
+    capacity = own[layout.CAPACITY]
+    buckets = own[layout.BUCKETS]
+    salt = own[layout.SALT]
+    pilots = table.pilots + 2 * own[layout.FIRST_PILOT]
+    empty = -int64(own[layout.STORED] == 0)
     for i in range(count):
         rows[i] = mix(keys[i] + salt)
         prefetch(pilots + 2 * _below(rows[i], buckets))
@@ -83,10 +80,13 @@ def frozen_chunk(
 
 @Kernel
 def _frozen_find(task: int, tasks: int, fixed: tuple, lookup: tuple, out: int) -> None:
-    table, ids, found = RawFrozen(*fixed), RawIds(*lookup), np.empty(CHUNK, np.uint64)
+    table = RawFrozen(*fixed)
+    ids = RawIds(*lookup)
+    found = np.empty(CHUNK, np.uint64)
     first, last = task_range(task, tasks, ids.length)
     for start in range(first, last, CHUNK):
-        keys, count = pointer(ids.keys + 8 * start, int64), min(CHUNK, last - start)
+        keys = pointer(ids.keys + 8 * start, int64)
+        count = min(CHUNK, last - start)
         frozen_chunk(table, keys, count, planned(ids, 0)[TABLE_ID], found, 0)
         for i in range(count):
             pointer(out, int32)[start + i] = int64(found[i])
@@ -94,8 +94,10 @@ def _frozen_find(task: int, tasks: int, fixed: tuple, lookup: tuple, out: int) -
 
 @Kernel
 def _build(task: int, tasks: int, given: int, sizes: tuple, chosen: int, out: int) -> bool:
-    (count, capacity, buckets, salt), keys = sizes, pointer(given, int64)
-    starts, hashes = np.zeros(buckets + 1, np.int64), np.empty(count, np.uint64)
+    (count, capacity, buckets, salt) = sizes
+    keys = pointer(given, int64)
+    starts = np.zeros(buckets + 1, np.int64)
+    hashes = np.empty(count, np.uint64)
     for i in range(count):
         starts[_below(mix(keys[i] + salt), buckets)] += 1
     largest = 0
@@ -111,7 +113,8 @@ def _build(task: int, tasks: int, given: int, sizes: tuple, chosen: int, out: in
         hashes[starts[_below(hashed, buckets)]] = hashed
 
     # Large buckets go first, while there is room. Each takes the first pilot that fits.
-    taken, pilots = np.zeros(capacity // 64 + 1, np.int64), pointer(chosen, int16)
+    taken = np.zeros(capacity // 64 + 1, np.int64)
+    pilots = pointer(chosen, int16)
     for size in range(largest, 0, -1):
         for bucket in range(buckets):
             if starts[bucket + 1] - starts[bucket] != size:
@@ -126,7 +129,8 @@ def _build(task: int, tasks: int, given: int, sizes: tuple, chosen: int, out: in
                 for j in range(placed):
                     row = _place(hashes[starts[bucket] + j], pilot, capacity)
                     taken[row >> 6] ^= 1 << (row & 63)
-                pilot, placed = pilot + 1, 0
+                pilot = pilot + 1
+                placed = 0
                 if pilot == 1 << 15:
                     return False
             pilots[bucket] = pilot

@@ -47,9 +47,12 @@ _BAGS_AHEAD = 64
 def _number_rows(
     task: int, tasks: int, lookup: tuple, found: int, numbered: int, listed: int, counted: int
 ) -> None:
-    ids, rows, numbers = RawIds(*lookup), pointer(found, int32), pointer(numbered, int32)
+    ids = RawIds(*lookup)
+    rows = pointer(found, int32)
+    numbers = pointer(numbered, int32)
     groups = group_by_table(ids)
-    starts, table = groups[1], table_for(groups[1])
+    starts = groups[1]
+    table = table_for(groups[1])
     for table_id in range(ids.num_tables):
         if task_of(starts, table_id, tasks) == task:
             work = (rows, numbers, pointer(listed + 4 * starts[table_id], int32))
@@ -77,12 +80,15 @@ def _sum_gradients(
     out_rows: int,
     out: int,
 ) -> None:
-    ids, size = RawIds(*lookup), row_bytes(kind)
-    numbers, counts = pointer(numbering[0], int32), pointer(numbering[2], int64)
+    ids = RawIds(*lookup)
+    size = row_bytes(kind)
+    numbers = pointer(numbering[0], int32)
+    counts = pointer(numbering[2], int64)
     bounds, starts, first, following = group_by_table(ids)
     done = 0
     for table_id in range(ids.num_tables):
-        sums, listed = out + done * size, pointer(out_rows + 4 * done, int32)
+        sums = out + done * size
+        listed = pointer(out_rows + 4 * done, int32)
         count = counts[table_id] if out_rows else 0  # without a list, numbers are rows of `out`
         done += count
         # All tasks share a table that is too large for one.
@@ -95,10 +101,14 @@ def _sum_gradients(
                 prefetch_span(sums + (number + AHEAD) * size, size)
                 listed[number] = distinct[number]
                 store_row(kind, sums + number * size, zeros(kind))
-        slot, plain = first[table_id], not (shared or ids.places or ids.weights)
+        slot = first[table_id]
+        plain = not (shared or ids.places or ids.weights)
         while slot >= 0:
-            plan, i, limit = planned(ids, slot), bounds[slot], bounds[slot + 1]
-            source, pooling = upstream + plan[COLUMN] * size, plan[POOLING]
+            plan = planned(ids, slot)
+            i = bounds[slot]
+            limit = bounds[slot + 1]
+            source = upstream + plan[COLUMN] * size
+            pooling = plan[POOLING]
             for bag in range(slot * ids.batch_size, (slot + 1) * ids.batch_size):
                 end = min(bag_start(ids, bag + 1), limit)
                 prefetch_span(source + _BAGS_AHEAD * columns * size, size)
@@ -138,10 +148,14 @@ def _weight_gradients(
     columns: int,
     out: int,
 ) -> None:
-    ids, rows, size = RawIds(*lookup), pointer(found, int32), row_bytes(kind)
+    ids = RawIds(*lookup)
+    rows = pointer(found, int32)
+    size = row_bytes(kind)
     for bag in range(*bag_range_of_task(ids, task, tasks)):
         slot, sample = divmod(bag, ids.batch_size)
-        plan, start, end = planned(ids, slot), bag_start(ids, bag), bag_start(ids, bag + 1)
+        plan = planned(ids, slot)
+        start = bag_start(ids, bag)
+        end = bag_start(ids, bag + 1)
         if plan[TABLE_ID] < 0:
             continue
         source = upstream + (sample * columns + plan[COLUMN]) * float_bytes(kind)
@@ -156,7 +170,9 @@ def _weight_gradients(
 def reduce_gradients(
     ids: Ids, rows: Tensor, upstream: Tensor, out_rows: Tensor, out: Tensor, scratch: Workspace
 ) -> int:
-    length, width, lookup = rows.shape[0], out.shape[1], raw_ids(ids)
+    length = rows.shape[0]
+    width = out.shape[1]
+    lookup = raw_ids(ids)
     if not length:
         return 0
     # Each id's number, then each table's distinct rows.
@@ -182,7 +198,8 @@ def scatter_gradients(
     ids: Ids, rows: Tensor, upstream: Tensor, scale: float, out: Tensor, scratch: Workspace
 ) -> None:
     if out.zero_().numel():
-        tasks, kind = tasks_for(rows.shape[0], out.shape[1]), kind_of(out.shape[1], out.dtype)
+        tasks = tasks_for(rows.shape[0], out.shape[1])
+        kind = kind_of(out.shape[1], out.dtype)
         source = (upstream.data_ptr(), upstream.shape[1], scale)
         _sum_gradients(
             tasks, kind, raw_ids(ids), (rows.data_ptr(), 0, 0), *source, 0, out.data_ptr()

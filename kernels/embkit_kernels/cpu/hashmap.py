@@ -106,8 +106,10 @@ def _scan_window(typing: Any, address: Any, hashed: Any) -> Any:
     """`_scan` over WINDOW entries with no branch: how many to pass over, or WINDOW for all."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word, half = ir.IntType(64), ir.IntType(32)
-        entries, shift = ir.VectorType(word, WINDOW), splat(builder, word(32), WINDOW)
+        word = ir.IntType(64)
+        half = ir.IntType(32)
+        entries = ir.VectorType(word, WINDOW)
+        shift = splat(builder, word(32), WINDOW)
         window = builder.load(builder.inttoptr(args[0], entries.as_pointer()), align=8)
         wanted = splat(builder, builder.and_(args[1], word(_LOW)), WINDOW)
         tagged = builder.icmp_unsigned("==", builder.lshr(window, shift), wanted)
@@ -152,7 +154,8 @@ def find_chunk(
     for i in range(count):
         if i + 2 * AHEAD < count:
             _prefetch_window(index, hashes[i + 2 * AHEAD])
-        at, passed = _home(index, hashes[i]), WINDOW
+        at = _home(index, hashes[i])
+        passed = WINDOW
         if at + WINDOW <= index.capacity:
             passed = _scan_window(index.entries + 8 * at, hashes[i])
         if passed < WINDOW:
@@ -171,15 +174,20 @@ def find_chunk(
 
 @Kernel
 def _find(task: int, tasks: int, raw: tuple, lookup: tuple, out: int, missing: int) -> None:
-    index, ids = RawIndex(*raw), RawIds(*lookup)
-    hashes, chosen = np.empty(CHUNK, np.uint64), np.empty(CHUNK, np.int64)
-    places, found = np.empty(CHUNK, np.int32), np.empty(CHUNK, np.int32)
+    index = RawIndex(*raw)
+    ids = RawIds(*lookup)
+    hashes = np.empty(CHUNK, np.uint64)
+    chosen = np.empty(CHUNK, np.int64)
+    places = np.empty(CHUNK, np.int32)
+    found = np.empty(CHUNK, np.int32)
     start, stop = task_range(task, tasks, ids.length)
     absent = 0
     for slot in range(ids.slots):
-        plan, end = planned(ids, slot), min(slot_end(ids, slot), stop)
+        plan = planned(ids, slot)
+        end = min(slot_end(ids, slot), stop)
         while start < end:
-            count, rows = min(CHUNK, end - start), pointer(out + 4 * start, int32)
+            count = min(CHUNK, end - start)
+            rows = pointer(out + 4 * start, int32)
             keys = pointer(ids.keys + 8 * start, int64)
             if plan[TABLE_ID] >= 0 and not ids.mask:
                 find_chunk(index, keys, count, plan[TABLE_ID], hashes, rows)
@@ -188,7 +196,9 @@ def _find(task: int, tasks: int, raw: tuple, lookup: tuple, out: int, missing: i
             else:
                 wanted = 0
                 for i in range(count):
-                    rows[i], chosen[wanted], places[wanted] = -1, keys[i], i
+                    rows[i] = -1
+                    chosen[wanted] = keys[i]
+                    places[wanted] = i
                     wanted += (plan[TABLE_ID] >= 0) & (not is_masked(ids, start + i))
                 find_chunk(index, chosen, wanted, plan[TABLE_ID], hashes, found)
                 for j in range(wanted):
@@ -213,12 +223,15 @@ def _add(index: RawIndex, at: int, key: int, table_id: int, hashed: int) -> int:
 
 @Kernel
 def _insert_missing(task: int, tasks: int, raw: tuple, lookup: tuple, out: int, new: int) -> int:
-    index, ids = RawIndex(*raw), RawIds(*lookup)
-    keys, rows = pointer(ids.keys, int64), pointer(out, int32)
+    index = RawIndex(*raw)
+    ids = RawIds(*lookup)
+    keys = pointer(ids.keys, int64)
+    rows = pointer(out, int32)
     misses = np.empty(CHUNK, np.int64)
     start = added = 0
     for slot in range(ids.slots):
-        plan, end = planned(ids, slot), slot_end(ids, slot)
+        plan = planned(ids, slot)
+        end = slot_end(ids, slot)
         table_id = plan[TABLE_ID]
         while start < end and table_id >= 0 and plan[LEARNS]:
             count = 0
@@ -246,8 +259,10 @@ def _insert_missing(task: int, tasks: int, raw: tuple, lookup: tuple, out: int, 
 
 @Kernel
 def _erase(task: int, tasks: int, raw: tuple, lookup: tuple, out: int) -> None:
-    index, ids = RawIndex(*raw), RawIds(*lookup)
-    keys, table_id = pointer(ids.keys, int64), planned(ids, 0)[TABLE_ID]
+    index = RawIndex(*raw)
+    ids = RawIds(*lookup)
+    keys = pointer(ids.keys, int64)
+    table_id = planned(ids, 0)[TABLE_ID]
     for i in range(ids.length):
         ahead = keys[min(i + AHEAD, ids.length - 1)]
         prefetch(index.entries + 8 * _home(index, _hash(ahead, table_id)))
@@ -272,7 +287,8 @@ def _rebuild(task: int, tasks: int, raw: tuple, num_rows: int) -> None:
         for row in range(start, min(start + CHUNK, num_rows)):
             if stored_table_id(index, row)[0]:
                 hashed = _row_hash(index, row)
-                at, entry = _home(index, hashed), _entry(hashed, row)
+                at = _home(index, hashed)
+                entry = _entry(hashed, row)
                 while pointer(index.entries, int64)[at] or not claim(index.entries + 8 * at, entry):
                     at = _next(index, at)
 
@@ -282,7 +298,8 @@ def find(index: Index, ids: Ids, rows: Tensor) -> None:
 
 
 def insert(index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]) -> Tensor:
-    tasks, lookup = tasks_for(rows.shape[0]), raw_ids(ids)
+    tasks = tasks_for(rows.shape[0])
+    lookup = raw_ids(ids)
     missing = array.array("q", bytes(8 * tasks))
     _find(tasks, raw_index(index), lookup, rows.data_ptr(), missing.buffer_info()[0])
     new = rows.new_empty(sum(missing))

@@ -79,7 +79,8 @@ def bag_scale(pooling: int, length: int) -> float:
 
 @helper
 def _bag_at_cost(ids: RawIds, cost: int) -> int:
-    low, high = 0, ids.slots * ids.batch_size
+    low = 0
+    high = ids.slots * ids.batch_size
     while low < high:
         middle = (low + high) // 2
         if bag_start(ids, middle) + middle < cost:
@@ -99,8 +100,10 @@ def bag_range_of_task(ids: RawIds, task: int, tasks: int) -> tuple[int, int]:
 @helper
 def group_by_table(ids: RawIds) -> tuple[Pointer, Pointer, Pointer, Pointer]:
     """Slot bounds; running id counts by table; and each table's slots as a linked list."""
-    bounds, starts = np.zeros(ids.slots + 1, np.int64), np.zeros(ids.num_tables + 1, np.int64)
-    first, following = np.empty(ids.num_tables, np.int64), np.empty(ids.slots, np.int64)
+    bounds = np.zeros(ids.slots + 1, np.int64)
+    starts = np.zeros(ids.num_tables + 1, np.int64)
+    first = np.empty(ids.num_tables, np.int64)
+    following = np.empty(ids.slots, np.int64)
     for table_id in range(ids.num_tables):
         first[table_id] = -1
     for slot in range(ids.slots):
@@ -108,7 +111,8 @@ def group_by_table(ids: RawIds) -> tuple[Pointer, Pointer, Pointer, Pointer]:
     for slot in range(ids.slots - 1, -1, -1):
         table_id = planned(ids, slot)[TABLE_ID]
         if table_id >= 0 and planned(ids, slot)[LEARNS]:
-            following[slot], first[table_id] = first[table_id], slot
+            following[slot] = first[table_id]
+            first[table_id] = slot
             starts[table_id + 1] += bounds[slot + 1] - bounds[slot]
     for table_id in range(ids.num_tables):
         starts[table_id + 1] += starts[table_id]

@@ -31,11 +31,13 @@ def table_for(starts: Pointer) -> Pointer:
 def _number(
     ids: RawIds, groups: tuple, table_id: int, work: tuple, are_rows: bool, table: Pointer
 ) -> int:
-    (bounds, starts, first, following), (values, numbers, distinct) = groups, work
+    (bounds, starts, first, following) = groups
+    (values, numbers, distinct) = work
     bits = _table_bits(starts[table_id + 1] - starts[table_id])
     for at in range(1 << bits):
         table[at] = 0  # or else a number + 1
-    count, slot = 0, first[table_id]
+    count = 0
+    slot = first[table_id]
     while slot >= 0:
         for i in range(bounds[slot], bounds[slot + 1]):
             value = values[i]
@@ -54,7 +56,8 @@ def _number(
                     break
                 place = (place + uint64(1)) & uint64((1 << bits) - 1)
             count += entry == 0
-            table[place], numbers[i] = number + 1, number
+            table[place] = number + 1
+            numbers[i] = number
         slot = following[slot]
     return count
 

@@ -49,11 +49,13 @@ def _prefetch_vector(kind: Kind, vectors: int, row: int, rounding: tuple) -> Non
 def _store_vector(kind: Kind, place: int, vector: Any, row: int, rounding: tuple) -> None:
     """Store a row, rounding at random if it has 16 bits."""
     if row_bytes(kind) < float_bytes(kind):
-        (keys, step, half), staged = rounding, scratch(kind)
+        (keys, step, half) = rounding
+        staged = scratch(kind)
         seed = uint32(
             mix(uint64(pointer(cell(keys, row, 8), int64)[0]) + uint64(step) * uint64(GOLDEN))
         )
-        values, dropped = pointer(staged, float32), int32(0x1FFF if half else 0xFFFF)
+        values = pointer(staged, float32)
+        dropped = int32(0x1FFF if half else 0xFFFF)
         smallest = float32(2**-14 if half else 0)  # below this, float16's spacing stays the same
         store(kind, staged, vector)
         for j in range(float_bytes(kind) // 4):
@@ -83,7 +85,8 @@ def _update(
 ) -> None:
     vectors, first, second = columns
     lr, weight_decay, eps, initial, rate1, rate2 = settings
-    rows, size = pointer(chosen, int32), float_bytes(kind)
+    rows = pointer(chosen, int32)
+    size = float_bytes(kind)
     for i in range(*task_range(task, tasks, count)):
         ahead = max(rows[min(i + AHEAD, count - 1)], 0)
         _prefetch_vector(kind, vectors, ahead, rounding)
@@ -99,7 +102,8 @@ def _update(
         if row < 0:
             continue
         place = cell(vectors, row, row_bytes(kind))
-        vector, step = load_row(kind, place), load(kind, gradients + i * size)
+        vector = load_row(kind, place)
+        step = load(kind, gradients + i * size)
         if weight_decay:
             step = step + vector * weight_decay
         if rule == ROWWISE_ADAGRAD:
@@ -111,8 +115,10 @@ def _update(
             store(kind, cell(first, row, size), squares)
             step = step / (sqrt(squares + initial) + eps)
         elif rule == ADAM:
-            mean, square = load(kind, cell(first, row, size)), load(kind, cell(second, row, size))
-            mean, square = mean + (step - mean) * rate1, square + (step * step - square) * rate2
+            mean = load(kind, cell(first, row, size))
+            square = load(kind, cell(second, row, size))
+            mean = mean + (step - mean) * rate1
+            square = square + (step * step - square) * rate2
             store(kind, cell(first, row, size), mean)
             store(kind, cell(second, row, size), square)
             step = mean / (sqrt(square) + eps)
@@ -123,7 +129,8 @@ def _update(
 def _ctr_block(values: Pointer, steps: Pointer, block: range, old: float, settings: tuple) -> float:
     """Update part of a row, and return its new sum."""
     lr, g2sum, bound = settings
-    rate, squares = float32(lr) * math.sqrt(float32(g2sum) / (float32(g2sum) + old)), float32(0)
+    rate = float32(lr) * math.sqrt(float32(g2sum) / (float32(g2sum) + old))
+    squares = float32(0)
     for j in block:
         value = values[j] + rate * steps[j]
         values[j] = bound if value > bound else -bound if value < -bound else value
@@ -142,10 +149,17 @@ def _ctr_update(
     how: tuple,
     rounding: tuple,
 ) -> None:
-    (vectors, sums), (chosen, gradients, shown), (blocks, batch_size) = columns, inputs, how[:2]
-    rows, shows, size = pointer(chosen, int32), pointer(shown, float32), float_bytes(kind)
-    staged, stepped, each = scratch(kind), scratch(kind), size // 4 // blocks - 1
-    values, steps = pointer(staged, float32), pointer(stepped, float32)
+    (vectors, sums) = columns
+    (chosen, gradients, shown) = inputs
+    (blocks, batch_size) = how[:2]
+    rows = pointer(chosen, int32)
+    shows = pointer(shown, float32)
+    size = float_bytes(kind)
+    staged = scratch(kind)
+    stepped = scratch(kind)
+    each = size // 4 // blocks - 1
+    values = pointer(staged, float32)
+    steps = pointer(stepped, float32)
     for i in range(*task_range(task, tasks, count)):
         ahead = max(rows[min(i + AHEAD, count - 1)], 0)
         _prefetch_vector(kind, vectors, ahead, rounding)

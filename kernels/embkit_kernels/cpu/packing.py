@@ -12,14 +12,15 @@ _TILE = 16  # rows at a time, so that each column's output is written in whole c
 
 @Kernel
 def _pack(task: int, tasks: int, source: tuple, picked: int, shape: tuple, out: tuple) -> None:
-    (count, columns), chosen = shape, pointer(picked, int64)
-    starts, lengths = pointer(source[0], int64), pointer(source[1], int32)
-    keys, weights = pointer(source[2], int64), pointer(source[3], int32)
-    offsets, out_keys, out_weights = (
-        pointer(out[0], int64),
-        pointer(out[1], int64),
-        pointer(out[2], int32),
-    )
+    (count, columns) = shape
+    chosen = pointer(picked, int64)
+    starts = pointer(source[0], int64)
+    lengths = pointer(source[1], int32)
+    keys = pointer(source[2], int64)
+    weights = pointer(source[3], int32)
+    offsets = pointer(out[0], int64)
+    out_keys = pointer(out[1], int64)
+    out_weights = pointer(out[2], int32)
     cursors = pointer(out[3], int64)
     for first in range(0, count, _TILE):
         for j in range(first + _TILE, min(first + 2 * _TILE, count)):
@@ -38,11 +39,9 @@ def _pack(task: int, tasks: int, source: tuple, picked: int, shape: tuple, out: 
             prefetch_span(source[2] + 8 * cursors[j], 8 * (starts[chosen[j] + 1] - cursors[j]))
         for column in range(columns):
             for j in range(first, min(first + _TILE, count)):
-                at, to, end = (
-                    cursors[j],
-                    offsets[column * count + j],
-                    offsets[column * count + j + 1],
-                )
+                at = cursors[j]
+                to = offsets[column * count + j]
+                end = offsets[column * count + j + 1]
                 cursors[j] = at + end - to
                 if end - to == 1:
                     out_keys[to] = keys[at]
@@ -60,7 +59,8 @@ def pack(
 ) -> None:
     """From row starts, int32 lengths `[rows, columns]`, keys and weights, fill offsets, keys and
     weights for the chosen rows."""
-    cursors, shape = chosen.new_empty(len(chosen)), (len(chosen), source[1].shape[1])
+    cursors = chosen.new_empty(len(chosen))
+    shape = (len(chosen), source[1].shape[1])
     _pack(
         1,
         tuple(map(address, source)),

@@ -51,7 +51,8 @@ def _sum(kind: Kind, pooled: Any, places: Pointer, span: range, weights: int, bl
         return pooled
     j = span.start
     while j < span.stop:
-        pooled, j = pooled + load_row(kind, places[j]), j + 1
+        pooled = pooled + load_row(kind, places[j])
+        j = j + 1
         no_unrolling()
     return pooled
 
@@ -69,26 +70,32 @@ def _pool(
     out: int,
     columns: int,
 ) -> None:
-    index, frozen, ids = RawIndex(*raw), RawFrozen(*fixed), RawIds(*lookup)
-    hashes, found = np.empty(CHUNK, np.uint64), np.empty(CHUNK, np.int32)
-    addresses, blank = np.empty(CHUNK, np.int64), scratch(kind)  # an absent row reads blank
+    index = RawIndex(*raw)
+    frozen = RawFrozen(*fixed)
+    ids = RawIds(*lookup)
+    hashes = np.empty(CHUNK, np.uint64)
+    found = np.empty(CHUNK, np.int32)
+    addresses = np.empty(CHUNK, np.int64)
+    blank = scratch(kind)  # an absent row reads blank
     store_double(kind, blank, zeros(kind))
     first, last = bag_range_of_task(ids, task, tasks)
     stride = columns * float_bytes(kind)
     for slot in range(first // ids.batch_size, -(-last // ids.batch_size)):
-        plan, base = planned(ids, slot), slot * ids.batch_size
+        plan = planned(ids, slot)
+        base = slot * ids.batch_size
         if plan[TABLE_ID] < 0:
             continue
-        bag, high, pooling = max(first, base), min(last, base + ids.batch_size), plan[POOLING]
+        bag = max(first, base)
+        high = min(last, base + ids.batch_size)
+        pooling = plan[POOLING]
         target = out + (bag - base) * stride + plan[COLUMN] * float_bytes(kind)
         begun = i = bag_start(ids, bag)
-        limit, pooled = max(bag_start(ids, high), i), zeros(kind)
+        limit = max(bag_start(ids, high), i)
+        pooled = zeros(kind)
         while bag < high:
-            start, count, places = (
-                i,
-                min(CHUNK, limit - i),
-                pointer(int64(addresses.ctypes.data), int64),
-            )
+            start = i
+            count = min(CHUNK, limit - i)
+            places = pointer(int64(addresses.ctypes.data), int64)
             keys = pointer(ids.keys + 8 * start, int64)
             if frozen.keys:
                 frozen_chunk(frozen, keys, count, plan[TABLE_ID], hashes, row_bytes(kind))
@@ -107,12 +114,16 @@ def _pool(
             while bag < high:
                 end = max(min(bag_start(ids, bag + 1), limit), i)
                 span = range(i - start, min(end - start, count))
-                pooled, i = _sum(kind, pooled, places, span, weights, blank), start + span.stop
+                pooled = _sum(kind, pooled, places, span, weights, blank)
+                i = start + span.stop
                 if i < end:  # the bag goes on in the next chunk
                     break
                 prefetch_span(target + _OUTPUTS_AHEAD * stride, float_bytes(kind))
                 store(kind, target, pooled * bag_scale(pooling, end - begun))
-                pooled, begun, bag, target = zeros(kind), end, bag + 1, target + stride
+                pooled = zeros(kind)
+                begun = end
+                bag = bag + 1
+                target = target + stride
             addresses[0] = 0  # a use, which keeps the array alive behind `places`
 
 

@@ -41,11 +41,14 @@ def _owners(task: int, tasks: int, keys: int, count: int, split: tuple, out: int
 def _number_keys(
     task: int, tasks: int, lookup: tuple, split: tuple, last: int, work: tuple
 ) -> None:
-    ids, (numbered, listed, owned, counted) = RawIds(*lookup), work
-    keys, numbers = pointer(ids.keys, int64), pointer(numbered, int32)
+    ids = RawIds(*lookup)
+    (numbered, listed, owned, counted) = work
+    keys = pointer(ids.keys, int64)
+    numbers = pointer(numbered, int32)
     groups = group_by_table(ids)
     bounds, starts = groups[:2]
-    table, sizes = table_for(starts), np.empty(split[1], np.int64)
+    table = table_for(starts)
+    sizes = np.empty(split[1], np.int64)
     for slot in range(*task_range(task, tasks, ids.slots)):
         for i in range(bounds[slot], bounds[slot + 1] if planned(ids, slot)[TABLE_ID] < 0 else 0):
             numbers[i] = -1
@@ -68,8 +71,10 @@ def _number_keys(
 
 @Kernel
 def _lay_out(task: int, tasks: int, lookup: tuple, ranks: int, work: tuple, out: int) -> None:
-    ids, (numbered, listed, owned, counted) = RawIds(*lookup), work
-    numbers, counts = pointer(numbered, int32), pointer(counted, int64)
+    ids = RawIds(*lookup)
+    (numbered, listed, owned, counted) = work
+    numbers = pointer(numbered, int32)
+    counts = pointer(counted, int64)
     bounds, starts, first, following = group_by_table(ids)
     free = np.zeros(ranks * ids.num_tables + 1, np.int64)
     for bucket in range(ranks * ids.num_tables):
@@ -78,7 +83,8 @@ def _lay_out(task: int, tasks: int, lookup: tuple, ranks: int, work: tuple, out:
         if task_of(starts, table_id, tasks) != task:
             continue
         distinct = pointer(listed + 8 * starts[table_id], int64)
-        places, count = pointer(owned + 4 * starts[table_id], int32), 0  # owners, until replaced
+        places = pointer(owned + 4 * starts[table_id], int32)
+        count = 0  # owners, until replaced
         for rank in range(ranks):
             count += counts[rank * ids.num_tables + table_id]
         for number in range(count):
@@ -112,7 +118,8 @@ def route(
     counts: Tensor,
     scratch: Workspace,
 ) -> None:
-    length, lookup = ids.keys.shape[0], raw_ids(ids)
+    length = ids.keys.shape[0]
+    lookup = raw_ids(ids)
     distinct = scratch.take("distinct keys", torch.int64, length)
     owned = scratch.take("owners", torch.int32, length)
     work = (places.data_ptr(), distinct.data_ptr(), owned.data_ptr(), counts.data_ptr())

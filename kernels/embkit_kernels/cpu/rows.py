@@ -93,8 +93,10 @@ def init_rows(
 
 
 def _copy(column: Blocks, rows: Tensor, dense: Tensor, write: bool) -> None:
-    size, count = column.width * column.dtype.itemsize, rows.shape[0]
-    tasks, blocks = tasks_for(count, column.width), column.addresses.data_ptr()
+    size = column.width * column.dtype.itemsize
+    count = rows.shape[0]
+    tasks = tasks_for(count, column.width)
+    blocks = column.addresses.data_ptr()
     _copy_rows(tasks, blocks, size, rows.data_ptr(), count, dense.data_ptr(), write)
 
 

@@ -62,7 +62,8 @@ class Kernel:
     """Decorates a body. `kernel(tasks, *arguments)` runs the tasks, each on its own thread."""
 
     def __init__(self, body: Callable[..., Any]) -> None:
-        self._body, self._versions = body, dict[int, tuple[Any, Any]]()
+        self._body = body
+        self._versions = dict[int, tuple[Any, Any]]()
         self._has_kind = "kind" in body.__annotations__
 
     def _version(self, kind: Any) -> tuple[Any, Any]:

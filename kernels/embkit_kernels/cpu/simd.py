@@ -22,7 +22,9 @@ from numba.extending import intrinsic, models, overload, register_model
 from ..layout import dtype_name, int8_row_bytes
 
 Kind = Any
-_FLOAT, _DOUBLE, _INT = ir.FloatType(), ir.DoubleType(), ir.IntType(32)
+_FLOAT = ir.FloatType()
+_DOUBLE = ir.DoubleType()
+_INT = ir.IntType(32)
 _STORED = {
     "int8": (ir.IntType(8), 1),
     "float16": (ir.HalfType(), 2),
@@ -43,7 +45,8 @@ def _describe(kind: Any) -> tuple[str, int]:
 
 class _Row(types.Type):
     def __init__(self, width: int, double: bool = False) -> None:
-        self.width, self.element = width, types.float64 if double else types.float32
+        self.width = width
+        self.element = types.float64 if double else types.float32
         self.lengths = [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
         super().__init__(f"embkit_row_{width}_{self.element}")
 
@@ -149,10 +152,15 @@ def _sizer(fixed_dtype: str | None) -> Any:
 
 
 # Each takes the kind first. The `row` ones use its storage dtype, the others float32.
-load_row, store_row, row_bytes = _loader(None), _storer(None), _sizer(None)
-load, store, float_bytes = _loader("float32"), _storer("float32"), _sizer("float32")
+load_row = _loader(None)
+store_row = _storer(None)
+row_bytes = _sizer(None)
+load = _loader("float32")
+store = _storer("float32")
+float_bytes = _sizer("float32")
 load_exact = _loader(None, exact=True)  # float32 or float64 rows, in their own precision
-load_double, store_double = _loader("float64", exact=True), _storer("float64")
+load_double = _loader("float64", exact=True)
+store_double = _storer("float64")
 
 
 @intrinsic
@@ -190,7 +198,9 @@ def _elementwise(name: str) -> Any:
     return apply
 
 
-sqrt, floor, trunc = _elementwise("sqrt"), _elementwise("floor"), _elementwise("trunc")
+sqrt = _elementwise("sqrt")
+floor = _elementwise("floor")
+trunc = _elementwise("trunc")
 
 
 @intrinsic
@@ -223,7 +233,8 @@ def with_front(typing: Any, row: Any, front: Any, count: Any) -> Any:
     """The row, with its first `count` elements from `front`. They must lie in its first part."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        length, (own, other) = row.lengths[0], (builder.extract_value(a, 0) for a in args[:2])
+        length = row.lengths[0]
+        (own, other) = (builder.extract_value(a, 0) for a in args[:2])
         lanes = ir.VectorType(_INT, length)([_INT(lane) for lane in range(length)])
         early = builder.icmp_signed(
             "<", lanes, splat(builder, builder.trunc(args[2], _INT), length)

@@ -10,8 +10,11 @@ MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n")
 _MISSING = tuple(int.from_bytes(word.encode(), "big") for word in MISSING)
 
 # The primes of the XXH64 specification.
-_P1, _P2, _P3 = 0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9
-_P4, _P5 = 0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5
+_P1 = 0x9E3779B185EBCA87
+_P2 = 0xC2B2AE3D27D4EB4F
+_P3 = 0x165667B19E3779F9
+_P4 = 0x85EBCA77C2B2AE63
+_P5 = 0x27D4EB2F165667C5
 
 
 @helper
@@ -26,17 +29,21 @@ def _round(state: int, word: int) -> int:
 
 @helper
 def _xxh64(at: int, size: int) -> int:
-    end, zero, state = at + size, uint64(0), uint64(_P5)
+    end = at + size
+    zero = uint64(0)
+    state = uint64(_P5)
     if size >= 32:
-        a, b, c, d = uint64(_P1) + uint64(_P2), uint64(_P2), zero, zero - uint64(_P1)
+        a = uint64(_P1) + uint64(_P2)
+        b = uint64(_P2)
+        c = zero
+        d = zero - uint64(_P1)
         while at + 32 <= end:
-            words, at = pointer(at, uint64), at + 32
-            a, b, c, d = (
-                _round(a, words[0]),
-                _round(b, words[1]),
-                _round(c, words[2]),
-                _round(d, words[3]),
-            )
+            words = pointer(at, uint64)
+            at = at + 32
+            a = _round(a, words[0])
+            b = _round(b, words[1])
+            c = _round(c, words[2])
+            d = _round(d, words[3])
         state = _turn(a, 1) + _turn(b, 7) + _turn(c, 12) + _turn(d, 18)
         for lane in (a, b, c, d):
             state = (state ^ _round(zero, lane)) * uint64(_P1) + uint64(_P4)
@@ -73,12 +80,14 @@ def _is_missing(text: Pointer, size: int) -> bool:
 def _whole(text: Pointer, size: int) -> tuple[bool, int]:
     """Whether text is a whole number that fits 64 bits, and its bits."""
     at = first = int64(text[0] == ord("-"))
-    value, limit = uint64(0), uint64(1 << 63) if first else ~uint64(0)
+    value = uint64(0)
+    limit = uint64(1 << 63) if first else ~uint64(0)
     while at < size and ord("0") <= text[at] <= ord("9"):
         digit = uint64(text[at] - ord("0"))
         if at > 17 and value > (limit - digit) // uint64(10):
             return False, value
-        value, at = value * uint64(10) + digit, at + 1
+        value = value * uint64(10) + digit
+        at = at + 1
     if at == first:
         return False, value
     if at < size and text[at] == ord("."):
@@ -92,16 +101,21 @@ def _whole(text: Pointer, size: int) -> tuple[bool, int]:
 def _text_keys(
     task: int, tasks: int, bounds: int, data: int, count: int, out: int, states: int
 ) -> None:
-    offsets, keys, state = pointer(bounds, int64), pointer(out, uint64), pointer(states, uint8)
+    offsets = pointer(bounds, int64)
+    keys = pointer(out, uint64)
+    state = pointer(states, uint8)
     for i in range(count):
-        at, size = data + offsets[i], offsets[i + 1] - offsets[i]
+        at = data + offsets[i]
+        size = offsets[i + 1] - offsets[i]
         while size and _is_space(pointer(at, uint8)[size - 1]):
             size -= 1
         while size and _is_space(pointer(at, uint8)[0]):
-            at, size = at + 1, size - 1
+            at = at + 1
+            size = size - 1
         text = pointer(at, uint8)
         if size <= 4 and _is_missing(text, size):
-            keys[i], state[i] = 0, BLANK
+            keys[i] = 0
+            state[i] = BLANK
             continue
         others = signs = exponents = 0
         for j in range(size):  # counted with no branch, as hexadecimal ids are unpredictable

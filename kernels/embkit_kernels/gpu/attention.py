@@ -41,7 +41,8 @@ def _attention_inputs_kernel(
     done = 0
     while done < steps:
         step = done + tl.arange(0, STEPS)[:, None]
-        row, used = pair * steps + step, tl.zeros([STEPS, COLUMNS], tl.int32)
+        row = pair * steps + step
+        used = tl.zeros([STEPS, COLUMNS], tl.int32)
         for slot in range(SLOTS):
             ad = slot - FIRST_AD
             for first in range(0, WIDTH, COLUMNS):
@@ -97,7 +98,8 @@ def _attention_inputs_backward_kernel(
             done = 0
             while done < steps:
                 step = done + tl.arange(0, STEPS)[:, None]
-                row, live = pair * steps + step, (step < steps) & (column < WIDTH)
+                row = pair * steps + step
+                live = (step < steps) & (column < WIDTH)
                 at = ((sample * SLOTS + slot) * steps + step) * WIDTH + column
                 if is_ad:
                     source = attention + (row * 4 * ADS + ad) * WIDTH + column

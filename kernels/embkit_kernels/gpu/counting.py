@@ -36,7 +36,8 @@ def _sketch_rows_kernel(
     size: tl.tensor,
     out: tl.tensor,
 ) -> None:
-    position, level = lanes(COUNT), tl.program_id(1).to(tl.int64)
+    position = lanes(COUNT)
+    level = tl.program_id(1).to(tl.int64)
     inside = position < length
     table_id = planned(plan, search(offsets, position, slots, batch_size), TABLE_ID)
     live = unmasked(mask, position, inside & (table_id >= 0))

@@ -32,7 +32,8 @@ def _log(count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _write_head(target: tl.tensor, counts: tl.tuple, live: tl.tensor, HEAD: tl.constexpr) -> None:
-    shows, clicks = _log(counts[0]), _log(counts[1])
+    shows = _log(counts[0])
+    clicks = _log(counts[1])
     if HEAD != CLICK_CONVERSION:
         tl.store(target, shows, mask=live)
         target += 1
@@ -50,7 +51,8 @@ def _magnitude(
     DTYPE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    squares, lead = tl.zeros(live.shape, tl.float32), tl.zeros(live.shape, tl.float32)
+    squares = tl.zeros(live.shape, tl.float32)
+    lead = tl.zeros(live.shape, tl.float32)
     for first in range(0, SIZE, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
         values = load_tile(start, column, live, SIZE, DTYPE)
@@ -104,24 +106,26 @@ def _cvm_pool_kernel(
     if planned(plan, slot, TABLE_ID) >= 0:
         sample = (tl.program_id(0) % tiles).to(tl.int64) * BAGS + tl.arange(0, BAGS)
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        inside, leads = sample < batch_size, tl.program_id(1) == 0
+        inside = sample < batch_size
+        leads = tl.program_id(1) == 0
         bag = slot.to(tl.int64) * batch_size + tl.minimum(sample, batch_size - 1)
         at, end = bag_range(offsets, bag, length)
         threshold = tl.load(thresholds + planned(plan, slot, COLUMN))
         blocks = out + (sample * out_columns + planned(plan, slot, COLUMN)) * (POSITIONS * BLOCK)
         for position in range(POSITIONS):
             pooled = tl.zeros([BAGS, COLUMNS], tl.float64)
-            shows, clicks = tl.zeros([BAGS], tl.float64), tl.zeros([BAGS], tl.float64)
-            conversions, survived = tl.zeros([BAGS], tl.float64), tl.zeros([BAGS], tl.int1)
+            shows = tl.zeros([BAGS], tl.float64)
+            clicks = tl.zeros([BAGS], tl.float64)
+            conversions = tl.zeros([BAGS], tl.float64)
+            survived = tl.zeros([BAGS], tl.int1)
             live = inside & (at < end)
             while any_lane(live):
                 if pilots is not None:
-                    key, table_id = (
-                        tl.load(keys + at, mask=live, other=0),
-                        planned(plan, slot, TABLE_ID),
-                    )
+                    key = tl.load(keys + at, mask=live, other=0)
+                    table_id = planned(plan, slot, TABLE_ID)
                     row = frozen_rows(stored_keys, pilots, directory, key, table_id, live)
-                    stored, own = row >= 0, counts + row.to(tl.int64) * STORED_COUNTERS
+                    stored = row >= 0
+                    own = counts + row.to(tl.int64) * STORED_COUNTERS
                     start = frozen_cells(vectors, row, VALUES, DTYPE)
                 elif matrix is None:
                     row = tl.load(rows + at, mask=live, other=-1)
@@ -129,7 +133,8 @@ def _cvm_pool_kernel(
                     own = cells(counts, row, stored, STORED_COUNTERS, tl.float64)
                     start = row_cells(vectors, row, stored, VALUES, DTYPE)
                 else:
-                    stored, own = live, matrix + at * (COUNTERS + VALUES)
+                    stored = live
+                    own = matrix + at * (COUNTERS + VALUES)
                     start = own + COUNTERS
                 show = tl.load(own, mask=stored, other=0.0).to(tl.float32)
                 click = tl.load(own + 1, mask=stored, other=0.0).to(tl.float32)
@@ -148,10 +153,8 @@ def _cvm_pool_kernel(
                 elif ROUNDING == FLOOR:
                     values = tl.floor(values * ratio + 0.5)
                 pooled += tl.where(keep[:, None], values, 0.0)
-                shows, clicks = (
-                    shows + tl.where(keep, show, 0.0),
-                    clicks + tl.where(keep, click, 0.0),
-                )
+                shows = shows + tl.where(keep, show, 0.0)
+                clicks = clicks + tl.where(keep, click, 0.0)
                 if COUNTERS == 3:
                     conversions += tl.load(own + 2, mask=stored & keep, other=0.0).to(tl.float32)
                 survived |= keep
@@ -161,7 +164,8 @@ def _cvm_pool_kernel(
                 at += live.to(tl.int64)
                 live &= (at < end) & ((placed == 0) | ((position == POSITIONS - 1) & SPILL))
 
-            padding, target = tl.where(survived, 0.0, pad), blocks + position * BLOCK
+            padding = tl.where(survived, 0.0, pad)
+            target = blocks + position * BLOCK
             if HEAD != NO_HEAD:
                 totals = (shows + padding, clicks + padding, conversions + padding)
                 _write_head(target, totals, inside & leads, HEAD)
@@ -200,7 +204,8 @@ def _cvm_spread_kernel(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     bag = search(offsets, position, slots.to(tl.int64) * batch_size, 1)
     slot = bag // batch_size
-    sample, place = bag - slot * batch_size, tl.zeros([ROWS], tl.int32)
+    sample = bag - slot * batch_size
+    place = tl.zeros([ROWS], tl.int32)
     if places is not None:
         place = tl.load(places + position, mask=position < length, other=-1)
     block = (sample * columns + planned(plan, slot, COLUMN)) * POSITIONS + place
@@ -219,15 +224,22 @@ def cvm_pool(
     where: tuple[Tensor | None, ...]
     finder: tuple[Tensor | None, ...] = (None,) * 4
     if isinstance(source, Tensor):
-        where, stored = (source, None, None, None), how.counters
-        values, dtype = source.shape[1] - how.counters, source.dtype
+        where = (source, None, None, None)
+        stored = how.counters
+        values = source.shape[1] - how.counters
+        dtype = source.dtype
     elif isinstance(source, Frozen):
         assert source.counts is not None
-        where, finder = (None, source.vectors, source.counts, None), (ids.keys, *source[:3])
-        values, dtype, stored = source.width, source.vectors.dtype, source.counts.shape[1]
+        where = (None, source.vectors, source.counts, None)
+        finder = (ids.keys, *source[:3])
+        values = source.width
+        dtype = source.vectors.dtype
+        stored = source.counts.shape[1]
     else:
         where = (None, source.vectors.addresses, source.counts.addresses, source.rows)
-        values, dtype, stored = source.vectors.width, source.vectors.dtype, source.counts.width
+        values = source.vectors.width
+        dtype = source.vectors.dtype
+        stored = source.counts.width
     options: dict[str, Any] = {name.upper(): how[i] for i, name in enumerate(how._fields[:9])}
     bags, columns = tile(values, 256, WARP)
     launch(

@@ -152,7 +152,8 @@ def _add_carries_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     segment = tl.program_id(0).to(tl.int64)
-    start, lane = segment * RUN, tl.arange(0, RUN)
+    start = segment * RUN
+    lane = tl.arange(0, RUN)
     number = tl.load(numbers + start)
     continues = tl.load(numbers + start - 1, mask=segment > 0, other=-1) == number
     earlier = tl.load(numbers + start - RUN - 1, mask=segment > 1, other=-1) == number
@@ -233,7 +234,8 @@ def _number_runs(rows: Tensor, scratch: Workspace) -> Tensor:
 def reduce_gradients(
     ids: Ids, rows: Tensor, upstream: Tensor, out_rows: Tensor, out: Tensor, scratch: Workspace
 ) -> int:
-    length, width = rows.shape[0], out.shape[1]
+    length = rows.shape[0]
+    width = out.shape[1]
     if not length:
         return 0
     sources = scales = None
@@ -262,7 +264,8 @@ def reduce_gradients(
     if torch.are_deterministic_algorithms_enabled():
         # Where segments cut a row's ids must not depend on row numbers, which inserts race for.
         again = order[torch.searchsorted(numbers, numbers)].argsort(stable=True)
-        rows, order = rows[again], order[again]
+        rows = rows[again]
+        order = order[again]
         numbers = _number_runs(rows, scratch)
 
     segments = programs(length, _RUN)

@@ -104,7 +104,8 @@ def swap(
     do: tl.tensor,
 ) -> tl.tensor:
     """A masked compare-and-swap. Other lanes swap ERASED for itself, at a place of their own."""
-    old, new = tl.where(do, old, ERASED).to(tl.int64), tl.where(do, new, ERASED).to(tl.int64)
+    old = tl.where(do, old, ERASED).to(tl.int64)
+    new = tl.where(do, new, ERASED).to(tl.int64)
     return tl.atomic_cas(entries + tl.where(do, at, idle), old, new, sem="relaxed")
 
 
@@ -158,7 +159,8 @@ def _claim_kernel(
     inside = position < length
     key = tl.load(keys + position, mask=inside, other=0)
     slot = search(offsets, position, slots, batch_size)
-    table_id, learns = planned(plan, slot, TABLE_ID), planned(plan, slot, LEARNS) != 0
+    table_id = planned(plan, slot, TABLE_ID)
+    learns = planned(plan, slot, LEARNS) != 0
     live = unmasked(mask, position, inside & (table_id >= 0))
     at, tag = hash_key(key, table_id, capacity)
     row = tl.full([KEYS], -1, tl.int32)
@@ -174,7 +176,8 @@ def _claim_kernel(
             link = tl.where(trying & (before == EMPTY), at, link)
         reference = entry & LOW
         candidate = ((entry ^ tag) >> 32 == 0) & (reference >= FIRST_ROW)
-        claimed, stored = candidate & (reference >= CLAIMED), candidate & (reference < CLAIMED)
+        claimed = candidate & (reference >= CLAIMED)
+        stored = candidate & (reference < CLAIMED)
         its_row = (reference - FIRST_ROW).to(tl.int32)
         its_key = tl.load(cells(stored_keys, its_row, stored, 1, tl.int64), mask=stored, other=0)
         rival = tl.load(keys + (reference - CLAIMED), mask=claimed, other=0)
@@ -208,7 +211,8 @@ def _publish_kernel(
 ) -> None:
     position = lanes(COUNT)
     link = tl.load(links + position, mask=position < length, other=-1)
-    won, follows = link >= 0, link < -1
+    won = link >= 0
+    follows = link < -1
     row = tl.load(rows + tl.where(won, position, -2 - link), mask=won | follows, other=-1)
     entry = tl.load(entries + link, mask=won, other=0)
     tl.store(entries + link, (entry >> 32 << 32) | (row.to(tl.int64) + FIRST_ROW), mask=won)
@@ -230,7 +234,8 @@ def _rebuild_kernel(
     live = table_id >= 0
     key = tl.load(cells(stored_keys, row, live, 1, tl.int64), mask=live, other=0)
     at, tag = hash_key(key, table_id, capacity)
-    idle, empty = tl.minimum(row, capacity - 1), tl.full([KEYS], EMPTY, tl.int64)
+    idle = tl.minimum(row, capacity - 1)
+    empty = tl.full([KEYS], EMPTY, tl.int64)
     while any_lane(live):
         live = live & (swap(entries, at, idle, empty, tag | (row + FIRST_ROW), live) != EMPTY)
         at = advance(at, live, capacity)
@@ -252,7 +257,8 @@ def find(index: Index, ids: Ids, rows: Tensor) -> None:
 
 def insert(index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]) -> Tensor:
     length = rows.shape[0]
-    links, new = torch.empty_like(rows, dtype=torch.int64), torch.empty_like(rows)
+    links = torch.empty_like(rows, dtype=torch.int64)
+    new = torch.empty_like(rows)
     index = reserve(length)  # counting the misses first would stall the host
     launch(
         _claim_kernel,

@@ -50,7 +50,8 @@ def search(
 @triton.jit
 def bag_range(offsets: tl.tensor, bag: tl.tensor, length: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     if offsets is None:
-        start, end = bag, bag + 1
+        start = bag
+        end = bag + 1
     else:
         start = tl.maximum(tl.load(offsets + bag), 0)
         end = tl.minimum(tl.load(offsets + bag + 1), length)

@@ -39,7 +39,8 @@ def _rounded(
         DROPPED: tl.constexpr = 13 if DTYPE == "float16" else 16
         noise = (seed + column.to(tl.uint32)) * NOISE_1
         noise = (((noise ^ (noise >> 15)) * NOISE_2) >> 16) & ((1 << DROPPED) - 1)
-        size, lift = tl.abs(values), tl.zeros(values.shape, tl.float32)
+        size = tl.abs(values)
+        lift = tl.zeros(values.shape, tl.float32)
         if DTYPE == "float16":  # below 2^-14, its spacing stays the same
             lift = tl.where(size < 2.0**-14, 2.0**-14, lift)
         bits = ((size + lift).to(tl.uint32, bitcast=True) + noise) >> DROPPED << DROPPED
@@ -117,7 +118,8 @@ def _update_kernel(
             square_at = cells(second_state, row, live, WIDTH, tl.float32)[:, None] + column
             mean = tl.load(mean_at, mask=mask, other=0.0)
             square = tl.load(square_at, mask=mask, other=1.0)
-            mean, square = mean + (step - mean) * rate1, square + (step * step - square) * rate2
+            mean = mean + (step - mean) * rate1
+            square = square + (step * step - square) * rate2
             tl.store(mean_at, mean, mask=mask)
             tl.store(square_at, square, mask=mask)
             step = mean / (tl.sqrt(square) + eps)
@@ -144,7 +146,8 @@ def _ctr_block(
     vector_at, gradient_at, sums_at, factor, live, seed = rows
     lr, g2sum, bound = settings
     old = tl.load(sums_at + block, mask=live, other=0.0)
-    rate, squares = lr * tl.sqrt(g2sum / (g2sum + old)), tl.zeros(old.shape, tl.float32)
+    rate = lr * tl.sqrt(g2sum / (g2sum + old))
+    squares = tl.zeros(old.shape, tl.float32)
     for first in range(0, SIZE, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
         mask = live & (column < SIZE)

@@ -33,9 +33,11 @@ def _sum_ids(
     stored_keys, entries, capacity, pilots, directory, vectors, table_id = table
     keys, mask, weights, rows, column = inputs
     pooled = tl.zeros([position.shape[0], COLUMNS], tl.float32)
-    longest, done = tl.max(left, 0), 0
+    longest = tl.max(left, 0)
+    done = 0
     while done < longest:
-        at, live = position + done, done < left
+        at = position + done
+        live = done < left
         if rows is None:
             key = tl.load(keys + at, mask=live, other=0)
             wanted = unmasked(mask, at, live)
@@ -83,7 +85,8 @@ def _pool_kernel(
 ) -> None:
     # Neighbouring programs take neighbouring samples of one slot, and share its hot rows in cache.
     tiles = tl.cdiv(batch_size, BAGS)
-    slot, first = tl.program_id(0) // tiles, (tl.program_id(0) % tiles).to(tl.int64) * BAGS
+    slot = tl.program_id(0) // tiles
+    first = (tl.program_id(0) % tiles).to(tl.int64) * BAGS
     table_id = planned(plan, slot, TABLE_ID)
     if table_id >= 0:
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -122,7 +125,8 @@ def _pool_kernel(
 
 def _launch(finder: tuple, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
     lanes, columns = tile(vectors.width, 4096 // max(vectors.dtype.itemsize, 4), WARP)
-    slots, batch_size = ids.plan.shape[0], ids.batch_size
+    slots = ids.plan.shape[0]
+    batch_size = ids.batch_size
     mean = ids.keys.shape[0] / max(slots * batch_size, 1)
     at_once = min(lanes, 1 if mean <= 1 else 4 if mean < 24 else WARP)
     launch(

@@ -69,7 +69,8 @@ def _meet_kernel(
     table_id = planned(plan, search(offsets, position, slots, batch_size), TABLE_ID)
     live = unmasked(mask, position, inside & (table_id >= 0))
     at, tag = hash_key(key, table_id, capacity)
-    mine, link = tag | (position + FIRST_ROW), tl.full([KEYS], -1, tl.int64)
+    mine = tag | (position + FIRST_ROW)
+    link = tl.full([KEYS], -1, tl.int64)
     while any_lane(live):
         at, entry = scan(entries, capacity, at, tag, live)
         trying = live & (entry == EMPTY)
@@ -137,7 +138,8 @@ def _follow_kernel(places: tl.tensor, ranked: tl.tensor, length: tl.tensor) -> N
 
 
 def owners(keys: Tensor, partition: Partition, out: Tensor) -> None:
-    length, (rule, ranks, bounds) = keys.shape[0], partition
+    length = keys.shape[0]
+    (rule, ranks, bounds) = partition
     launch(_owners_kernel, (programs(length, _COUNT),), keys, length, ranks, bounds, out, RULE=rule)
 
 
@@ -150,18 +152,19 @@ def route(
     counts: Tensor,
     scratch: Workspace,
 ) -> None:
-    length, (rule, ranks, bounds) = ids.keys.shape[0], partition
+    length = ids.keys.shape[0]
+    (rule, ranks, bounds) = partition
     entries = scratch.take("distinct keys", torch.int64, 2 * length + 1).zero_()
     links = scratch.take("links", torch.int64, length)
     narrow = torch.int16 if counts.numel() < 1 << 15 else torch.int32  # half the sort's passes
-    buckets, ranked = (
-        scratch.take("buckets", narrow, length),
-        scratch.take("ranked", torch.int32, length),
-    )
-    lookup, sizes = (ids.keys, ids.plan, ids.offsets), (length, ids.plan.shape[0], ids.batch_size)
+    buckets = scratch.take("buckets", narrow, length)
+    ranked = scratch.take("ranked", torch.int32, length)
+    lookup = (ids.keys, ids.plan, ids.offsets)
+    sizes = (length, ids.plan.shape[0], ids.batch_size)
     arguments = (entries, entries.shape[0], *lookup, ids.mask, *sizes, links)
     launch(_meet_kernel, (programs(length, WARP),), *arguments, num_warps=1)
-    grid, split = (programs(length, _COUNT),), (ids.num_tables, ranks, bounds, last)
+    grid = (programs(length, _COUNT),)
+    split = (ids.num_tables, ranks, bounds, last)
     launch(
         _buckets_kernel, grid, entries, links, *lookup, *sizes, *split, places, buckets, RULE=rule
     )

@@ -13,7 +13,7 @@ TEST_NEEDS := $(FLOOR)/ready
 export EMBKIT_TRITON_FLOOR := $(CURDIR)/$(FLOOR)
 endif
 
-.PHONY: lab demo test test-browser lint bench peers notebooks
+.PHONY: lab demo quick test test-browser lint bench peers notebooks
 
 lab: $(READY)
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) notebooks
@@ -22,7 +22,14 @@ demo: $(READY)
 	$(BIN)/embkit demo
 
 # Two workers share the cores, so idle threads must sleep rather than spin.
-test: export OMP_WAIT_POLICY := passive
+quick test: export OMP_WAIT_POLICY := passive
+
+# About two minutes on two cores, once Numba has cached its kernels. Runs no Triton kernel.
+quick: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not interpreter and not slow"
+
 test: lint $(TEST_NEEDS)
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 	$(BIN)/pytest -q -n 2 --nbmake --nbmake-timeout=600 notebooks

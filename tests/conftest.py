@@ -34,6 +34,20 @@ def use_interpreter(monkeypatch):
     monkeypatch.setenv("EMBKIT_BACKEND", "triton")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
+def pytest_collection_modifyitems(items):
+    """Marks the tests that interpret or compile Triton kernels, which `make quick` leaves out."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "device" in parameters:
+            interpreted = parameters["device"] == "interpreter"
+        else:
+            of_kernels = item.path.parent.name == "kernels" and "cuda" not in item.name
+            interpreted = of_kernels or "interpreter" in item.fixturenames
+        if interpreted:
+            item.add_marker(pytest.mark.interpreter)
+
+
 @pytest.fixture(autouse=True)
 def _seeded(monkeypatch):
     monkeypatch.delenv("EMBKIT_BACKEND", raising=False)

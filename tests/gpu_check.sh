@@ -14,7 +14,11 @@ logs=$(mktemp -d)
 status=0
 
 # A process for each file, as most of the time goes to compiling kernels.
-files=(tests/test_metrics.py tests/*/test_*.py)
+# The distributed tests share one process, so that their ranks start once.
+files=(tests/distributed)
+for file in tests/test_*.py tests/*/test_*.py; do
+  [[ $file == tests/distributed/* ]] || files+=("$file")
+done
 running=()
 for file in "${files[@]}"; do
   OMP_NUM_THREADS=2 timeout 250 "$python" -m pytest -q --tb=short -p no:cacheprovider \

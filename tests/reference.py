@@ -27,6 +27,12 @@ def first_row(seed, name, key, dim, init=0.01):
     return torch.tensor([((2 * b + 1) / 2**24 - 1) * init for b in bits])
 
 
+def owner(key, ranks, partition="hash"):
+    if partition == "remainder":
+        return key % ranks
+    return (splitmix((key & M64) ^ 0x2545F4914F6CDD1D) >> 32) * ranks >> 32
+
+
 def vocabulary(size, seed=0):
     rng = random.Random(seed)
     return (SPECIAL_KEYS + [rng.getrandbits(64) - (1 << 63) for _ in range(size)])[:size]

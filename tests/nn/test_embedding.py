@@ -255,3 +255,19 @@ def test_bad_input_raises_before_anything_changes(call, error, message):
     with pytest.raises(error, match=message):
         call(table)
     assert table.num_keys() == 0
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("ids", [65_535, 65_536, 65_537, 140_000])
+def test_repeats_meet_on_both_sides_of_sixteen_bits(fast_device, ids, sharded):
+    """Distinct keys and rows are numbered in 16 bits, where they fit."""
+    options = {"dim": 1, "init": 0, "device": fast_device}
+    table = ek.ShardedEmbedding(ids, **options) if sharded else ek.HashEmbedding(**options)
+    optimizer, every = ek.optim.Adagrad(table, lr=0), torch.arange(ids, device=fast_device)
+    expected = torch.zeros(ids)
+    for keys in (every, every.clamp(max=ids - 2), torch.cat([every, every.flip(0)])):
+        table(keys).sum().backward()
+        optimizer.step()
+        expected += keys.cpu().bincount(minlength=ids) ** 2
+        state = optimizer.state_dict()["modules"][0]["tables"][""]
+        assert torch.equal(state["sum"].cpu().view(-1), expected)

@@ -17,7 +17,17 @@ _ROUNDED = re.compile(r"-?[0-9](?:\.[0-9]+[eE]\+?|[eE]\+)[0-9]+")
 
 
 def signed(bits: int) -> int:
+    """The int64 with the same 64 bits."""
     return bits - (1 << 64) if bits >= 1 << 63 else bits
+
+
+def _fits_64_bits(value: Any) -> bool:
+    return -(1 << 63) <= value < 1 << 64
+
+
+def exact_limit(float_type: Any) -> float:
+    """From this size up, a float of that type may be a rounded whole number."""
+    return 2.0 ** (np.finfo(float_type).nmant + 1)
 
 
 def _lost_digits(value: Any) -> ValueError:
@@ -30,16 +40,21 @@ def _text_key(text: str) -> int | None:
     text = text.strip()
     if not text:
         return None
-    if whole := _WHOLE.fullmatch(text):
+    whole = _WHOLE.fullmatch(text)
+    if whole:
+        sign = whole[1]
         digits = whole[2].lstrip("0") or "0"
-        if len(digits) <= 20 and -(1 << 63) <= (value := int(whole[1] + digits)) < 1 << 64:
-            return signed(value)
+        if len(digits) <= 20:  # no 64-bit number is longer, and `int` refuses very long text
+            value = int(sign + digits)
+            if _fits_64_bits(value):
+                return signed(value)
     elif _ROUNDED.fullmatch(text):
         raise _lost_digits(text)
     return signed(xxhash.xxh64_intdigest(text.encode()))
 
 
 def is_list(value: Any) -> bool:
+    """Whether this holds several ids, rather than being one."""
     scalar = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0
     return isinstance(value, Iterable) and not scalar
 
@@ -54,9 +69,9 @@ def elements(values: Any) -> Any:
     if hasattr(values, "to_pylist"):  # Arrow
         if "list<" in str(values.type):
             return [cell.values for cell in values]
-        return (
-            np.asarray(values) if str(values.type) in ("float", "halffloat") else values.to_pylist()
-        )
+        if str(values.type) in ("float", "halffloat"):
+            return np.asarray(values)
+        return values.to_pylist()
     dtype = str(getattr(values, "dtype", "")).lower()
     return np.asarray(values, dtype) if dtype in ("float16", "float32") else values
 
@@ -73,11 +88,11 @@ def key_of(value: Any) -> int | None:
     if isinstance(value, str):
         return _text_key(value)
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
-        return signed(int(value)) if -(1 << 63) <= value < 1 << 64 else _text_key(str(value))
+        return signed(int(value)) if _fits_64_bits(value) else _text_key(str(value))
     if isinstance(value, float | np.floating):
         if np.isnan(value):
             return None
-        if abs(float(value)) >= 2.0 ** (np.finfo(type(value)).nmant + 1):
+        if abs(float(value)) >= exact_limit(type(value)):
             raise _lost_digits(float(value))
         return int(value) if value == int(value) else _text_key(str(value))
     if isinstance(value, bytes):
@@ -106,8 +121,8 @@ def to_keys(values: Any) -> Tensor:
     if not is_list(values) and not isinstance(values, np.ndarray):
         raise TypeError(f"values must be a list or array of ids, got {check.describe(values)}")
     # Lists stay objects: NumPy would give [1, 2**63] or [2**60, 0.5] a type that loses digits.
-    whole = hasattr(values, "__array__") and not getattr(values, "null_count", 0)
-    array = np.asarray(values) if whole else np.array(_nested(values), object)
+    is_array = hasattr(values, "__array__") and not getattr(values, "null_count", 0)
+    array = np.asarray(values) if is_array else np.array(_nested(values), object)
     if array.dtype.kind in "iu":
         return torch.from_numpy(array.astype(np.int64, order="C"))
     keys = [key_of(value) for value in array.flat]

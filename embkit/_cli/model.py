@@ -13,7 +13,8 @@ from .._base.ranks import Ranks
 from .._checkpoint.folder import MANIFEST, read_manifest
 from .._checkpoint.loading import load
 from .._checkpoint.saving import save
-from .._data.reading import FORMATS, read
+from .._data.options import FORMATS
+from .._data.reading import read
 from .._data.schema import Schema
 from .._data.sources import expand
 from .._distributed.sharding import shard

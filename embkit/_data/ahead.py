@@ -17,6 +17,6 @@ def ahead(items: Iterable[T]) -> Iterator[T]:
         while (item := coming.result()) is not end:
             coming = worker.submit(next, source, end)
             yield item
-            del item
+            del item  # or it would stay in memory while we wait for the next
     finally:
         worker.shutdown(wait=False)

@@ -1,7 +1,7 @@
 """Arrow columns of any type to keys, numbers and labels. The result depends on values alone."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, SupportsInt
+from typing import Any, NamedTuple, SupportsInt
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from embkit_kernels.cpu import text
 
-from .._base.keys import key_of
+from .._base.keys import exact_limit, key_of
 
 MAX_BAG = 100_000
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
@@ -29,9 +29,16 @@ class Chunk(NamedTuple):
 
 
 class CellError(ValueError):
+    """A bad value, at index `place` of its array. The caller adds the file, line and column."""
+
     def __init__(self, place: SupportsInt, cause: str) -> None:
         super().__init__(cause)
         self.place = int(place)
+
+
+def folded(name: str) -> str:
+    """A column's name as it is compared: without letter case or spaces around it."""
+    return name.strip().casefold()
 
 
 def is_list(column: pa.Array) -> bool:
@@ -54,11 +61,9 @@ def plain(column: pa.Array) -> pa.Array:
         result = column.cast(pa.large_string())
     except pa.ArrowException:
         raise CellError(0, f"expected ids or numbers, got {column.type} that is not text") from None
-    return (
-        pc.replace_substring_regex(result, r"\.0+$", "")
-        if pa.types.is_timestamp(column.type)
-        else result
-    )
+    if pa.types.is_timestamp(column.type):  # so that its key does not depend on the time unit
+        return pc.replace_substring_regex(result, r"\.0+$", "")
+    return result
 
 
 def flattened(column: pa.Array, separator: str | None = None) -> tuple[pa.Array, np.ndarray | None]:
@@ -76,39 +81,50 @@ def flattened(column: pa.Array, separator: str | None = None) -> tuple[pa.Array,
     return plain(column.flatten()), np.repeat(np.arange(len(column)), lengths)
 
 
+def _exact_key(value: Any, place: SupportsInt) -> int:
+    """The slow way, for the few values that the fast ways cannot settle."""
+    try:
+        return key_of(value) or 0
+    except ValueError as error:
+        raise CellError(place, str(error)) from None
+
+
+def _text_keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    all_bytes = np.frombuffer(values.buffers()[2] or b"", np.uint8)
+    if all_bytes.max(initial=0) > 127:  # the kernel trims only ASCII spaces
+        values = pc.utf8_trim_whitespace(values)
+    _, offsets, data = values.buffers()
+    size = len(values)
+    result = np.empty(size, np.int64)
+    states = np.empty(size, np.uint8)
+    if size:
+        offsets_at = offsets.address + 8 * values.offset
+        data_at = data.address if data else 0
+        text.text_keys(offsets_at, data_at, size, result.ctypes.data, states.ctypes.data)
+    if values.null_count:
+        states *= values.is_valid().to_numpy(False)  # a null's state becomes 0, which is BLANK
+    for place in np.flatnonzero(states == text.DOUBTFUL):
+        result[place] = _exact_key(values[place].as_py(), place)
+    return result, states != text.BLANK
+
+
+def _float_keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    floats = values.to_numpy(False)
+    whole = (np.abs(floats) < exact_limit(floats.dtype)) & (floats == np.trunc(floats))
+    result = np.where(whole, floats, 0).astype(np.int64)
+    present = ~np.isnan(floats)
+    for place in np.flatnonzero(present & ~whole):
+        result[place] = _exact_key(floats[place], place)
+    return result, present
+
+
 def keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Each value's key, and whether it has one."""
     if pa.types.is_integer(values.type):
         return values.fill_null(0).to_numpy().astype(np.int64), values.is_valid().to_numpy(False)
     if _is_text(values):
-        if np.frombuffer(values.buffers()[2] or b"", np.uint8).max(initial=0) > 127:
-            values = pc.utf8_trim_whitespace(values)
-        (_, offsets, data) = values.buffers()
-        size = len(values)
-        result = np.empty(size, np.int64)
-        states = np.empty(size, np.uint8)
-        if size:
-            where = (offsets.address + 8 * values.offset, data.address if data else 0)
-            text.text_keys(*where, size, result.ctypes.data, states.ctypes.data)
-        if values.null_count:
-            states *= values.is_valid().to_numpy(False)
-        doubtful = states == text.DOUBTFUL
-        present = states != text.BLANK
-        cells = None
-    else:
-        cells = values.to_numpy(False)
-        whole = (np.abs(cells) < 2.0 ** (np.finfo(cells.dtype).nmant + 1)) & (
-            cells == np.trunc(cells)
-        )
-        result = np.where(whole, cells, 0).astype(np.int64)
-        present = ~np.isnan(cells)
-        doubtful = present & ~whole
-    for place in np.flatnonzero(doubtful):
-        try:
-            result[place] = key_of(values[place].as_py() if cells is None else cells[place]) or 0
-        except ValueError as error:
-            raise CellError(place, str(error)) from None
-    return result, present
+        return _text_keys(values)
+    return _float_keys(values)
 
 
 def _tidied(values: pa.Array) -> pa.Array:
@@ -117,10 +133,13 @@ def _tidied(values: pa.Array) -> pa.Array:
     values = pc.if_else(pc.is_in(values, pa.array(["", *text.MISSING], values.type)), None, values)
     for old, new in (("^true$", "1"), ("^false$", "0"), ("^\u2212", "-")):
         values = pc.replace_substring_regex(values, old, new)
-    return pc.if_else(pc.match_substring_regex(values, _THOUSANDS), values, with_points(values))
+    # "1,234" could mean either of two numbers. It keeps its comma, so that `numbers` refuses it.
+    ambiguous = pc.match_substring_regex(values, _THOUSANDS)
+    return pc.if_else(ambiguous, values, with_points(values))
 
 
 def with_points(values: pa.Array) -> pa.Array:
+    """Decimal commas turned into decimal points."""
     return pc.replace_substring_regex(values, _DECIMAL_COMMA, r"\1.\2")
 
 
@@ -130,15 +149,16 @@ def numbers(values: pa.Array) -> np.ndarray:
         result = values.cast(pa.float64(), safe=False).to_numpy(False)
     except pa.ArrowInvalid:
         tidy = _tidied(values)
-        if (place := pc.index(pc.match_substring_regex(tidy, _NUMBER), False).as_py()) >= 0:
+        place = pc.index(pc.match_substring_regex(tidy, _NUMBER), False).as_py()
+        if place >= 0:
             cell = values[place].as_py()
-            doubt = "; its comma could be a decimal point or a separator" * ("," in cell)
+            doubt = "; its comma could be a decimal point or a separator" if "," in cell else ""
             raise CellError(place, f"{cell!r:.60} is not a number{doubt}") from None
         result = tidy.cast(pa.float64()).to_numpy(False)
-    if (huge := np.abs(result) > np.finfo(np.float32).max).any():
-        raise CellError(
-            huge.argmax(), f"{values[huge.argmax()].as_py()!r:.60} is not a finite float32"
-        )
+    too_large = np.abs(result) > np.finfo(np.float32).max
+    if too_large.any():
+        place = too_large.argmax()
+        raise CellError(place, f"{values[place].as_py()!r:.60} is not a finite float32")
     return result
 
 
@@ -146,15 +166,18 @@ def looks_dense(values: pa.Array) -> bool:
     """Whether these are numbers other than whole ones, or are true and false."""
     if not _is_text(values):
         cells = values.to_numpy(False)
-        return cells.dtype.kind == "f" and bool(
-            (cells != np.trunc(cells))[np.isfinite(cells)].any()
-        )
+        if cells.dtype.kind != "f":
+            return False
+        finite = cells[np.isfinite(cells)]
+        return bool((finite != np.trunc(finite)).any())
     distinct = values.unique()
     words = pc.utf8_lower(pc.utf8_trim_whitespace(distinct))
     tidy = with_points(_tidied(distinct)).drop_null()
-    if 0 < len(tidy) == pc.sum(pc.is_in(words, pa.array(["true", "false"], words.type))).as_py():
+    booleans = pc.sum(pc.is_in(words, pa.array(["true", "false"], words.type))).as_py()
+    if len(tidy) > 0 and booleans == len(tidy):
         return True
     numeric = tidy.filter(pc.match_substring_regex(tidy, _NUMBER))
     # A few words among numbers are damage, which `numbers` reports. Exponents alone are hex ids.
     pointed = numeric.filter(pc.match_substring_regex(numeric, r"\.|e-")).cast(pa.float64())
-    return 2 * len(numeric) > len(tidy) and looks_dense(pointed)
+    mostly_numbers = 2 * len(numeric) > len(tidy)
+    return mostly_numbers and looks_dense(pointed)

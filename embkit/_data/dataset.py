@@ -1,19 +1,23 @@
-"""Data sets: held in memory, or read in passes."""
+"""Data sets: held in memory, read in passes, or shuffled across ranks."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base import checks as check
 from .._base.batch import Batch, SparseBatch, check_offsets
+from .._base.ranks import Ranks
 from .ahead import ahead
+from .formats.arrow import table_chunks, table_of_frame
+from .options import check_options
+from .pipeline import load_all
 from .samples import Samples
-
-if TYPE_CHECKING:
-    from .schema import Schema
+from .schema import Schema
+from .shuffling import batch_sizes, exchange_samples, sample_order, target_ranks
 
 
 def generator(seed: int | None) -> torch.Generator | None:
@@ -23,33 +27,17 @@ def generator(seed: int | None) -> torch.Generator | None:
     return torch.Generator("cpu").manual_seed(check.integer("seed", seed, 0, (1 << 64) - 1))
 
 
-def order_of(size: int, shuffle: bool, random: torch.Generator | None) -> Tensor:
-    if shuffle:
-        return torch.randperm(size, generator=random, device="cpu")
-    return torch.arange(size, device="cpu")
-
-
-def _batch_sizes(samples: int, size: int, ranks: int) -> list[int]:
-    """Sizes to deal to the ranks in turn, the same number to each."""
-    rounds, rest = divmod(samples, size * ranks)
-    if not rest:
-        return [size] * (rounds * ranks)
-    parts = ranks
-    if rest < 2 * ranks and rounds and ranks > 1:  # too few for a round of their own
-        rounds = rounds - 1
-        rest = rest + size * ranks
-        parts = 2 * ranks
-    return (
-        [size] * (rounds * ranks) + [rest // parts + rest % parts] + [rest // parts] * (parts - 1)
-    )
+def _random_seed() -> int:
+    return int(torch.randint(1 << 62, (), device="cpu"))
 
 
 def _checked(samples: Batch) -> Batch:
+    """A user's batch on the host, with finite float32 features and labels of 0 or 1."""
     if not isinstance(samples, Batch) or not isinstance(samples.sparse, SparseBatch):
         raise TypeError(f"samples must be a Batch of a SparseBatch, got {check.describe(samples)}")
     size = samples.sparse.batch_size
     sparse = samples.sparse.to("cpu")
-    (_, dense, labels) = samples
+    _, dense, labels = samples
     check_offsets("offsets", sparse.offsets, len(sparse.keys))
     if dense is not None:
         dense = check.floats("dense", dense).detach().to("cpu", torch.float32)
@@ -60,7 +48,8 @@ def _checked(samples: Batch) -> Batch:
     if labels is not None:
         labels = check.tensor("labels", labels).detach().to("cpu", torch.float32)
         check.shaped("labels", labels, (size,))
-        if len(wrong := labels[(labels != 0) & (labels != 1)]):
+        wrong = labels[(labels != 0) & (labels != 1)]
+        if len(wrong):
             raise ValueError(f"labels holds {wrong[0].item()}; expected 0 or 1")
     return Batch(sparse, dense, labels)
 
@@ -80,7 +69,8 @@ class Dataset:
         self.schema: Schema | None = None
 
     @classmethod
-    def _of(cls, samples: Samples, schema: "Schema | None") -> Any:
+    def _of(cls, samples: Samples, schema: Schema | None) -> Any:
+        """From samples that need no checks."""
         data = cls.__new__(cls)
         data._samples = samples
         data.schema = schema
@@ -89,17 +79,14 @@ class Dataset:
     @staticmethod
     def from_arrow(table: Any, **options: Any) -> "Dataset":
         """From an Arrow table or record batch, with the options of `read` for columns."""
-        from .reading import read_table
-
-        return read_table(table, **options)
+        chunks = table_chunks(table)
+        samples, schema = load_all("the table", chunks, check_options(**options))
+        return Dataset._of(samples, schema)
 
     @staticmethod
     def from_pandas(frame: Any, **options: Any) -> "Dataset":
         """From a pandas frame, with the options of `read` for columns. Its index is ignored."""
-        from .formats.tables import table_of_frame
-        from .reading import read_table
-
-        return read_table(table_of_frame(frame), **options)
+        return Dataset.from_arrow(table_of_frame(frame), **options)
 
     def __len__(self) -> int:
         return self._samples.size
@@ -114,6 +101,7 @@ class Dataset:
         return 0 if self._samples.dense is None else self._samples.dense.shape[1]
 
     def _passes(self) -> Iterator[Samples]:
+        """The samples, in as many parts as must take turns in memory."""
         yield self._samples
 
     def _subset(self, chosen: Tensor) -> "Dataset":
@@ -139,34 +127,38 @@ class Dataset:
             rank, world_size: this process's share. Every rank gets the same number of batches,
                 some perhaps empty. To shuffle, all must give the same seed.
         """
-        size = check.integer("batch_size", batch_size, 1)
-        ranks = check.integer("world_size", world_size, 1)
-        rank = check.integer("rank", rank, 0, ranks - 1)
-        where = check.resolve_device(device)
-        if shuffle and seed is None and ranks > 1:
-            raise ValueError(
-                "seed must be given to shuffle over several ranks, or they would overlap"
-            )
+        batch_size = check.integer("batch_size", batch_size, 1)
+        world_size = check.integer("world_size", world_size, 1)
+        rank = check.integer("rank", rank, 0, world_size - 1)
+        target = check.resolve_device(device)
         if shuffle and seed is None:
-            seed = int(torch.randint(1 << 62, (), device="cpu"))
+            if world_size > 1:
+                raise ValueError(
+                    "seed must be given to shuffle over several ranks, or they would overlap"
+                )
+            seed = _random_seed()
         random = generator(seed)
 
-        def packed(samples: Samples, parts: Sequence[Tensor]) -> Iterator[Batch]:
-            return (samples.pack(chosen, pinned=where.type == "cuda") for chosen in parts)
+        def packed(samples: Samples, indices: Sequence[Tensor]) -> Iterator[Batch]:
+            return (samples.pack(chosen, pinned=target.type == "cuda") for chosen in indices)
 
+        # An inner generator, so that bad arguments raise at the call, not at the first batch.
         def delivered() -> Iterator[Batch]:
             for samples in self._passes():  # in the foreground, as a pass may be collective
-                parts = self._dealt(order_of(samples.size, shuffle, random), size, rank, ranks)
-                for batch in ahead(packed(samples, parts)):
-                    yield batch.to(where, non_blocking=True)
-                del samples
+                order = sample_order(samples.size, shuffle, random)
+                indices = self._batch_indices(order, batch_size, rank, world_size)
+                for batch in ahead(packed(samples, indices)):
+                    yield batch.to(target, non_blocking=True)
+                del samples  # or three passes would be in memory at once
 
         return delivered()
 
-    def _dealt(self, order: Tensor, size: int, rank: int, ranks: int) -> tuple[Tensor, ...]:
-        """The samples of each of this rank's batches."""
-        sizes = _batch_sizes(len(order), size, ranks)
-        return order.split(sizes)[rank::ranks] if sizes else ()
+    def _batch_indices(
+        self, order: Tensor, batch_size: int, rank: int, world_size: int
+    ) -> tuple[Tensor, ...]:
+        """The indices of the samples in each of this rank's batches."""
+        sizes = batch_sizes(len(order), batch_size, world_size)
+        return order.split(sizes)[rank::world_size] if sizes else ()
 
     def shuffle_across_ranks(
         self, by: str | None = None, *, seed: int | None = None, group: Any = None
@@ -182,8 +174,6 @@ class Dataset:
             seed: for the dealing. None uses torch's generator.
             group: by default, all ranks.
         """
-        from .across import Across
-
         return Across(self, by, seed, group)
 
     def split(
@@ -193,24 +183,26 @@ class Dataset:
         ends = list(itertools.accumulate(check.number("each fraction", f) for f in fractions))
         if not ends or ends[-1] > 1 + 1e-9:
             raise ValueError(f"fractions are {fractions}; expected some that add up to at most 1")
-        cuts = [round(end * len(self)) for end in (ends[:-1] if ends[-1] > 1 - 1e-9 else ends)]
-        return tuple(
-            map(self._subset, order_of(len(self), shuffle, generator(seed)).tensor_split(cuts))
-        )
+        if ends[-1] > 1 - 1e-9:  # nothing is left for one more part
+            ends.pop()
+        cuts = [round(end * len(self)) for end in ends]
+        order = sample_order(len(self), shuffle, generator(seed))
+        return tuple(self._subset(chosen) for chosen in order.tensor_split(cuts))
 
     def _roles(self) -> str:
-        return (
-            f"slots={list(self.slots)}, dense={self.num_dense}"
-            if self.schema is None
-            else self.schema._roles()
-        )
+        if self.schema is None:
+            return f"slots={list(self.slots)}, dense={self.num_dense}"
+        return self.schema._roles()
 
     def __repr__(self) -> str:
         return f"Dataset({len(self):,} samples, {self._roles()})"
 
 
 class Passes(Dataset):
-    """Data larger than memory. The next pass loads while this one is in use."""
+    """Data larger than memory. The next pass loads while this one is in use.
+
+    `_samples` is empty here. It only tells which slots, dense features and labels there are.
+    """
 
     _load: Callable[[], Iterator[Samples]]
 
@@ -225,3 +217,53 @@ class Passes(Dataset):
 
     def __repr__(self) -> str:
         return f"Dataset(in passes, {self._roles()})"
+
+
+class Across(Passes):
+    """What `Dataset.shuffle_across_ranks` returns. Going through its batches is collective."""
+
+    def __init__(self, local: Dataset, by: str | None, seed: int | None, group: Any) -> None:
+        self.ranks = ranks = Ranks(group)
+        with ranks.raise_together():
+            check.choice("by", by, [None, *local.slots])
+            if seed is None:
+                seed = _random_seed()
+            seed = check.integer("seed", seed, 0, (1 << 64) - 1)
+        ranks.check_same("by, slots and dense features", (by, local.slots, local.num_dense))
+        schemas = ranks.all_gather_object(None if local.schema is None else local.schema.to_dict())
+        ranks.check_same("the presence of labels", local._samples.labels is not None)
+        if any(each != schemas[0] for each in schemas):
+            raise ValueError(
+                "the ranks read their data with different schemas, so its columns or scaling "
+                "differ. Read one file that all can see, and then each rank's own with like="
+            )
+        self._samples = local._samples.emptied()
+        self.schema = local.schema
+        self._local = local
+        self._by = by
+        self._random = torch.Generator("cpu").manual_seed((seed + ranks.rank) % (1 << 64))
+
+    def _passes(self) -> Iterator[Samples]:
+        local_passes = self._local._passes()
+        while True:
+            with self.ranks.raise_together():
+                samples = next(local_passes, None)
+            if not any(self.ranks.all_gather_object(samples is not None)):
+                return
+            if samples is None:  # this rank has run out, but still receives from the others
+                samples = self._samples
+            targets = target_ranks(samples, self._by, self.ranks.size, self._random)
+            yield exchange_samples(samples, targets, self.ranks)
+
+    def _batch_indices(
+        self, order: Tensor, batch_size: int, rank: int, world_size: int
+    ) -> tuple[Tensor, ...]:
+        if world_size != 1:
+            raise ValueError("this data is one rank's share already; give no world_size")
+        # All ranks take as many steps as the one with the most samples needs.
+        most_samples = max(self.ranks.all_gather_object(len(order)))
+        steps = math.ceil(most_samples / batch_size)
+        return order.tensor_split(steps) if steps else ()
+
+    def __repr__(self) -> str:
+        return f"Dataset(shuffled across {self.ranks.size} ranks, {self._roles()})"

@@ -11,26 +11,48 @@ from torch import Tensor
 from .._base.batch import Batch, SparseBatch, offsets_from
 
 
-def _gather(
-    source: tuple[Tensor, Tensor, Tensor, Tensor | None], chosen: Tensor, pinned: bool = False
+class _Ragged(NamedTuple):
+    """A matrix of bags, stored row by row."""
+
+    starts: Tensor  # int64 [rows + 1], into keys
+    lengths: Tensor  # int32 [rows, columns]
+    keys: Tensor
+    weights: Tensor | None
+
+
+def _transpose(
+    source: _Ragged, chosen: Tensor, pinned: bool = False
 ) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The chosen rows' bags, column by column, as offsets, keys and weights."""
     from embkit_kernels.cpu.packing import pack
 
-    starts = source[0].numpy()
+    starts = source.starts.numpy()
     rows = chosen.numpy()
-    count = int((starts[rows + 1] - starts[rows]).sum())
-    bags = len(rows) * source[1].shape[1]
+    num_keys = int((starts[rows + 1] - starts[rows]).sum())
+    num_bags = len(rows) * source.lengths.shape[1]
 
     def empty(size: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device="cpu", pin_memory=pinned)
 
-    weights = None if source[3] is None else empty(count, torch.float32)
-    out = (empty(bags + 1, torch.int64), empty(count, torch.int64), weights)
-    pack(source, chosen, out)
+    offsets = empty(num_bags + 1, torch.int64)
+    keys = empty(num_keys, torch.int64)
+    weights = None if source.weights is None else empty(num_keys, torch.float32)
+    pack(source, chosen, (offsets, keys, weights))
+    return offsets, keys, weights
+
+
+def _take_rows(values: Tensor | None, chosen: Tensor, pinned: bool) -> Tensor | None:
+    if values is None:
+        return None
+    out = values.new_empty(len(chosen), *values.shape[1:], pin_memory=pinned)
+    # NumPy, because torch would wake its threads. With "clip", it writes straight into `out`.
+    values.numpy().take(chosen.numpy(), axis=0, out=out.numpy(), mode="clip")
     return out
 
 
 class Samples(NamedTuple):
+    """How a data set is held. It is sample-major, where a batch is slot-major."""
+
     slots: tuple[str, ...]
     starts: Tensor  # int64 [samples + 1], into keys
     lengths: Tensor  # int32 [samples, slots]
@@ -41,57 +63,61 @@ class Samples(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch) -> "Samples":
-        """From a checked batch on the host. The packer transposes, whichever way round."""
+        """From a checked batch on the host."""
         sparse = batch.sparse
-        size = batch.sparse.batch_size
+        size = sparse.batch_size
+        num_slots = len(sparse.slots)
         cpu = torch.device("cpu")
         keys, offsets, weights = sparse._tensors(cpu)
-        slots = torch.arange(len(sparse.slots) + 1, device=cpu)
+        slots = torch.arange(num_slots + 1, device=cpu)
         # NumPy throughout: torch's threads would spin on the core that is parsing the next block.
-        lengths = np.diff(offsets.numpy()).astype(np.int32).reshape(len(sparse.slots), size)
-        source = (offsets[slots * size], torch.from_numpy(lengths), keys, weights)
-        bags, keys, weights = _gather(source, slots[:-1])
-        starts, own = (
-            torch.from_numpy(a.copy()) for a in (bags.numpy()[:: len(lengths)], lengths.T)
-        )
-        return cls(sparse.slots, starts, own, keys, weights, *batch[1:])
+        lengths = np.diff(offsets.numpy()).astype(np.int32).reshape(num_slots, size)
+        by_slot = _Ragged(offsets[slots * size], torch.from_numpy(lengths), keys, weights)
+        bag_starts, keys, weights = _transpose(by_slot, slots[:-1])
+        starts = torch.from_numpy(bag_starts.numpy()[::num_slots].copy())
+        by_sample = torch.from_numpy(lengths.T.copy())
+        return cls(sparse.slots, starts, by_sample, keys, weights, batch.dense, batch.labels)
 
     @classmethod
     def joined(cls, parts: Sequence["Samples"]) -> "Samples":
-        def join(field: int) -> Any:
-            tensors: list[Any] = [part[field] for part in parts]
-            return None if tensors[0] is None else torch.from_numpy(np.concatenate(tensors))
-
+        """The samples of all parts, in order."""
         if len(parts) == 1:
             return parts[0]
         if any(part.weights is not None for part in parts):
-            parts = [
-                p._replace(weights=torch.ones_like(p.keys, dtype=torch.float32))
-                if p.weights is None
-                else p
-                for p in parts
-            ]
+            parts = [part.with_weights() for part in parts]
+
+        def join(field: str) -> Any:
+            tensors = [getattr(part, field) for part in parts]
+            return None if tensors[0] is None else torch.from_numpy(np.concatenate(tensors))
+
         starts = offsets_from(torch.cat([part.starts.diff() for part in parts]))
         with ThreadPoolExecutor(2) as pool:  # the time goes to page faults, which run in parallel
-            return cls(parts[0].slots, starts, *pool.map(join, range(2, 7)))
+            fields = pool.map(join, ["lengths", "keys", "weights", "dense", "labels"])
+            return cls(parts[0].slots, starts, *fields)
 
     @property
     def size(self) -> int:
         return len(self.lengths)
 
+    def with_weights(self) -> "Samples":
+        """The same samples, with weights of 1 if they have none."""
+        if self.weights is not None:
+            return self
+        return self._replace(weights=torch.ones_like(self.keys, dtype=torch.float32))
+
+    def emptied(self) -> "Samples":
+        """No samples, but the same slots and fields."""
+        return Samples.of(self.pack(torch.empty(0, dtype=torch.int64, device="cpu")))
+
     def pack(self, chosen: Tensor, pinned: bool = False) -> Batch:
-        """The chosen samples, slot-major. Pinned memory comes from torch's pool, which reuses a
-        buffer once the copy out of it has finished."""
-        offsets, keys, weights = _gather(
-            (self.starts, self.lengths, self.keys, self.weights), chosen, pinned
-        )
+        """The chosen samples as a batch.
 
-        def rows(values: Tensor | None) -> Tensor | None:
-            if values is None:
-                return None
-            out = values.new_empty(len(chosen), *values.shape[1:], pin_memory=pinned)
-            values.numpy().take(chosen.numpy(), 0, out.numpy(), "clip")  # torch would wake threads
-            return out
-
+        Pinned memory comes from torch's pool, which reuses a buffer once the copy out of it has
+        finished.
+        """
+        by_sample = _Ragged(self.starts, self.lengths, self.keys, self.weights)
+        offsets, keys, weights = _transpose(by_sample, chosen, pinned)
         sparse = SparseBatch._trusted(self.slots, keys, offsets, weights)
-        return Batch(sparse, rows(self.dense), rows(self.labels))
+        dense = _take_rows(self.dense, chosen, pinned)
+        labels = _take_rows(self.labels, chosen, pinned)
+        return Batch(sparse, dense, labels)

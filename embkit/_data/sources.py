@@ -39,7 +39,8 @@ def expand(path: Any) -> list[Any]:
         return [file for each in path for file in expand(each)]
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a path, a list of them or an open file, got {path!r:.60}")
-    if (path := Path(path).expanduser()).is_dir():
+    path = Path(path).expanduser()
+    if path.is_dir():
         found = [
             p for p in path.rglob("*") if not any(n[0] in "._" for n in p.relative_to(path).parts)
         ]
@@ -47,7 +48,8 @@ def expand(path: Any) -> list[Any]:
         return [path]
     else:
         found = [Path(name) for name in glob.glob(str(path), recursive=True)]
-    if not (files := sorted(file for file in found if file.is_file())):
+    files = sorted(file for file in found if file.is_file())
+    if not files:
         raise FileNotFoundError(f"no file matches {path}")
     return files
 
@@ -120,7 +122,7 @@ class Source:
             else:
                 data = rest + piece
                 tail = b""
-            held = b"\r" * data.endswith(b"\r")  # it may be half of a CRLF
+            held = b"\r" if data.endswith(b"\r") else b""  # it may be half of a CRLF
             if b"\r" in data:
                 data = data.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             if len(data) > MAX_LINE_BYTES and data.find(b"\n", 0, MAX_LINE_BYTES + 1) < 0:
@@ -146,7 +148,9 @@ class Source:
                     at = re.search(rb"[\x80-\xff]", data).start()  # type: ignore[union-attr]
                 except UnicodeDecodeError as error:
                     at = error.start
-                    seen |= {"latin-1", *["utf-8"] * bool(_UTF8_LETTER.search(data[:at]))}
+                    seen.add("latin-1")
+                    if _UTF8_LETTER.search(data[:at]):
+                        seen.add("utf-8")
                 if len(seen) > 1:
                     line += data.count(b"\n", 0, at)
                     raise ValueError(

@@ -14,16 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ..cells import Chunk, with_points
+from ..cells import Chunk, folded, with_points
 from ..sources import Block
 
 _DELIMITERS = ("\t", ",", ";", "::", "|")
 _LOOK = 50  # lines searched for the header
 _UNIT = "\x1f"  # stands in for "::", as Arrow takes one character
-
-
-def folded(name: str) -> str:
-    return name.strip().casefold()
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -168,6 +164,9 @@ def chunks(
             data = re.sub(rb'("[^"]*")|(%b) +(?=")' % re.escape(single.encode()), rb"\1\2", data)
         block = Block(data or b"\n", line)
         columns = list(zip(header, _parse(block, single, header, name), strict=True))
-        if delimiter == ";" and b"," in data:
-            columns = [(n, c if folded(n) in lists else with_points(c)) for n, c in columns]
+        if delimiter == ";" and b"," in data:  # such files write decimal commas
+            columns = [
+                (title, column if folded(title) in lists else with_points(column))
+                for title, column in columns
+            ]
         yield Chunk(columns, len(columns[0][1]), partial(_where, block, single, name))

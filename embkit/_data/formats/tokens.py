@@ -1,7 +1,7 @@
-"""Lines of tokens between spaces: libsvm, libffm, and Paddle's three formats."""
+"""Tokens with colons in them: libsvm, libffm, and Paddle's slot:value and value:slot."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -9,135 +9,118 @@ import pyarrow.compute as pc
 
 from ..cells import CellError, Chunk, numbers
 from ..sources import Block
+from .lines import Lines, list_column, tokenize
 
-FORMATS = ("libsvm", "libffm", "slot:value", "value:slot", "multislot")
-_SHAPES = {"libsvm": "id:weight", "libffm": "field:id:weight"}
+# The parts of a token in each format.
+_SHAPES = {
+    "libsvm": "id:weight",
+    "libffm": "field:id:weight",
+    "slot:value": "slot:value",
+    "value:slot": "value:slot",
+}
+FORMATS = tuple(_SHAPES)
+LABEL_FIRST = ("libsvm", "libffm")  # a line starts with a bare label, and may end in a comment
+_MAX_SLOTS = 4096
 
 
 def sniff(name: str, start: bytes, label: str | None) -> str | None:
     """The format of a file's first lines, or None if they are not tokens."""
     lines = [line.partition("#")[0].split() for line in start.decode().split("\n", 200)[:200]]
     lines = [line for line in lines if line]
-    rest = next((line[1:] for line in lines[:3] if line[1:]), [])
-    if not rest or not all(re.fullmatch(r"[^:,;]+(:[^:,;]+){1,2}", token) for token in rest):
+    # The first token may be a label, so only those after it show whether these are tokens.
+    later = next((line[1:] for line in lines[:3] if line[1:]), [])
+    if not later or not all(re.fullmatch(r"[^:,;]+(:[^:,;]+){1,2}", token) for token in later):
         return None
     if ":" not in lines[0][0]:
-        return "libffm" if rest[0].count(":") == 2 else "libsvm"
-    sides = [all(label in [t.split(":")[side] for t in line] for line in lines) for side in (0, -1)]
-    if sides.count(True) != 1:
+        return "libffm" if later[0].count(":") == 2 else "libsvm"
+
+    def always_names_label(side: int) -> bool:
+        return all(label in [token.split(":")[side] for token in line] for line in lines)
+
+    slot_first = always_names_label(0)
+    slot_last = always_names_label(-1)
+    if slot_first == slot_last:
         raise ValueError(
             f"{name} could be slot:value or value:slot text, and the label {label!r} does not "
             "tell which; give the format"
         )
-    return "slot:value" if sides[0] else "value:slot"
+    return "slot:value" if slot_first else "value:slot"
 
 
-def _lists(values: pa.Array, lengths: np.ndarray) -> pa.Array:
-    return pa.LargeListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]), values)
+def _take_labels(lines: Lines) -> tuple[pa.Array, Lines]:
+    """The column of labels, and the lines without them. A line may have no label."""
+    starts_line = np.diff(lines.rows, prepend=-1) > 0
+    has_colon = pc.match_substring(lines.tokens, ":").to_numpy(False)
+    is_label = starts_line & ~has_colon
+    counts = np.bincount(lines.rows[is_label], minlength=lines.size)
+    labels = list_column(lines.tokens.filter(is_label), counts)
+    return labels, lines._replace(tokens=lines.tokens.filter(~is_label), rows=lines.rows[~is_label])
 
 
-def _pairs(
-    tokens: pa.Array, rows: np.ndarray, size: int, format: str, where: Callable[[int], str]
-) -> Chunk:
-    shape = _SHAPES.get(format, format)
+def _split_tokens(lines: Lines, shape: str) -> dict[str, pa.Array]:
+    """Every token's parts, by their names in `shape`."""
+    part_names = shape.split(":")
+    pattern = ":".join(f"(?P<{name}>[^:]+)" for name in part_names)
+    parsed = pc.extract_regex(lines.tokens, f"^{pattern}$")
+    bad = pc.index(parsed.is_valid(), False).as_py()
+    if bad >= 0:
+        token = lines.tokens[bad].as_py()
+        raise ValueError(f"{lines.where(lines.rows[bad])}: {token!r:.60} is not {shape}")
+    return dict(zip(part_names, parsed.flatten(), strict=True))
+
+
+def _weights(lines: Lines, parts: dict[str, pa.Array]) -> np.ndarray:
+    try:
+        weights = numbers(parts["weight"])
+        if np.isnan(weights).any():
+            raise CellError(np.isnan(weights).argmax(), "a weight is missing")
+    except CellError as error:
+        where = lines.where(lines.rows[error.place])
+        raise ValueError(f"{where}, id {parts['id'][error.place]}: {error}") from None
+    return weights
+
+
+def _parse(lines: Lines, format: str) -> tuple[pa.Array, pa.Array, np.ndarray | None]:
+    """Each token's slot, value and weight."""
+    parts = _split_tokens(lines, _SHAPES[format])
+    if format == "libffm":
+        return parts["field"], parts["id"], _weights(lines, parts)
+    if format == "libsvm":
+        # All ids share one slot, except that "qid:3" is the query id 3, not an id with a weight.
+        is_query = pc.equal(parts["id"], "qid")
+        slots = pc.if_else(is_query, "qid", "features")
+        values = pc.if_else(is_query, parts["weight"], parts["id"])
+        weights = np.where(is_query.to_numpy(False), 1, _weights(lines, parts))
+        return slots, values, weights
+    return parts["slot"], parts["value"], None
+
+
+def _chunk(lines: Lines, format: str) -> Chunk:
+    """Group the tokens into one column of lists for each slot."""
     columns = []
-    if format in _SHAPES:  # the label comes first, unless the line has none
-        is_label = (np.diff(rows, prepend=-1) > 0) & ~pc.match_substring(tokens, ":").to_numpy(
-            False
-        )
-        columns = [
-            ("label", _lists(tokens.filter(is_label), np.bincount(rows[is_label], minlength=size)))
-        ]
-        tokens = tokens.filter(~is_label)
-        rows = rows[~is_label]
-    pattern = "^" + ":".join(f"(?P<{part}>[^:]+)" for part in shape.split(":")) + "$"
-    parsed = pc.extract_regex(tokens, pattern)
-    if (place := pc.index(parsed.is_valid(), False).as_py()) >= 0:
-        raise ValueError(f"{where(rows[place])}: {tokens[place].as_py()!r:.60} is not {shape}")
-    parts = dict(zip(shape.split(":"), parsed.flatten(), strict=True))
-    weights = None
-    values = parts["id" if "id" in parts else "value"]
-    if "weight" in parts:
-        try:
-            weights = numbers(parts["weight"])
-            if np.isnan(weights).any():
-                raise CellError(np.isnan(weights).argmax(), "a weight is missing")
-        except CellError as error:
-            raise ValueError(
-                f"{where(rows[error.place])}, id {values[error.place]}: {error}"
-            ) from None
-    if format == "libsvm" and weights is not None:  # qid:3 is an id, not a weight
-        is_query = pc.equal(values, "qid")
-        parts["slot"], values = (
-            pc.if_else(is_query, "qid", "features"),
-            pc.if_else(is_query, parts["weight"], values),
-        )
-        weights = np.where(is_query.to_numpy(False), 1, weights)
-    slots = parts["slot" if "slot" in parts else "field"].dictionary_encode()
-    if len(slots.dictionary) > 4096:
+    if format in LABEL_FIRST:
+        labels, lines = _take_labels(lines)
+        columns.append(("label", labels))
+    slots, values, weights = _parse(lines, format)
+    slots = slots.dictionary_encode()
+    if len(slots.dictionary) > _MAX_SLOTS:
         raise ValueError(
-            f"{where(0)} onwards has {len(slots.dictionary):,} slots; is {format} the right format?"
+            f"{lines.where(0)} onwards has {len(slots.dictionary):,} slots; "
+            f"is {format} the right format?"
         )
     codes = slots.indices.to_numpy()
-    by_slot = dict[str, np.ndarray]()
-    groups = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum())
-    for slot, own in zip(slots.dictionary.to_pylist(), groups, strict=False):
-        columns.append((slot, _lists(values.take(own), np.bincount(rows[own], minlength=size))))
-        by_slot |= {} if weights is None else {slot: weights[own]}
-    columns.sort(key=lambda column: (len(column[0]), column[0]))  # numbers in their order
-    return Chunk(columns, size, where, by_slot, ragged=True)
+    tokens_by_slot = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum())
+    slot_weights = {}
+    for slot, indices in zip(slots.dictionary.to_pylist(), tokens_by_slot, strict=False):
+        lengths = np.bincount(lines.rows[indices], minlength=lines.size)
+        columns.append((slot, list_column(values.take(indices), lengths)))
+        if weights is not None:
+            slot_weights[slot] = weights[indices]
+    # Shorter names first, so that numbered slots come in numerical order.
+    columns.sort(key=lambda column: (len(column[0]), column[0]))
+    return Chunk(columns, lines.size, lines.where, slot_weights, ragged=True)
 
 
-def _multislot(
-    tokens: pa.Array, rows: np.ndarray, size: int, names: Sequence[str], where: Callable[[int], str]
-) -> Chunk:
-    """Each slot is a count and then that many values. Id 0 is padding; see `read`."""
-    ends = np.bincount(rows, minlength=size).cumsum()
-    at = ends - np.bincount(rows, minlength=size)
-    columns = []
-
-    def refuse(wrong: np.ndarray, name: str, cause: str) -> None:
-        if wrong.any():
-            raise ValueError(f"{where(int(wrong.argmax()))}, column {name!r}: {cause}")
-
-    for name in names:
-        refuse(at >= ends, name, "the line ends before it")
-        texts = tokens.take(at)
-        refuse(
-            ~pc.match_substring_regex(texts, r"^[0-9]{1,9}$").to_numpy(False),
-            name,
-            "its count is not a whole number",
-        )
-        counts = texts.cast(pa.int64()).to_numpy()
-        refuse(at + counts >= ends, name, "the line ends before its last value")
-        places = np.repeat(at + 1 - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
-        columns.append((name, _lists(tokens.take(places), counts)))
-        at = at + counts + 1
-    refuse(at < ends, names[-1], "the line goes on after this last column")
-    return Chunk(columns, size, where, zero_is_padding=True)
-
-
-def chunks(
-    name: str, blocks: Iterator[Block], format: str, names: Sequence[str] | None
-) -> Iterator[Chunk]:
-    if format == "multislot" and not names:
-        raise ValueError(
-            f"{name} is MultiSlot text, which does not name its slots; give their names"
-        )
-    for data, first_line in blocks:
-        lines = pc.split_pattern(pa.array([data], pa.large_string()), "\n").flatten()
-        if format in _SHAPES and b"#" in data:
-            lines = pc.replace_substring_regex(lines, "#.*", "")
-        lines = pc.ascii_trim_whitespace(lines)
-        used = np.flatnonzero(pc.binary_length(lines).to_numpy())
-        split = pc.ascii_split_whitespace(lines.take(used))
-        tokens = split.flatten()
-        rows = pc.list_parent_indices(split).to_numpy()
-
-        def where(row: int, lines: np.ndarray = used + first_line) -> str:
-            return f"{name}, line {lines[row]}"
-
-        if len(used) and format == "multislot":
-            yield _multislot(tokens, rows, len(used), names or (), where)
-        elif len(used):
-            yield _pairs(tokens, rows, len(used), format, where)
+def chunks(name: str, blocks: Iterator[Block], format: str) -> Iterator[Chunk]:
+    for lines in tokenize(name, blocks, comments=format in LABEL_FIRST):
+        yield _chunk(lines, format)

@@ -1,58 +1,49 @@
-"""Data that already has columns: Parquet, Arrow and pandas."""
+"""Data in memory: Arrow tables, and pandas frames and Python values by way of Arrow."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet
 
 from ..._base import checks as check
-from ..._base.keys import elements, is_list, key_of
+from ..._base.keys import elements, exact_limit, is_list, key_of
 from ..cells import Chunk
-from ..sources import Source
 
-ROWS = 1 << 15
+CHUNK_ROWS = 1 << 15
 
 
 def chunk_of(name: str, batch: Any, first_row: int) -> Chunk:
-    columns = [c.combine_chunks() if isinstance(c, pa.ChunkedArray) else c for c in batch.columns]
+    """A table or record batch as a chunk. Errors number its rows from `first_row`."""
+    columns = [
+        column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        for column in batch.columns
+    ]
     named = list(zip(batch.schema.names, columns, strict=True))
     return Chunk(named, len(batch), lambda row: f"{name}, row {first_row + row}")
 
 
-def parquet_chunks(source: Source) -> Iterator[Chunk]:
-    direct = not source.zipped and source.stream.seekable()
-    try:
-        file = pyarrow.parquet.ParquetFile(
-            source.stream if direct else pa.BufferReader(b"".join(source.pieces())),
-            pre_buffer=False,
-        )
-        first = 1
-        for batch in file.iter_batches(ROWS):
-            yield chunk_of(source.name, batch, first)
-            first += len(batch)
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"{source.name} is not a readable Parquet file: {error}") from None
+def table_chunks(table: Any) -> Iterator[Chunk]:
+    if not isinstance(table, pa.Table | pa.RecordBatch):
+        raise TypeError(f"table must be an Arrow table, got {type(table).__name__}")
+    starts = range(0, len(table), CHUNK_ROWS)
+    return (chunk_of("the table", table.slice(start, CHUNK_ROWS), start) for start in starts)
 
 
 def _as_text(value: Any) -> Any:
     """Any cell as text with the same key and the same value, or as a list of such."""
     if is_list(value) and not isinstance(value, Mapping):
         return [_as_text(each) for each in elements(value)]
-    value = value.item() if hasattr(value, "is_floating_point") else value
+    if hasattr(value, "is_floating_point"):  # a tensor
+        value = value.item()
     if isinstance(value, bool | np.bool_ | str):
         return str(value)
     if isinstance(value, float | np.floating):  # an exponent marks one that has lost digits
-        rounded = abs(float(value)) >= 2.0 ** (np.finfo(type(value)).nmant + 1)
+        rounded = abs(float(value)) >= exact_limit(type(value))
         return f"{value:.16e}" if rounded else str(value)
-    return (
-        None
-        if key_of(value) is None
-        else value.decode()
-        if isinstance(value, bytes)
-        else str(value)
-    )
+    if key_of(value) is None:
+        return None
+    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def array_of(name: str, values: Any) -> pa.Array:
@@ -61,9 +52,8 @@ def array_of(name: str, values: Any) -> pa.Array:
         cells = [_as_text(value) for value in values]
         if not any(isinstance(cell, list) for cell in cells):
             return pa.array(cells, pa.large_string())
-        return pa.array(
-            [c if isinstance(c, list) else [c] for c in cells], pa.list_(pa.large_string())
-        )
+        bags = [cell if isinstance(cell, list) else [cell] for cell in cells]
+        return pa.array(bags, pa.list_(pa.large_string()))
     except TypeError as error:
         raise TypeError(f"column {name!r}: {error}") from None
 

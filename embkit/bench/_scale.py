@@ -16,7 +16,7 @@ from .._base import checks as check
 from .._base.ranks import Ranks
 from .._distributed.launch import cores, launch
 from .._distributed.sharding import shard
-from ..models import _tower
+from ..models import _layers
 from ._check import check_answer
 from ._contenders import EPS, LR, Contender, Embkit
 from ._records import Record, environment
@@ -106,7 +106,7 @@ class _Model:
     def __init__(self, tables: Sharded) -> None:
         self.tables = tables
         self.device = tables.bag.device
-        tower = _tower([tables.workload.slots * tables.workload.dim, 128, 64], self.device)
+        tower = _layers.tower([tables.workload.slots * tables.workload.dim, 128, 64], self.device)
         self.tower = nn.parallel.DistributedDataParallel(tower)
         self.optimizer = torch.optim.SGD(tower.parameters(), 1e-4)
 

@@ -1,0 +1,89 @@
+"""Deep Interest Network."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base import checks as check
+from .._base.batch import Batch
+from .._nn.bag import HashEmbeddingBag
+from ..ops import fused_seq_tensor
+from ._layers import input_features, tower
+
+
+class DIN(nn.Module):
+    """Deep Interest Network (Zhou et al., 2018): the candidate decides which past items matter.
+
+    A small network weighs each item of the history from the item, the candidate, their difference
+    and product, and how recent the item is. The weighted mean joins the pooled slots in a tower.
+
+    Args:
+        slots: the slots to embed, `history` and `target` among them.
+        dim: the width of each slot's vector.
+        history: the slot of past items, oldest first. It shares the table of `target`.
+        target: the slot of the candidate item.
+        max_len: how many of the latest items attention sees.
+        num_dense: how many dense features a batch has.
+        hidden: the tower's widths.
+        attention: the attention network's widths.
+        **table: passed to `HashEmbeddingBag`.
+    """
+
+    def __init__(
+        self,
+        slots: Sequence[str],
+        dim: int = 16,
+        *,
+        history: str = "history",
+        target: str = "movie",
+        max_len: int = 20,
+        num_dense: int = 0,
+        hidden: Sequence[int] = (128, 64),
+        attention: Sequence[int] = (32,),
+        **table: Any,
+    ) -> None:
+        super().__init__()
+        slots = check.names("slots", slots)
+        check.choice("history", history, slots)
+        check.choice("target", target, [slot for slot in slots if slot != history])
+        table["shared"] = {**(table.get("shared") or {}), history: target}
+        self.bag = HashEmbeddingBag(slots, dim, **table)
+        self.history = history
+        self.target = target
+        device = self.bag.device
+        self.num_dense = check.integer("num_dense", num_dense)
+        self.recency = nn.Embedding(check.integer("max_len", max_len, 1), dim, device=device)
+        nn.init.normal_(self.recency.weight, std=0.1)
+        # Attention sees the item, the candidate, their difference and product, and the recency.
+        self.attention = tower([5 * dim, *attention], device)
+        # The tower sees the usual features, the interest, and its product with the candidate.
+        num_features = len(slots) * self.bag.width + num_dense
+        self.tower = tower([num_features + 2 * dim, *hidden], device)
+
+    def forward(self, batch: Batch) -> Tensor:
+        inputs = input_features(self.bag, batch, self.num_dense)
+        max_len, dim = self.recency.weight.shape
+        items, present = self.bag.sequence(batch.sparse, self.history, max_len)
+        candidate, _ = self.bag.sequence(batch.sparse, self.target, 1)
+        lengths = present.sum(1)
+        ages = lengths[:, None] - present.cumsum(1)  # 0 for the latest item
+
+        # Each step has two slots: the item, which is compared with the candidate, and its recency.
+        history = torch.stack([items, self.recency(ages)], dim=1)
+        pairs, mask, recency, items = fused_seq_tensor(
+            history[:, None],
+            candidate[:, None],
+            batch_count=1,
+            max_length=max_len,
+            slot_num=2,
+            fea_emb_dim=dim,
+            ad_slot_num=1,
+            lengths=lengths,
+        )
+        scores = self.attention(torch.cat([pairs, recency], dim=2))
+        weights = scores.sigmoid() * mask[..., None]
+        interest = (weights * items).sum(1) / lengths.clamp(min=1)[:, None]
+        features = torch.cat([inputs, interest, interest * candidate[:, 0]], dim=1)
+        return self.tower(features).squeeze(1)

@@ -31,9 +31,10 @@ def movielens(history: int = 20) -> tuple[Dataset, Dataset, Dataset]:
     by_user = ratings.groupby("userId")
 
     # Likes are counted along the sorted table. Ratings of the same second do not see each other.
-    before = liked.cumsum() - liked
-    ends = before.groupby([ratings.userId, ratings.timestamp]).transform("first")
-    starts = np.maximum(before.groupby(ratings.userId).transform("first"), ends - history)
+    likes_before = liked.cumsum() - liked
+    ends = likes_before.groupby([ratings.userId, ratings.timestamp]).transform("first")
+    user_starts = likes_before.groupby(ratings.userId).transform("first")
+    starts = np.maximum(user_starts, ends - history)
     likes = ratings.movieId[liked].tolist()
     sparse = SparseBatch.from_lists(
         {
@@ -45,8 +46,9 @@ def movielens(history: int = 20) -> tuple[Dataset, Dataset, Dataset]:
         }
     )
     whole = Dataset(Batch(sparse, None, torch.from_numpy(liked.to_numpy(np.float32))))
-    place = (by_user.cumcount() / by_user.userId.transform("size")).to_numpy()
-    parts = np.searchsorted([0.8, 0.9], place, side="right")
+    # How far through its user's ratings each one comes, from 0 to 1.
+    progress = (by_user.cumcount() / by_user.userId.transform("size")).to_numpy()
+    parts = np.searchsorted([0.8, 0.9], progress, side="right")
     train, valid, test = (
         whole._subset(torch.from_numpy(np.flatnonzero(parts == part))) for part in range(3)
     )
@@ -79,12 +81,15 @@ def synthetic(
     factors = []
     for slot in range(num_slots):
         ranks = zipf(random, ids, skew, size)
-        seen, which = np.unique(ranks, return_inverse=True)
+        distinct, inverse = np.unique(ranks, return_inverse=True)
         keys[slot] = raw_ids(ranks, slot)
-        effects = random.normal(size=(2, len(seen)))[:, which]
+        # Each id has an effect of its own, and a factor for the interaction.
+        effects = random.normal(size=(2, len(distinct)))[:, inverse]
+        # Centred, or a few frequent ids would decide the click rate.
         effects -= effects.sum(axis=1, keepdims=True) / max(size, 1)
         logits += effects[0] * 1.5 / num_slots**0.5
-        factors += [effects[1]] * (slot < 2)
+        if slot < 2:
+            factors.append(effects[1])
     logits += 0.5 * np.prod(factors, axis=0)
     dense = random.standard_normal((size, num_dense), np.float32)
     logits += dense @ random.normal(size=num_dense) * 0.5 / max(num_dense, 1) ** 0.5

@@ -18,42 +18,73 @@ _BAD = "a probability outside [0, 1], a label not 0 or 1, or a negative or infin
 
 
 def _bucket_error(negative: np.ndarray, positive: np.ndarray) -> float:
-    """PaddleBox's calibration error: over windows of buckets with some 400 expected clicks."""
+    """PaddleBox's calibration error: the mean of |clicks / expected clicks - 1| over windows.
+
+    A window takes in buckets until its click rate can be measured to 5%, at some 400 expected
+    clicks. It is dropped if its predictions spread over more than 0.01 before that.
+    """
     buckets = len(positive)
     counts = positive + negative
-    expected = counts * np.arange(buckets) / buckets
+    expected_clicks = counts * np.arange(buckets) / buckets
+    widest = buckets // 100 + 1
     start = 0
     errors = 0.0
     weight = 0.0
     while start < buckets:
-        window = slice(start, start + buckets // 100 + 1)  # predictions up to 0.01 apart
-        m = counts[window].cumsum()
-        e = expected[window].cumsum()
-        closed = np.flatnonzero((e > 0) & (m - e < 0.05**2 * m * e))  # sqrt((1 - e/m) / e) < 0.05
-        last = closed[0] if len(closed) else len(m) - 1
-        if len(closed):
-            errors += abs(positive[start : start + last + 1].sum() / e[last] - 1) * m[last]
-            weight += m[last]
+        samples = counts[start : start + widest].cumsum()
+        expected = expected_clicks[start : start + widest].cumsum()
+        # The relative standard error, sqrt((1 - rate) / expected), is below 0.05.
+        precise = (expected > 0) & (samples - expected < 0.05**2 * samples * expected)
+        if not precise.any():
+            start += widest
+            continue
+        last = int(precise.argmax())
+        clicks = positive[start : start + last + 1].sum()
+        errors += abs(clicks / expected[last] - 1) * samples[last]
+        weight += samples[last]
         start += last + 1
     return errors / weight if weight else 0.0
 
 
-def _user_auc(users: Tensor, p: Tensor, y: Tensor, weights: Tensor) -> tuple[float, float]:
+def _user_auc(
+    users: Tensor, probabilities: Tensor, labels: Tensor, weights: Tensor
+) -> tuple[float, float]:
     """The mean AUC of users with both labels: plain, and weighted by their samples."""
     if not len(users):
         return math.nan, math.nan
-    (ids, user) = users.unique(return_inverse=True)
-    (levels, level) = p.unique(return_inverse=True)
-    ties, tie = (user * len(levels) + level).unique(return_inverse=True)
-    positive, negative = (tie.bincount(weights * share) for share in (y, 1 - y))
-    owner = ties // len(levels)
-    positives = owner.bincount(positive, len(ids))
-    negatives = owner.bincount(negative, len(ids))
-    below = negative.cumsum(0) - negative / 2 - (negatives.cumsum(0) - negatives)[owner]
-    both = (positives > 0) & (negatives > 0)
-    auc = (owner.bincount(positive * below) / (positives * negatives))[both]
-    sizes = (positives + negatives)[both]
+    # A tie is one user's samples with one prediction. Ties are sorted by user, then prediction.
+    user_ids, user_of_sample = users.unique(return_inverse=True)
+    levels, level_of_sample = probabilities.unique(return_inverse=True)
+    sort_keys = user_of_sample * len(levels) + level_of_sample
+    ties, tie_of_sample = sort_keys.unique(return_inverse=True)
+    user_of_tie = ties // len(levels)
+
+    tie_positives = tie_of_sample.bincount(weights * labels)
+    tie_negatives = tie_of_sample.bincount(weights * (1 - labels))
+    positives = user_of_tie.bincount(tie_positives, len(user_ids))
+    negatives = user_of_tie.bincount(tie_negatives, len(user_ids))
+
+    # A positive beats its user's negatives in lower ties, and half of those in its own.
+    of_earlier_users = negatives.cumsum(0) - negatives
+    beaten = tie_negatives.cumsum(0) - tie_negatives / 2 - of_earlier_users[user_of_tie]
+    wins = user_of_tie.bincount(tie_positives * beaten)
+    has_both = (positives > 0) & (negatives > 0)
+    auc = (wins / (positives * negatives))[has_both]
+    sizes = (positives + negatives)[has_both]
     return float(auc.mean()), float((auc * sizes).sum() / sizes.sum())
+
+
+def _bad_samples(probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """Which samples are invalid. On the CPU, where looking costs no stall, the first raises."""
+    valid = (probabilities >= 0) & (probabilities <= 1)
+    valid &= (labels == 0) | (labels == 1)
+    valid &= (weights >= 0) & (weights < math.inf)
+    bad = ~valid
+    if bad.is_cpu and bad.any():
+        at = int(bad.nonzero()[0])
+        found = f"probability {probabilities[at]:g}, label {labels[at]:g}, weight {weights[at]:g}"
+        raise ValueError(f"sample {at} has {_BAD}: {found}")
+    return bad
 
 
 class CTRMetrics:
@@ -97,33 +128,47 @@ class CTRMetrics:
             weights: each sample's weight in every metric.
             users: integer ids, for per-user AUC.
         """
-        held = None if self._totals is None else self._totals.device
-        p = check.floats("probabilities", probabilities, None, held).detach()
-        given = {"labels": labels, "mask": mask, "weights": weights, "users": users}
-        for name, value in given.items():
-            if value is not None or name == "labels":
-                check.shaped(name, check.tensor(name, value, p.device), p.shape)
-        users = None if users is None else check.int64s("users", users).flatten().clone()
-        p = p.double().flatten()
-        y = labels.detach().double().flatten()
-        w = torch.ones_like(p) if weights is None else weights.detach().double().flatten()
-        used = torch.ones_like(p, dtype=torch.bool) if mask is None else mask.flatten() != 0
-        p, y, w = (torch.where(used, part, 0) for part in (p, y, w))
-        bad = ~((p >= 0) & (p <= 1) & ((y == 0) | (y == 1)) & (w >= 0) & (w < math.inf))
-        if bad.is_cpu and bad.any():
-            at = int(bad.nonzero()[0])
-            found = f"probability {p[at]:g}, label {y[at]:g}, weight {w[at]:g}"
-            raise ValueError(f"sample {at} has {_BAD}: {found}")
-
-        totals = self._totals_on(p.device)
-        error = p - y
-        loss = -torch.where(y == 1, p, 1 - p).clamp(min=_EPS).log()
-        parts = [w * loss, w * error.abs(), w * error.square(), w * p, used, bad]
-        totals[:_NUM_SUMS] += torch.stack(parts).sum(1)
-        bucket = (p * self._buckets).long().clamp_(0, self._buckets - 1) + (y == 1) * self._buckets
-        totals[_NUM_SUMS:].index_add_(0, bucket, w)
+        device = None if self._totals is None else self._totals.device
+        probabilities = check.floats("probabilities", probabilities, None, device).detach()
+        device = probabilities.device
+        check.shaped("labels", check.tensor("labels", labels, device), probabilities.shape)
+        for name, value in {"mask": mask, "weights": weights, "users": users}.items():
+            if value is not None:
+                check.shaped(name, check.tensor(name, value, device), probabilities.shape)
         if users is not None:
-            self._samples.append((users, p, y, w))
+            users = check.int64s("users", users).flatten().clone()
+
+        probabilities = probabilities.double().flatten()
+        labels = labels.detach().double().flatten()
+        if weights is None:
+            weights = torch.ones_like(probabilities)
+        weights = weights.detach().double().flatten()
+        if mask is None:
+            used = torch.ones_like(probabilities, dtype=torch.bool)
+        else:
+            used = mask.flatten() != 0
+        # Masked samples are zeroed rather than removed, since removing them would stall a GPU.
+        probabilities = torch.where(used, probabilities, 0)
+        labels = torch.where(used, labels, 0)
+        weights = torch.where(used, weights, 0)
+
+        self._add(probabilities, labels, weights, used)
+        if users is not None:
+            self._samples.append((users, probabilities, labels, weights))
+
+    def _add(self, probabilities: Tensor, labels: Tensor, weights: Tensor, used: Tensor) -> None:
+        """Add flat float64 samples to the sums and the histograms."""
+        bad = _bad_samples(probabilities, labels, weights)
+        totals = self._totals_on(probabilities.device)
+        clicked = labels == 1
+        error = probabilities - labels
+        loss = -torch.where(clicked, probabilities, 1 - probabilities).clamp(min=_EPS).log()
+        weighted = [weights * term for term in (loss, error.abs(), error.square(), probabilities)]
+        totals[:_NUM_SUMS] += torch.stack([*weighted, used, bad]).sum(1)
+
+        bucket = (probabilities * self._buckets).long().clamp_(0, self._buckets - 1)
+        bucket = torch.where(clicked, bucket + self._buckets, bucket)  # the second histogram
+        totals[_NUM_SUMS:].index_add_(0, bucket, weights)
 
     def merge(self, other: "CTRMetrics") -> None:
         """Add everything that another has gathered."""
@@ -144,7 +189,8 @@ class CTRMetrics:
             result.merge(self)
             return result
         parts = ranks.all_gather_object((self._buckets, self._host_samples()))
-        if len(sizes := {buckets for buckets, _ in parts}) > 1:
+        sizes = {buckets for buckets, _ in parts}
+        if len(sizes) > 1:
             raise ValueError(f"the ranks must have the same buckets, got {sorted(sizes)}")
         totals = result._totals_on(ranks.device)
         result.merge(self)
@@ -172,8 +218,9 @@ class CTRMetrics:
         clicks = positive.sum()
         others = negative.sum()
         weight = clicks + others
+        # For each bucket, the clicks that are predicted higher. Those tied with it count half.
         above = clicks - positive.cumsum(0) + positive / 2
-        both = bool(clicks and others)
+        has_both = bool(clicks and others)
         result = {
             "auc": (negative * above).sum() / (clicks * others),
             "logloss": loss / weight,
@@ -182,7 +229,9 @@ class CTRMetrics:
             "actual_ctr": clicks / weight,
             "predicted_ctr": predicted / weight,
             "copc": clicks / predicted if predicted else math.nan,
-            "bucket_error": _bucket_error(negative.numpy(), positive.numpy()) if both else math.nan,
+            "bucket_error": _bucket_error(negative.numpy(), positive.numpy())
+            if has_both
+            else math.nan,
             "samples": samples,
         }
         if self._samples:

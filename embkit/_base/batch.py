@@ -27,6 +27,7 @@ def check_offsets(name: str, offsets: Tensor, length: int) -> None:
 
 
 def offsets_from(lengths: Tensor) -> Tensor:
+    """Where each bag starts, and where the last one ends."""
     return torch.nn.functional.pad(lengths.reshape(-1).cumsum(0), (1, 0))
 
 
@@ -48,8 +49,8 @@ def _unpack_slot(slot: str, value: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         keys = check.int64s(name, value)
         if keys.ndim not in (1, 2):
             raise ValueError(f"{name} must be [B] or [B, ids], got {check.describe(keys)}")
-        each = keys.shape[1] if keys.ndim == 2 else 1
-        return keys.view(-1), keys.new_full(keys.shape[:1], each), None
+        ids_per_bag = keys.shape[1] if keys.ndim == 2 else 1
+        return keys.view(-1), keys.new_full(keys.shape[:1], ids_per_bag), None
     if len(value) not in (2, 3):
         raise ValueError(f"slot {slot!r} has {len(value)} parts; expected keys, offsets[, weights]")
     keys = check.int64s(name, value[0])
@@ -63,6 +64,16 @@ def _unpack_slot(slot: str, value: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         return keys, offsets.diff(), None
     name = f"the weights of slot {slot!r}"
     return keys, offsets.diff(), check.floats(name, value[2], keys.shape, keys.device)
+
+
+def _bag_keys(slot: str, sample: int, cell: Any) -> list[int]:
+    """One cell of `from_lists` as keys. An error says which cell it was."""
+    try:
+        ids = elements(cell) if is_list(cell) else [cell]
+        return [key for key in map(key_of, ids) if key is not None]
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"slot {slot!r}, sample {sample}: {error}") from None
 
 
 class SparseBatch:
@@ -96,6 +107,7 @@ class SparseBatch:
     def _trusted(
         cls, slots: tuple[str, ...], keys: Tensor, offsets: Tensor, weights: Tensor | None = None
     ) -> "SparseBatch":
+        """Without the checks, which would stall a GPU. For tensors that are known to be valid."""
         batch = cls.__new__(cls)
         batch.slots = slots
         batch.keys = keys
@@ -142,17 +154,15 @@ class SparseBatch:
                 )
             before = len(offsets)
             for sample, cell in enumerate(elements(cells)):
-                try:
-                    bag = [key_of(value) for value in (elements(cell) if is_list(cell) else [cell])]
-                except (TypeError, ValueError) as error:
-                    kind = TypeError if isinstance(error, TypeError) else ValueError
-                    raise kind(f"slot {slot!r}, sample {sample}: {error}") from None
-                keys += [key for key in bag if key is not None]
+                keys += _bag_keys(slot, sample, cell)
                 offsets.append(len(keys))
             sizes[slot] = len(offsets) - before
         _same_size(sizes)
-        parts = (torch.tensor(part, dtype=torch.int64, device="cpu") for part in (keys, offsets))
-        return cls._trusted(names, *parts)
+        return cls._trusted(
+            names,
+            torch.tensor(keys, dtype=torch.int64, device="cpu"),
+            torch.tensor(offsets, dtype=torch.int64, device="cpu"),
+        )
 
     @classmethod
     def from_tensors(cls, slots: Mapping[str, Tensor | tuple[Tensor, ...]]) -> "SparseBatch":
@@ -161,14 +171,18 @@ class SparseBatch:
         Those are `(keys, offsets)` with one offset a bag, or `(keys, offsets, weights)`.
         """
         names = _slot_names("slots", slots)
-        keys, lengths, given = zip(*(_unpack_slot(*item) for item in slots.items()), strict=True)
+        unpacked = [_unpack_slot(slot, value) for slot, value in slots.items()]
+        keys, lengths, slot_weights = zip(*unpacked, strict=True)
         _same_size({slot: len(each) for slot, each in zip(names, lengths, strict=True)})
         for slot, part in zip(names, keys, strict=True):
             check.tensor(f"slot {slot!r}", part, keys[0].device)
         weights = None
-        if any(part is not None for part in given):
-            ones = (torch.ones_like(part, dtype=torch.float32) for part in keys)
-            weights = torch.cat([o if w is None else w for o, w in zip(ones, given, strict=True)])
+        if any(part is not None for part in slot_weights):
+            filled = [
+                torch.ones_like(slot_keys, dtype=torch.float32) if part is None else part
+                for slot_keys, part in zip(keys, slot_weights, strict=True)
+            ]
+            weights = torch.cat(filled)
         return cls._trusted(names, torch.cat(keys), offsets_from(torch.cat(lengths)), weights)
 
     @classmethod
@@ -199,14 +213,26 @@ class SparseBatch:
 
 
 def _flatten_with_keys(batch: SparseBatch) -> tuple[list[Any], Any]:
-    fields = ["keys", "offsets"] + ["weights"] * (batch.weights is not None)
+    fields = ["keys", "offsets"]
+    if batch.weights is not None:
+        fields.append("weights")
     return [(pytree.GetAttrKey(name), getattr(batch, name)) for name in fields], list(batch.slots)
 
 
+def _flatten(batch: SparseBatch) -> tuple[list[Tensor], Any]:
+    keyed_tensors, slots = _flatten_with_keys(batch)
+    return [tensor for _, tensor in keyed_tensors], slots
+
+
+def _unflatten(tensors: Iterable[Tensor], slots: Any) -> SparseBatch:
+    return SparseBatch._trusted(tuple(slots), *tensors)
+
+
+# This lets `torch.compile` and `torch.export` see the tensors inside a batch.
 pytree.register_pytree_node(
     SparseBatch,
-    lambda batch: ([part for _, part in _flatten_with_keys(batch)[0]], list(batch.slots)),
-    lambda parts, slots: SparseBatch._trusted(tuple(slots), *parts),
+    _flatten,
+    _unflatten,
     serialized_type_name="embkit.SparseBatch",
     flatten_with_keys_fn=_flatten_with_keys,
 )

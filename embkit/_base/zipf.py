@@ -22,5 +22,8 @@ def zipf(random: np.random.Generator, ids: int, skew: float, size: int) -> np.nd
 
 def raw_ids(ranks: np.ndarray, slot: int) -> np.ndarray:
     """Scatter ranks, one to one, over all of int64."""
-    bits = (ranks.astype(np.uint64) + np.uint64((slot + 1) << 40)) * np.uint64(GOLDEN)
-    return ((bits ^ (bits >> np.uint64(29))) * np.uint64(MIX_1)).view(np.int64)
+    bits = ranks.astype(np.uint64) + np.uint64((slot + 1) << 40)  # slots share no ids
+    # Odd multipliers and the shifted xor can all be undone, so no two ranks collide.
+    bits = bits * np.uint64(GOLDEN)
+    bits = bits ^ (bits >> np.uint64(29))
+    return (bits * np.uint64(MIX_1)).view(np.int64)

@@ -12,8 +12,10 @@ from .._data.dataset import Dataset, generator
 from .loop import evaluate
 
 
-def _slot(batch: SparseBatch, slot: str) -> Any:
-    offsets = batch.offsets[batch.slots.index(slot) * batch.batch_size :][: batch.batch_size + 1]
+def _bags(batch: SparseBatch, slot: str) -> Any:
+    """One slot's keys, offsets and weights, as `SparseBatch.from_tensors` takes them."""
+    first_bag = batch.slots.index(slot) * batch.batch_size
+    offsets = batch.offsets[first_bag : first_bag + batch.batch_size + 1]
     span = slice(offsets[0], offsets[-1])
     weights = None if batch.weights is None else batch.weights[span]
     return batch.keys[span], offsets[:-1] - offsets[0], weights
@@ -42,12 +44,15 @@ def slot_importance(
     for name, slots in groups.items():
         for slot in check.names(f"groups[{name!r}]", slots):
             check.choice(f"each slot in groups[{name!r}]", slot, data.slots)
-    donors = torch.randperm(len(data), generator=generator(seed), device="cpu")
-    whole = data._samples.pack(donors.sort().values)
-    shuffled = data._samples.pack(donors).sparse
-    lost = {}
+    permutation = torch.randperm(len(data), generator=generator(seed), device="cpu")
+    original = data._samples.pack(torch.arange(len(data), device="cpu"))
+    shuffled = data._samples.pack(permutation)
+    auc_lost = {}
     for name, slots in groups.items():
-        sources = {s: _slot(shuffled if s in slots else whole.sparse, s) for s in data.slots}
-        mixed = Dataset(whole._replace(sparse=SparseBatch.from_tensors(sources)))
-        lost[name] = baseline - evaluate(model, mixed)["auc"]
-    return lost
+        bags = {}
+        for slot in data.slots:
+            source = shuffled if slot in slots else original
+            bags[slot] = _bags(source.sparse, slot)
+        mixed = Dataset(original._replace(sparse=SparseBatch.from_tensors(bags)))
+        auc_lost[name] = baseline - evaluate(model, mixed)["auc"]
+    return auc_lost

@@ -15,50 +15,59 @@ from .._base.guards import eager
 
 
 class _AttentionInputs(torch.autograd.Function):
+    """`seen` is the history's slots that match the candidate's, and `side` is the others."""
+
     @staticmethod
     def forward(ctx: Any, history: Tensor, ads: Tensor, shape: History) -> tuple[Tensor, ...]:
-        lead = (shape.groups, shape.batch, shape.steps)
+        steps = (shape.groups, shape.batch, shape.steps)
         ad_width = shape.ad_slots * shape.dim
-        widths = [(4 * ad_width,), (), (shape.slots * shape.dim - ad_width,), (ad_width,)]
-        outs = [history.new_empty(lead + width) for width in widths]
+        side_width = shape.slots * shape.dim - ad_width
+        attention = history.new_empty(*steps, 4 * ad_width)
+        mask = history.new_empty(steps)
+        side = history.new_empty(*steps, side_width)
+        seen = history.new_empty(*steps, ad_width)
+        outs = [attention, mask, side, seen]
         backend_for(history.device).attention_inputs(shape, history, ads, outs)
         ctx.save_for_backward(history, ads)
-        ctx.mark_non_differentiable(outs[1])
+        ctx.mark_non_differentiable(mask)
         ctx.shape = shape
-        return tuple(outs)
+        return attention, mask, side, seen
 
     @staticmethod
     @eager
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         history, ads = ctx.saved_tensors
-        outs = [torch.empty_like(history), torch.empty_like(ads)]
-        gradients = [check.plain(upstream[i]) for i in (0, 2, 3)]
+        attention_grad, _, side_grad, seen_grad = upstream
+        gradients = [check.plain(grad) for grad in (attention_grad, side_grad, seen_grad)]
+        history_grad = torch.empty_like(history)
+        ads_grad = torch.empty_like(ads)
         backend_for(history.device).attention_inputs_backward(
-            ctx.shape, history, ads, gradients, outs
+            ctx.shape, history, ads, gradients, [history_grad, ads_grad]
         )
-        return *outs, None
+        return history_grad, ads_grad, None
 
 
 def _traceable(history: Tensor, ads: Tensor, shape: History) -> tuple[Tensor, ...]:
     """`_AttentionInputs` in torch's operators, for a compiler to fuse or for `torch.export`."""
     first = shape.first_ad
     last = shape.first_ad + shape.ad_slots
-    steps = history.unflatten(1, (shape.groups, shape.slots, shape.steps, -1)).permute(
-        1, 0, 3, 2, 4
-    )
+    steps = history.unflatten(1, (shape.groups, shape.slots, shape.steps, -1))
+    steps = steps.permute(1, 0, 3, 2, 4)  # [groups, batch, steps, slots, dim]
     seen = steps[:, :, :, first:last]
     side = steps[:, :, :, :first] if first else steps[:, :, :, last:]
-    candidate = (
-        ads.unflatten(1, (shape.groups, 1, shape.ad_slots, -1)).transpose(0, 1).expand_as(seen)
-    )
+    candidate = ads.unflatten(1, (shape.groups, 1, shape.ad_slots, -1))
+    candidate = candidate.transpose(0, 1).expand_as(seen)
     attention = torch.cat([seen, candidate, seen - candidate, seen * candidate], 3).flatten(3)
-    return attention, (steps != 0).any((3, 4)).float(), side.flatten(3), seen.flatten(3)
+    mask = (steps != 0).any((3, 4)).float()
+    return attention, mask, side.flatten(3), seen.flatten(3)
 
 
 def _flat(name: str, value: Tensor, size: int, shape: tuple[int, ...]) -> Tensor:
+    """A `[size, *shape]` argument, which may come flattened already, as a float32 matrix."""
     flat = (size, math.prod(shape))
-    if value.shape != (flat if value.ndim == 2 else (size, *shape)):
+    expected = flat if value.ndim == 2 else (size, *shape)
+    if value.shape != expected:
         raise ValueError(
             f"{name} has shape {tuple(value.shape)}; expected {flat} or {(size, *shape)}"
         )
@@ -100,21 +109,20 @@ def fused_seq_tensor(
     ads = check.integer("ad_slot_num, which must be below slot_num,", ad_slot_num, 1, slots - 1)
     check.choice("ad_slot_offset", ad_slot_offset, (0, slots - ads))
     history = _flat("input", input, size, (groups, slots, steps, dim))
-    candidates = _flat(
-        "ad_input", check.floats("ad_input", ad_input, None, device), size, (groups, ads, dim)
-    )
+    check.floats("ad_input", ad_input, None, device)
+    candidates = _flat("ad_input", ad_input, size, (groups, ads, dim))
     if lengths is not None:
         lengths = check.int64s("lengths", lengths, device)
         check.shaped("lengths", lengths, (size,) if lengths.ndim == 1 else (size, groups))
 
     attention_inputs = _traceable if torch.compiler.is_compiling() else _AttentionInputs.apply
     shape = History(size, groups, slots, steps, dim, ads, int(ad_slot_offset))
-    attention, mask, side, seen = (
-        o.to(input.dtype) for o in attention_inputs(history, candidates, shape)
-    )
+    outputs = attention_inputs(history, candidates, shape)
+    attention, mask, side, seen = (output.to(input.dtype) for output in outputs)
     if lengths is not None:
-        limits = (lengths[None] if lengths.ndim == 1 else lengths.T)[..., None]
-        mask = (torch.arange(steps, device=device) < limits.expand(groups, size, 1)).to(input.dtype)
+        by_group = lengths[None] if lengths.ndim == 1 else lengths.T
+        limits = by_group[..., None].expand(groups, size, 1)
+        mask = (torch.arange(steps, device=device) < limits).to(input.dtype)
     if groups == 1:
         return attention.squeeze(0), mask.squeeze(0), side.squeeze(0), seen.squeeze(0)
     return (

@@ -23,21 +23,23 @@ def batch_fc(
     check.floats("bias", bias, None, device)
     if transpose_weight and not groups:
         raise ValueError("transpose_weight needs batchcount, the number of layers")
-    if weight.ndim != (2 if groups else 3) or (groups and weight.shape[1] % groups):
-        expected = f"[I, {groups} * O]" if groups else "[G, I, O]"
-        raise ValueError(f"weight has shape {tuple(weight.shape)}; expected {expected}")
     if groups:
+        if weight.ndim != 2 or weight.shape[1] % groups:
+            raise ValueError(f"weight has shape {tuple(weight.shape)}; expected [I, {groups} * O]")
         check.shaped("bias", bias, (1, weight.shape[1]))
         weight = weight.unflatten(1, (groups, weight.shape[1] // groups)).transpose(0, 1)
     else:
-        check.shaped("bias", bias, weight.shape[::2])
+        if weight.ndim != 3:
+            raise ValueError(f"weight has shape {tuple(weight.shape)}; expected [G, I, O]")
+        check.shaped("bias", bias, (weight.shape[0], weight.shape[2]))
     layers, inputs, outputs = weight.shape
     bias = bias.reshape(layers, 1, outputs)
     if groups and not transpose_weight:
         check.shaped("input", input, (*input.shape[:1], layers * inputs))
         grouped = input.unflatten(1, (layers, inputs)).transpose(0, 1)
         return torch.baddbmm(bias, grouped, weight).transpose(0, 1).flatten(1)
-    check.shaped("input", input, (layers, input.shape[1] if input.ndim > 1 else 1, inputs))
+    batch_size = input.shape[1] if input.ndim > 1 else 1
+    check.shaped("input", input, (layers, batch_size, inputs))
     return torch.baddbmm(bias, input, weight)
 
 

@@ -19,6 +19,7 @@ from .._nn.cvm import CVM, masked, sample_mask
 
 @functools.cache
 def _plan(slots: int, device: torch.device) -> Tensor:
+    """Tells the kernel to sum every slot into its own output column."""
     fields = [(0, column, SUM, 1) for column in range(slots)]
     return torch.tensor(fields, dtype=torch.int32, device=device)
 
@@ -31,20 +32,20 @@ class _Seqpool(torch.autograd.Function):
         offsets: Tensor,
         counts: Tensor | None,
         mask: Tensor | None,
-        how: Cvm,
+        layout: Cvm,
         thresholds: tuple[float, ...],
     ) -> Tensor:
-        places = None
-        if how.positions > 1 and ctx.needs_input_grad[0]:
+        places = None  # the output position that each row goes to, which backward needs
+        if layout.positions > 1 and ctx.needs_input_grad[0]:
             places = rows.new_full(rows.shape[:1], -1, dtype=torch.int32)
         ids = Ids(rows, _plan(len(thresholds), rows.device), 1, offsets, places=places)
-        width = how.positions * how.block_width(rows.shape[1] - how.counters)
+        width = layout.positions * layout.block_width(rows.shape[1] - layout.counters)
         out = rows.new_empty(ids.batch_size, len(thresholds), width)
         backend_for(rows.device).cvm_pool(
-            rows, ids, how, constant(thresholds, rows.dtype, rows.device), out
+            rows, ids, layout, constant(thresholds, rows.dtype, rows.device), out
         )
         ctx.save_for_backward(offsets, places, counts, mask)
-        ctx.how = how
+        ctx.layout = layout
         ctx.shape = rows.shape
         return out
 
@@ -56,7 +57,7 @@ class _Seqpool(torch.autograd.Function):
         out = upstream.new_empty(ctx.shape)
         ids = Ids(out, _plan(upstream.shape[1], out.device), 1, offsets, places=places)
         counts = None if counts is None else masked(counts.float(), mask)
-        backend_for(out.device).cvm_spread(ids, ctx.how, masked(upstream, mask), counts, out)
+        backend_for(out.device).cvm_spread(ids, ctx.layout, masked(upstream, mask), counts, out)
         return out, None, None, None, None, None
 
 
@@ -95,22 +96,22 @@ def fused_seqpool_cvm(
         )
     offsets = check.int64s("offsets", offsets, device)
     bags = offsets.numel() - 1
-    if offsets.ndim != 1 or (bags != 0 if size == 0 else bags < size or bags % size):
+    # An empty batch does not show how many slots it has, so the thresholds tell.
+    slots = bags // size if size else len(settings.threshold_vec or [0])
+    if offsets.ndim != 1 or slots < 1 or bags != slots * size:
         raise ValueError(
             f"offsets has shape {tuple(offsets.shape)}; expected [slots * batch_size + 1] "
             f"for batch_size={size}"
         )
     if offsets.is_cpu or not size:
         check_offsets("offsets", offsets, rows.shape[0])
-    slots = bags // size if size else len(settings.threshold_vec or [0])
-    how, thresholds = settings._resolve(slots, rows.shape[1] - counters)
+    layout, thresholds = settings._resolve(slots, rows.shape[1] - counters)
     if cvm is not None:
         check.shaped("cvm", check.tensor("cvm", cvm, device), (size, counters))
-        cvm = None if how.skip else cvm.detach()
+        cvm = None if layout.skip else cvm.detach()
     mask = sample_mask(grad_mask, size, device)
-    return _Seqpool.apply(rows.float().contiguous(), offsets, cvm, mask, how, thresholds).to(
-        rows.dtype
-    )
+    pooled = _Seqpool.apply(rows.float().contiguous(), offsets, cvm, mask, layout, thresholds)
+    return pooled.to(rows.dtype)
 
 
 def cvm(rows: Tensor, cvm: Tensor | None = None, use_cvm: bool = True) -> Tensor:

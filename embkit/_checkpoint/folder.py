@@ -51,6 +51,7 @@ def locked(folder: Path, writing: bool) -> Iterator[None]:
 
 
 def sync(folder: Path) -> None:
+    """Make the folder's list of files survive a crash."""
     if sys.platform != "win32":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -71,18 +72,19 @@ def _write(path: Path, data: bytes) -> None:
 
 
 def _checksum(content: Content) -> str:
-    return xxhash.xxh64_hexdigest(
-        json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
-    )
+    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh64_hexdigest(canonical.encode())
 
 
 def files_of(content: Content | None) -> set[str]:
-    parts = [content["dense"], *content["tables"].values()] if content else []
-    return {
-        segment["file"]
-        for part in parts
-        for segment in (*part["segments"], *part.get("policy", ()))
-    }
+    """The names of the segments that a manifest needs."""
+    if not content:
+        return set()
+    files = set()
+    for part in (content["dense"], *content["tables"].values()):
+        for segment in (*part["segments"], *part.get("policy", ())):
+            files.add(segment["file"])
+    return files
 
 
 def read_manifest(folder: Path) -> Content:
@@ -93,7 +95,8 @@ def read_manifest(folder: Path) -> Content:
         raise ValueError(f"{path} is damaged: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != "embkit":
         raise ValueError(f"{path} is not an embkit manifest")
-    if (version := manifest.get("version")) not in range(1, VERSION + 1):
+    version = manifest.get("version")
+    if version not in range(1, VERSION + 1):
         raise ValueError(f"{path} has format version {version}; this embkit reads up to {VERSION}")
     content: Any = manifest.get("content")
     if manifest.get("checksum") != _checksum(content):
@@ -106,7 +109,8 @@ def read_manifest(folder: Path) -> Content:
 
 def check_size(folder: Path, segment: Segment) -> None:
     path = folder / segment["file"]
-    if (size := path.stat().st_size) != segment["bytes"]:
+    size = path.stat().st_size
+    if size != segment["bytes"]:
         raise ValueError(f"{path} is damaged: it has {size:,} bytes; expected {segment['bytes']:,}")
 
 
@@ -135,10 +139,12 @@ class Writer:
         self._folder = folder
         self.previous = previous
         self._stem = f"embkit-{self.id}"
+        self._journal = folder / f"{self._stem}.saving"
+        # Each rank numbers its segments apart from the others'.
         self._numbers = itertools.count(ranks.rank, ranks.size)
 
     def check_shared(self) -> None:
-        if not (self._folder / f"{self._stem}.saving").exists():
+        if not self._journal.exists():
             raise OSError(
                 f"{self._folder} is not the folder that rank 0 sees; ranks must share one"
             )
@@ -146,9 +152,7 @@ class Writer:
     def __enter__(self) -> "Writer":
         self._tidy()
         try:
-            _write(
-                self._folder / f"{self._stem}.saving", "\n".join(files_of(self.previous)).encode()
-            )
+            _write(self._journal, "\n".join(files_of(self.previous)).encode())
             sync(self._folder)
         except BaseException:
             self._tidy()
@@ -162,6 +166,7 @@ class Writer:
         return read_manifest(self._folder) if (self._folder / MANIFEST).exists() else None
 
     def _tidy(self) -> None:
+        """Delete every journal, and the files that it covers but the manifest does not need."""
         folder = self._folder
         keep = files_of(self._current())
         names = {path.name for path in folder.iterdir()}
@@ -177,19 +182,23 @@ class Writer:
             (folder / journal).unlink()
 
     def add(self, tensors: Mapping[str, Tensor]) -> Segment:
-        data = safetensors.torch.save({name: t.cpu().contiguous() for name, t in tensors.items()})
+        """Write one segment, and return its entry for the manifest."""
+        on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        data = safetensors.torch.save(on_host)
         name = f"{self._stem}-{next(self._numbers):05}.safetensors"
         _write(self._folder / name, data)
         return {"file": name, "bytes": len(data), "xxh64": xxhash.xxh64_hexdigest(data)}
 
     def commit(self, content: Content) -> None:
+        """Replace the manifest. That one rename switches from the old checkpoint to the new."""
         content = {"id": self.id, **content}
         manifest = {"format": "embkit", "version": VERSION, "checksum": _checksum(content)}
         staged = self._folder / f"{self._stem}.json"
         _write(staged, json.dumps(manifest | {"content": content}, indent=1).encode())
         sync(self._folder)
-        needed = [f"{self._stem}.saving", *files_of(content)]
-        if self._current() != self.previous or not all((self._folder / n).exists() for n in needed):
+        # Where locks do not work, another save may have committed, or tidied our files away.
+        needed = [self._journal, *(self._folder / name for name in files_of(content))]
+        if self._current() != self.previous or not all(path.exists() for path in needed):
             raise OSError(
                 f"another save to {self._folder} ran at the same time; this one was dropped"
             )

@@ -19,37 +19,44 @@ class Encoder:
     def __init__(self, writer: Writer) -> None:
         self.segments: list[Segment] = []
         self._writer = writer
-        self._waiting = dict[str, Tensor]()
-        self._bytes = 0
-        self._count = 0
+        self._waiting: dict[str, Tensor] = {}
+        self._waiting_bytes = 0
+        self._num_pieces = 0
 
     def flush(self) -> None:
+        """Write the waiting pieces as one segment."""
         if self._waiting:
             self.segments.append(self._writer.add(self._waiting))
         self._waiting = {}
-        self._bytes = 0
+        self._waiting_bytes = 0
 
-    def _piece(self, values: Tensor) -> str:
-        if self._bytes + values.nbytes > folder.SEGMENT_BYTES:
+    def _add_piece(self, values: Tensor) -> str:
+        if self._waiting_bytes + values.nbytes > folder.SEGMENT_BYTES:
             self.flush()
-        name = str(self._count)
-        self._count = self._count + 1
+        name = str(self._num_pieces)
+        self._num_pieces += 1
         self._waiting[name] = values.to("cpu", copy=True)  # safetensors refuses shared memory
-        self._bytes += values.nbytes
+        self._waiting_bytes += values.nbytes
         return name
 
     def encode(self, value: Any, where: str) -> Any:
+        """The value as JSON. What JSON lacks becomes a dict whose key names the type.
+
+        `where` is the value's path in the state, for error messages.
+        """
         if isinstance(value, Tensor):
             flat = check.tensor(where, value).detach().reshape(-1)
             pieces = flat.split(folder.SEGMENT_BYTES // flat.element_size())
-            return {"tensor": [self._piece(piece) for piece in pieces], "shape": list(value.shape)}
-        if isinstance(value, Mapping):
-            items = value.items()
             return {
-                "dict": [
-                    [self.encode(k, where), self.encode(v, f"{where}[{k!r}]")] for k, v in items
-                ]
+                "tensor": [self._add_piece(piece) for piece in pieces],
+                "shape": list(value.shape),
             }
+        if isinstance(value, Mapping):
+            pairs = [
+                [self.encode(key, where), self.encode(item, f"{where}[{key!r}]")]
+                for key, item in value.items()
+            ]
+            return {"dict": pairs}
         if isinstance(value, list | tuple):
             values = [self.encode(item, f"{where}[{i}]") for i, item in enumerate(value)]
             return values if isinstance(value, list) else {"tuple": values}
@@ -66,6 +73,7 @@ class Encoder:
 
 
 def decode(node: Any, pieces: dict[str, Tensor]) -> Any:
+    """Undo `Encoder.encode`. Pieces are removed as they are used, to free their memory."""
     if isinstance(node, list):
         return [decode(item, pieces) for item in node]
     if not isinstance(node, dict):
@@ -74,4 +82,6 @@ def decode(node: Any, pieces: dict[str, Tensor]) -> Any:
         return torch.cat([pieces.pop(name) for name in node["tensor"]]).view(node["shape"])
     if "dict" in node:
         return dict(decode(node["dict"], pieces))
-    return tuple(decode(node["tuple"], pieces)) if "tuple" in node else float(node["float"])
+    if "tuple" in node:
+        return tuple(decode(node["tuple"], pieces))
+    return float(node["float"])

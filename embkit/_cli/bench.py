@@ -26,7 +26,7 @@ from ..bench._workloads import MAIN, SWEEPS, WORKLOADS
 from .model import trained
 from .options import Device, device_of
 
-_CONTENDERS = [*{**CONTENDERS, **CVM_CONTENDERS}]
+_CONTENDERS = list(CONTENDERS | CVM_CONTENDERS)
 Out = Annotated[Path, typer.Option(help="The folder for the records.")]
 Rounds = Annotated[int, typer.Option(help="Timed turns of 12 batches each.")]
 
@@ -44,6 +44,21 @@ def demo(device: Device = None, seed: int = 0) -> None:
     print(f"{model.bag.num_keys():,} keys; best validation AUC after epoch {best['epoch']}")
     print(f"test AUC {scores['auc']:.4f}, log loss {scores['logloss']:.4f}")
     print(f"{time.perf_counter() - start:.1f} s on {_records.hardware(where)}")
+
+
+def _time_workload(
+    name: str, contenders: list[str] | None, device: torch.device, rounds: int, limits: list[Record]
+) -> list[Record]:
+    """Time those of the contenders that can run this workload, or all if none of them can."""
+    known = CVM_CONTENDERS if WORKLOADS[name].cvm else CONTENDERS
+    chosen = [each for each in contenders or known if each in known]
+    records = bench.run(
+        name, chosen or None, device=device, rounds=rounds, progress=sys.stderr.isatty()
+    )
+    for record in records:
+        if record["status"] == "ok":
+            record["ceiling_share"] = ceiling_share(record, limits)
+    return records
 
 
 def benchmark(
@@ -67,7 +82,9 @@ def benchmark(
     if context.invoked_subcommand:
         return
     where = device_of(device)
-    names = dict.fromkeys([*(workload or MAIN), *(SWEEPS if sweeps else ())])
+    names = dict.fromkeys(workload or MAIN)  # in order, without repeats
+    if sweeps:
+        names |= dict.fromkeys(SWEEPS)
     others: dict[str, Callable[[], list[Record]]] = {
         "reading": lambda: reading(rounds),
         "memory": lambda: memory(where),
@@ -80,16 +97,12 @@ def benchmark(
     print(f"{_records.hardware(where)}, {torch.get_num_threads()} CPU threads")
     limits = ceilings(where)
     for name in [*names, "ceiling"]:
-        if name not in WORKLOADS:
-            records = limits if name == "ceiling" else others[name]()
+        if name in WORKLOADS:
+            records = _time_workload(name, contender, where, rounds, limits)
+        elif name == "ceiling":
+            records = limits
         else:
-            known = CVM_CONTENDERS if WORKLOADS[name].cvm else CONTENDERS
-            chosen = [each for each in contender or known if each in known] or None
-            records = bench.run(
-                name, chosen, device=where, rounds=rounds, progress=sys.stderr.isatty()
-            )
-            for record in (each for each in records if each["status"] == "ok"):
-                record["ceiling_share"] = ceiling_share(record, limits)
+            records = others[name]()
         print("\n".join(_records.lines(records)), flush=True)
         path = _records.save(records, out)
     print(f"Records are in {path}")
@@ -140,10 +153,10 @@ def serve(
     if folder is None:
         data = datasets.synthetic(20_000)
         model = models.DCNv2(data.slots, num_dense=data.num_dense)
-        model.bag(next(data.batches(len(data))).sparse)
+        model.bag(next(data.batches(len(data))).sparse)  # gives every id a row
     else:
-        model = trained(folder, torch.device("cpu"))[0]
-    shape = {
+        model, _ = trained(folder, torch.device("cpu"))
+    setup = {
         "read_seconds": time.perf_counter() - start,
         "batch_size": batch_size,
         "hit_rate": hit_rate,
@@ -154,7 +167,7 @@ def serve(
         warnings.showwarning = lambda text, *_: print(f"warning: {text}", file=sys.stderr)
         requests = _serve.requests_for(model, batch_size, hit_rate)
         try:
-            report = bench.serve(model, requests, threads=threads, **options) | shape
+            report = bench.serve(model, requests, threads=threads, **options) | setup
         except RuntimeError as error:
             sys.exit(f"embkit: {error}")
     if as_json:
@@ -162,6 +175,6 @@ def serve(
         return
     print(
         f"{report['hardware']}; {batch_size} samples a request; Zipf ids, {hit_rate:.0%} known; "
-        f"{'read' if folder else 'made'} in {shape['read_seconds']:.2f} s"
+        f"{'read' if folder else 'made'} in {setup['read_seconds']:.2f} s"
     )
     print("\n".join(_serve.lines(report)))

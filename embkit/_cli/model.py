@@ -40,6 +40,24 @@ def _columns(names: str | None) -> list[str] | None:
     return None if names is None else [name.strip() for name in names.split(",") if name.strip()]
 
 
+def _separators(lists: list[str]) -> dict[str, str]:
+    """The values of `--list`, as a separator for each column."""
+    separators = {}
+    for option in lists:
+        column, _, separator = option.partition("=")
+        if not separator:
+            raise ValueError(
+                f"--list must be a column and its separator, as 'genres=|', got {option!r}"
+            )
+        separators[column] = separator
+    return separators
+
+
+def _print_on_rank_0(message: object) -> None:
+    if Ranks().rank == 0:
+        print(message, flush=True)
+
+
 def _model(schema: Schema, dim: int, device: torch.device) -> DCNv2:
     num_dense = sum(schema.dense.values())
     return DCNv2(
@@ -105,42 +123,42 @@ def train(
         raise ValueError(f"--out is the file {out}; expected a folder")
     if (out / MANIFEST).exists():
         read_manifest(out)  # a save that would be refused should not wait for the training
-    if wrong := [each for each in lists or () if not each.partition("=")[2]]:
-        raise ValueError(
-            f"--list must be a column and its separator, as 'genres=|', got {wrong[0]!r}"
-        )
+    separators = _separators(lists or [])
     torch.manual_seed(seed)
     data = read(
         _source(file),
         label=label,
         sparse=_columns(sparse),
         dense=_columns(dense),
-        lists={name: separator for name, _, separator in (e.partition("=") for e in lists or ())},
+        lists=separators,
         format=format,
         names=_columns(names),
         threshold=threshold,
         pass_size=pass_size,
     )
-    if (schema := data.schema) is None or schema.label is None:
+    schema = data.schema
+    if schema is None or schema.label is None:
         raise ValueError("--label must name the column to predict")
-    say = print if Ranks().rank == 0 else lambda *_, **__: None
-    say(data, flush=True)
-    held = None if valid is None else read(valid, like=schema, pass_size=pass_size)
-    if held is None and pass_size is None and len(data) >= 20:
-        data, held = data.split(0.9)
+    _print_on_rank_0(data)
+    held_out = None if valid is None else read(valid, like=schema, pass_size=pass_size)
+    if held_out is None and pass_size is None and len(data) >= 20:
+        data, held_out = data.split(0.9)
     model = shard(_model(schema, dim, where))
-    once = held is None or (file == "-" and pass_size)
-    epochs = (1 if once else 5) if epochs is None else epochs
-    patience = None if held is None else 1
-    history = fit(model, data, valid=held, epochs=epochs, batch_size=batch_size, patience=patience)
+    if epochs is None:
+        readable_once = file == "-" and pass_size is not None
+        epochs = 1 if held_out is None or readable_once else 5
+    patience = None if held_out is None else 1
+    history = fit(
+        model, data, valid=held_out, epochs=epochs, batch_size=batch_size, patience=patience
+    )
     save(out, model, metadata={"model": {"name": "DCNv2", "dim": dim}, "schema": schema.to_dict()})
-    if held is not None:
+    if held_out is not None:
         best = max(history, key=lambda epoch: epoch["valid_auc"])
-        say(
+        _print_on_rank_0(
             f"held-out AUC {best['valid_auc']:.4f}, "
             f"log loss {best['valid_logloss']:.4f}, after epoch {best['epoch']}"
         )
-    say(f"saved {model.bag.num_keys():,} keys to {out}")
+    _print_on_rank_0(f"saved {model.bag.num_keys():,} keys to {out}")
 
 
 def score(
@@ -156,8 +174,10 @@ def score(
     """Predict a click probability for each sample. No label is needed; with one, AUC is shown."""
     where = device_of(device)
     metrics = CTRMetrics()
-    if out.exists() and any(isinstance(p, Path) and p.samefile(out) for p in expand(_source(file))):
-        raise ValueError(f"--out is {out}, which is also the input")
+    if out.exists():
+        inputs = expand(_source(file))
+        if any(isinstance(path, Path) and path.samefile(out) for path in inputs):
+            raise ValueError(f"--out is {out}, which is also the input")
     model, schema = trained(folder, where)
     data = read(_source(file), like=schema, format=format, pass_size=1 << 16)
 
@@ -170,9 +190,13 @@ def score(
                 bar.update(len(probabilities))
                 yield probabilities.tolist()
 
-    if files := predictions.write(batches(), out, rows_per_file):
-        print(f"wrote {files[0]}" + f" to {files[-1]}" * (len(files) > 1), file=sys.stderr)
-    if (scores := metrics.compute())["samples"]:
+    files = predictions.write(batches(), out, rows_per_file)
+    if len(files) == 1:
+        print(f"wrote {files[0]}", file=sys.stderr)
+    elif files:
+        print(f"wrote {files[0]} to {files[-1]}", file=sys.stderr)
+    scores = metrics.compute()
+    if scores["samples"]:
         print(f"AUC {scores['auc']:.4f}, log loss {scores['logloss']:.4f}", file=sys.stderr)
 
 
@@ -182,13 +206,15 @@ def inspect(folder: Folder) -> None:
     print(f"{'table':<24}{'keys':>14}{'width':>7}  {'dtype':<10}{'bytes':>14}")
     for name, table in content["tables"].items():
         vectors = table["fields"]["vectors"]
-        size = sum(s["bytes"] for s in table["segments"])
+        size = sum(segment["bytes"] for segment in table["segments"])
         print(
             f"{name!r:<24}{table['keys']:>14,}{vectors['width']:>7}  "
             f"{vectors['dtype']:<10}{size:>14,}"
         )
-    print(f"dense state: {sum(s['bytes'] for s in content['dense']['segments']):,} bytes")
+    dense_size = sum(segment["bytes"] for segment in content["dense"]["segments"])
+    print(f"dense state: {dense_size:,} bytes")
     print(f"optimisers: {[each['class'] for each in content['optimizers']]}")
-    if isinstance(metadata := content["metadata"], dict) and "schema" in metadata:
+    metadata = content["metadata"]
+    if isinstance(metadata, dict) and "schema" in metadata:
         print(f"model: {metadata.get('model')}")
         print(f"schema: {Schema.from_dict(metadata['schema'])._roles()}")

@@ -14,10 +14,13 @@ Device = Annotated[str | None, typer.Option(help="cpu or cuda. By default a GPU 
 
 
 def device_of(name: str | None) -> torch.device:
+    """The device that `--device` names. By default, a GPU if there is one."""
     present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    present += ["cuda"] * torch.cuda.is_available()
-    check.choice("--device", name or present[-1], present)
-    return check.resolve_device(name or present[-1])
+    if torch.cuda.is_available():
+        present.append("cuda")
+    name = name or present[-1]
+    check.choice("--device", name, present)
+    return check.resolve_device(name)
 
 
 def join_ranks(device: torch.device, file: str) -> torch.device:

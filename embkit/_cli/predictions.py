@@ -26,7 +26,7 @@ def write(batches: Iterable[list[float]], out: Path, rows_per_file: int | None) 
     try:
         with contextlib.ExitStack() as stack:
             file: TextIO = sys.stdout
-            room: float = 0
+            room: float = 0  # how many more lines the open file takes
             for values in batches:
                 while values:
                     if not room:
@@ -38,8 +38,10 @@ def write(batches: Iterable[list[float]], out: Path, rows_per_file: int | None) 
                     count = int(min(room, len(values)))
                     file.writelines(f"{value:.9g}\n" for value in values[:count])
                     values = values[count:]
-                    room = room - count
-        return [p.replace(_part(out, i) if rows_per_file else out) for i, p in enumerate(staged)]
+                    room -= count
+        if rows_per_file:
+            return [path.replace(_part(out, number)) for number, path in enumerate(staged)]
+        return [path.replace(out) for path in staged]
     finally:
         for path in staged:
             path.unlink(missing_ok=True)

@@ -29,8 +29,8 @@ def cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def _environment(rank: int, size: int, gpus: bool) -> dict[str, str]:
-    own = {
+def _environment(rank: int, size: int, use_gpus: bool) -> dict[str, str]:
+    settings = {
         "RANK": rank,
         "LOCAL_RANK": rank,
         "WORLD_SIZE": size,
@@ -41,8 +41,8 @@ def _environment(rank: int, size: int, gpus: bool) -> dict[str, str]:
         "PYTHONUNBUFFERED": 1,
         "PYTHONIOENCODING": "utf-8:replace",
     }
-    hidden = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
-    return {**os.environ, **hidden, **{name: str(value) for name, value in own.items()}}
+    hidden = {} if use_gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    return {**os.environ, **hidden, **{name: str(value) for name, value in settings.items()}}
 
 
 def _relay(source: IO[bytes], target: IO[str]) -> None:
@@ -55,33 +55,49 @@ def _relay(source: IO[bytes], target: IO[str]) -> None:
             target.flush()
 
 
-def _failure(folder: Path, ranks: list[subprocess.Popen[bytes]]) -> str | None:
+def _failure(folder: Path, processes: list[subprocess.Popen[bytes]]) -> str | None:
     """Why the run has failed, if it has. The first rank to fail makes the others fail too."""
 
-    def lost() -> list[int]:
-        ended = (rank for rank, process in enumerate(ranks) if process.poll() is not None)
+    def dead_ranks() -> list[int]:
+        """Those that ended and left neither a result nor an error."""
+        ended = (rank for rank, process in enumerate(processes) if process.poll() is not None)
         return [rank for rank in ended if not any(folder.glob(f"{rank}.*"))]
 
-    if not lost() and not any(folder.glob("*.error")):
+    if not dead_ranks() and not any(folder.glob("*.error")):
         return None
     time.sleep(0.3)  # a dying process closes its sockets before it can be seen to have ended
-    for rank in lost():
-        code = ranks[rank].returncode
-        how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else ""
-        return f"rank {rank} {how or f'exited with code {code} before it returned'}"
+    dead = dead_ranks()
+    if dead:
+        code = processes[dead[0]].returncode
+        if code < 0:
+            return f"rank {dead[0]} was killed by signal {-code} ({signal.strsignal(-code)})"
+        return f"rank {dead[0]} exited with code {code} before it returned"
+    # Each error starts with its time, and the earliest is the cause of the rest.
     _, rank, trace = min(pickle.loads(path.read_bytes()) for path in folder.glob("*.error"))
     return f"rank {rank} raised:\n\n{trace}"
 
 
+def _wait(folder: Path, processes: list[subprocess.Popen[bytes]]) -> None:
+    """Return once every rank has left its result, or raise once one has failed."""
+    while len(list(folder.glob("*.result"))) < len(processes):
+        failure = _failure(folder, processes)
+        if failure is not None:
+            raise RuntimeError(failure)
+        time.sleep(0.02)
+    for process in processes:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(10)  # for files to close, and exit handlers to run
+
+
 @uninterrupted
-def _stop(ranks: list[subprocess.Popen[bytes]], relays: list[threading.Thread]) -> None:
-    for process in ranks:
+def _stop(processes: list[subprocess.Popen[bytes]], relays: list[threading.Thread]) -> None:
+    for process in processes:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)  # and whatever it started
     for relay in relays:
         relay.join(2)
-    for process in ranks:
-        process.__exit__(None, None, None)
+    for process in processes:
+        process.__exit__(None, None, None)  # closes its pipes and waits for it
 
 
 def launch(
@@ -102,11 +118,11 @@ def launch(
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {check.describe(fn)}")
     size = check.integer("world_size", world_size, 1)
-    present = torch.cuda.device_count()
+    num_gpus = torch.cuda.device_count()
     check.choice("device", device, [None, "cpu", "cuda"])
-    if device == "cuda" and present < size:
-        raise ValueError(f"world_size is {size}, but this machine has {present} GPUs")
-    gpus = device != "cpu" and present >= size
+    if device == "cuda" and num_gpus < size:
+        raise ValueError(f"world_size is {size}, but this machine has {num_gpus} GPUs")
+    use_gpus = device != "cpu" and num_gpus >= size
     try:
         job = cloudpickle.dumps((fn, args))
     except (TypeError, pickle.PicklingError) as error:
@@ -114,35 +130,30 @@ def launch(
 
     with tempfile.TemporaryDirectory(prefix="embkit-") as name:
         folder = Path(name)
-        ranks = list[subprocess.Popen[bytes]]()
-        relays = list[threading.Thread]()
+        processes: list[subprocess.Popen[bytes]] = []
+        relays: list[threading.Thread] = []
         (folder / "job").write_bytes(job)
 
         @uninterrupted
         def start(rank: int) -> None:
             process = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.rank", name, "cuda" if gpus else "cpu"],
-                env=_environment(rank, size, gpus),
+                [sys.executable, "-m", f"{__package__}.rank", name, "cuda" if use_gpus else "cpu"],
+                env=_environment(rank, size, use_gpus),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
             )
-            ranks.append(process)
-            for pair in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
-                relays.append(threading.Thread(target=_relay, args=pair, daemon=True))
-                relays[-1].start()
+            processes.append(process)
+            for source, target in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
+                relay = threading.Thread(target=_relay, args=(source, target), daemon=True)
+                relays.append(relay)
+                relay.start()
 
         try:
             for rank in range(size):
                 start(rank)
-            while len(list(folder.glob("*.result"))) < size:
-                if (failure := _failure(folder, ranks)) is not None:
-                    raise RuntimeError(failure)
-                time.sleep(0.02)
-            for process in ranks:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(10)  # for files to close, and exit handlers to run
+            _wait(folder, processes)
         finally:
-            _stop(ranks, relays)
+            _stop(processes, relays)
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(size)]

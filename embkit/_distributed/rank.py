@@ -23,8 +23,10 @@ def _end_with_parent(pipe: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _leave(folder: Path, name: str, value: Any) -> None:
-    (staged := folder / f"staged-{os.getpid()}").write_bytes(cloudpickle.dumps(value))
+def _report(folder: Path, name: str, value: Any) -> None:
+    """Write a file for the parent. It gets its name last, so the parent never reads half of it."""
+    staged = folder / f"staged-{os.getpid()}"
+    staged.write_bytes(cloudpickle.dumps(value))
     staged.replace(folder / name)
 
 
@@ -34,30 +36,41 @@ def _schedule(policy: str) -> None:
         os.sched_setscheduler(0, getattr(os, policy), os.sched_param(0))
 
 
+def _pin_to_cores(rank: int, size: int) -> None:
+    """Give this rank its own share of the cores, if there is at least one for each."""
+    available = cores()
+    per_rank = len(available) // size
+    if per_rank and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, available[rank * per_rank : (rank + 1) * per_rank])
+
+
+def _join_group(folder: Path, device: str, rank: int, size: int) -> None:
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    _schedule("SCHED_BATCH")  # or, on a shared core, Gloo's threads keep preempting each other
+    distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
+        store=distributed.FileStore(str(folder / "store"), size),
+        rank=rank,
+        world_size=size,
+    )
+    _schedule("SCHED_OTHER")
+
+
 def main(folder: Path, device: str) -> None:
     rank = int(os.environ["RANK"])
     size = int(os.environ["WORLD_SIZE"])
-    shared = cores()
+    # Standard input is a pipe from the parent. A thread watches it, and the job gets an empty one.
     threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if hasattr(os, "sched_setaffinity") and (each := len(shared) // size):
-        os.sched_setaffinity(0, shared[rank * each : (rank + 1) * each])
+    _pin_to_cores(rank, size)
     try:
-        if device == "cuda":
-            torch.cuda.set_device(rank)
-        _schedule("SCHED_BATCH")  # or, on a shared core, Gloo's threads keep preempting each other
-        distributed.init_process_group(
-            "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
-            store=distributed.FileStore(str(folder / "store"), size),
-            rank=rank,
-            world_size=size,
-        )
-        _schedule("SCHED_OTHER")
+        _join_group(folder, device, rank, size)
         fn, args = pickle.loads((folder / "job").read_bytes())
         distributed.all_reduce(torch.zeros(1))  # no rank leaves while others are still connecting
-        _leave(folder, f"{rank}.result", fn(*args))
+        _report(folder, f"{rank}.result", fn(*args))
     except BaseException:
-        _leave(folder, f"{rank}.error", (time.time(), rank, traceback.format_exc()))
+        _report(folder, f"{rank}.error", (time.time(), rank, traceback.format_exc()))
         os._exit(1)
     # Leaving ends a collective that another rank waits in by mistake. First let slow ones finish.
     deadline = time.monotonic() + 5

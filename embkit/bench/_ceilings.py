@@ -14,7 +14,9 @@ from ._run import BATCHES, summary, timed
 
 def ceilings(device: torch.device, size: int = 1 << 28) -> list[Record]:
     """Copying that many bytes, and gathering random 64-byte rows from as many, by two routes."""
-    source, target = (zeros(size // 4, torch.float32, device).fill_(1).view(-1, 16) for _ in "ab")
+    # Filled, so that every page exists before the timing.
+    source = zeros(size // 4, torch.float32, device).fill_(1).view(-1, 16)
+    target = zeros(size // 4, torch.float32, device).fill_(1).view(-1, 16)
     count = len(source) // (4 if device.type == "cuda" else 64)
     kernels = backend_for(device)
     out = target[:count]
@@ -27,13 +29,19 @@ def ceilings(device: torch.device, size: int = 1 << 28) -> list[Record]:
         ),
         ("gather", "embkit"): (lambda rows: kernels.read_rows(blocks, rows, out), out.nbytes),
     }
-    draw = partial(torch.randint, len(source), (count,), dtype=torch.int32, device=device)
-    return [
-        {"workload": "ceiling", "mode": mode, "contender": name, "status": "ok", "bytes": moved}
-        | summary([timed(partial(action, draw()), device) for _ in range(2 * BATCHES)])
-        | environment(device)
-        for (mode, name), (action, moved) in actions.items()
-    ]
+    records = []
+    for (mode, name), (action, moved) in actions.items():
+        times = []
+        for _ in range(2 * BATCHES):
+            rows = torch.randint(len(source), (count,), dtype=torch.int32, device=device)
+            times.append(timed(partial(action, rows), device))
+        labels = {"workload": "ceiling", "mode": mode, "contender": name, "status": "ok"}
+        records.append(labels | {"bytes": moved} | summary(times) | environment(device))
+    return records
+
+
+def _bytes_per_ms(limits: list[Record], mode: str) -> float:
+    return max(limit["bytes"] / limit["median_ms"] for limit in limits if limit["mode"] == mode)
 
 
 def ceiling_share(record: Record, limits: list[Record]) -> float:
@@ -42,14 +50,15 @@ def ceiling_share(record: Record, limits: list[Record]) -> float:
     Ids, offsets, outputs and their gradients stream. Each distinct row is gathered once in a
     forward pass, and twice in a step. Finding it counts for nothing.
     """
-    copy, gather = (
-        max(r["bytes"] / r["median_ms"] for r in limits if r["mode"] == mode)
-        for mode in ("copy", "gather")
-    )
     passes = 2 if record["mode"] == "step" else 1
-    row = 4 * record["dim"]
+    row_bytes = 4 * record["dim"]
     bags = record["batch_size"] * record["slots"]
-    ids = record["ids_per_batch"]
-    streamed = 8 * bags + passes * bags * row + ids * (passes * row if record["cvm"] else 8)
-    gathered = 0 if record["cvm"] else passes * record["distinct_per_batch"] * row
-    return float(np.round((streamed / copy + gathered / gather) / record["median_ms"], 3))
+    streamed = 8 * bags + passes * bags * row_bytes  # offsets, outputs and their gradients
+    if record["cvm"]:  # there is no table: each id's row is an input
+        streamed += record["ids_per_batch"] * passes * row_bytes
+        gathered = 0
+    else:
+        streamed += record["ids_per_batch"] * 8
+        gathered = passes * record["distinct_per_batch"] * row_bytes
+    least_ms = streamed / _bytes_per_ms(limits, "copy") + gathered / _bytes_per_ms(limits, "gather")
+    return float(np.round(least_ms / record["median_ms"], 3))

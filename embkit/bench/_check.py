@@ -10,6 +10,16 @@ from ._cvm import gather
 from ._workloads import Sample
 
 
+def _first_update(rule: str, gradient: Tensor) -> Tensor:
+    """What an optimiser's first step subtracts, at a learning rate of 1."""
+    if rule == "sgd":
+        return gradient
+    squares = gradient.square()
+    if rule != "adagrad":  # row-wise
+        squares = squares.mean(1, keepdim=True)
+    return gradient / (squares.sqrt() + EPS)
+
+
 def _expected(
     sample: Sample, vectors: Sequence[Tensor], upstream: Tensor, rule: str | None, lr: float
 ) -> Tensor:
@@ -18,16 +28,16 @@ def _expected(
     pooled = []
     for slot, table in enumerate(vectors):
         offsets = sample.batch.offsets[slot * size : (slot + 1) * size + 1]
-        samples = torch.repeat_interleave(offsets.diff())
-        distinct, which = sample.rows[int(offsets[0]) : int(offsets[-1])].unique(
-            return_inverse=True
-        )
+        sample_of_id = torch.repeat_interleave(offsets.diff())
+        ids = sample.rows[int(offsets[0]) : int(offsets[-1])]
+        distinct, row_of_id = ids.unique(return_inverse=True)
         rows = table[distinct].double()
         if rule is not None:
-            step = torch.zeros_like(rows).index_add_(0, which, upstream[samples, slot].double())
-            squares = step.square() if rule == "adagrad" else step.square().mean(1, keepdim=True)
-            rows -= lr * (step if rule == "sgd" else step / (squares.sqrt() + EPS))
-        pooled.append(rows.new_zeros(size, rows.shape[1]).index_add_(0, samples, rows[which]))
+            gradient = torch.zeros_like(rows)
+            gradient.index_add_(0, row_of_id, upstream[sample_of_id, slot].double())
+            rows -= lr * _first_update(rule, gradient)
+        sums = rows.new_zeros(size, rows.shape[1])
+        pooled.append(sums.index_add_(0, sample_of_id, rows[row_of_id]))
     return torch.stack(pooled, 1).float()
 
 
@@ -36,9 +46,9 @@ def _expected_cvm(sample: Sample, vectors: Sequence[Tensor]) -> Tensor:
     offsets = sample.batch.offsets
     keep = rows[:, 0] + 4 * rows[:, 1] >= 5  # the filter, for whole counts
     rows[:, 2:] = (rows[:, 2:].float() * 128 + 0.5).trunc() / 128
-    totals = torch.nn.functional.pad((rows * keep[:, None]).cumsum(0), (0, 0, 1, 0))[offsets].diff(
-        dim=0
-    )
+    # A bag's sum is the running sum at its end, less that at its start.
+    running = torch.nn.functional.pad((rows * keep[:, None]).cumsum(0), (0, 0, 1, 0))
+    totals = running[offsets].diff(dim=0)
     totals[:, :2] = totals[:, :2].log1p()
     totals[:, 1] -= totals[:, 0]
     return totals.view(len(vectors), -1, rows.shape[1]).transpose(0, 1).float()

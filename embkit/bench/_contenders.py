@@ -62,10 +62,11 @@ class Embkit(Contender):
         for slot, name in enumerate(workload.slot_names):
             self.bag.table(name).set(workload.keys(slot).to(self.bag.device), vectors[slot])
         self.rule = workload.optimizer
-        sgd = self.rule == "sgd"
-        self.optimizer = (
-            optim.SGD(self.bag, LR) if sgd else optim.RowwiseAdagrad(self.bag, LR, eps=EPS)
-        )
+        self.optimizer: torch.optim.Optimizer
+        if self.rule == "sgd":
+            self.optimizer = optim.SGD(self.bag, LR)
+        else:
+            self.optimizer = optim.RowwiseAdagrad(self.bag, LR, eps=EPS)
 
     def forward(self, prepared: Any) -> Tensor:
         return self.bag(prepared)
@@ -101,11 +102,11 @@ class TorchBag(Contender):
             include_last_offset=True,
         )
         self.rule = "sgd" if workload.optimizer == "sgd" else "adagrad"
-        rows = self.bag.parameters()
-        sgd = self.rule == "sgd"
-        self.optimizer = (
-            torch.optim.SGD(rows, LR) if sgd else torch.optim.Adagrad(rows, LR, eps=EPS)
-        )
+        self.optimizer: torch.optim.Optimizer
+        if self.rule == "sgd":
+            self.optimizer = torch.optim.SGD(self.bag.parameters(), LR)
+        else:
+            self.optimizer = torch.optim.Adagrad(self.bag.parameters(), LR, eps=EPS)
 
     def prepare(self, sample: Sample) -> Any:
         counts = sample.batch.offsets[:: self.workload.batch_size].diff()

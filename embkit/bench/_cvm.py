@@ -23,20 +23,27 @@ def plant_counters(vectors: Sequence[Tensor]) -> None:
 
 
 def gather(sample: Sample, vectors: Sequence[Tensor]) -> Tensor:
+    """The row of each id in the batch, slot-major."""
     counts = sample.batch.offsets[:: sample.batch.batch_size].diff().tolist()
     return torch.cat(
         [table[rows] for table, rows in zip(vectors, sample.rows.split(counts), strict=True)]
     )
 
 
+def _drop_gradient(rows: Tensor) -> None:
+    rows.grad = None
+
+
 class _OnRows(Contender):
+    """A contender that is given its rows already gathered."""
+
     def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
         super().__init__(workload, vectors)
         self.vectors = vectors
 
     def leaf(self, rows: Tensor) -> Tensor:
         """Rows whose gradient is let go, as if a table had used it."""
-        rows.requires_grad_().register_post_accumulate_grad_hook(lambda t: setattr(t, "grad", None))
+        rows.requires_grad_().register_post_accumulate_grad_hook(_drop_gradient)
         return rows
 
     def prepare(self, sample: Sample) -> Any:
@@ -83,11 +90,11 @@ class _Tuned(torch.autograd.Function):
 
 def _plain(rows: Tensor, offsets: Tensor, batch_size: int) -> Tensor:
     """Ordinary operators under autograd. Gradients pass straight through filter and rounding."""
-    fixed = rows.detach()
-    keep = 0.2 * (fixed[:, 0] - fixed[:, 1]) + fixed[:, 1] >= 0.96
-    kept = (fixed * 128 + 0.5).trunc() / 128 * keep[:, None]
+    detached = rows.detach()
+    keep = 0.2 * (detached[:, 0] - detached[:, 1]) + detached[:, 1] >= 0.96
+    kept = (detached * 128 + 0.5).trunc() / 128 * keep[:, None]
     if torch.is_grad_enabled():
-        kept = kept + (rows - fixed)
+        kept = kept + (rows - detached)
     bags = torch.repeat_interleave(offsets.diff(), output_size=len(rows))
     pooled = rows.new_zeros(len(offsets) - 1, rows.shape[1]).index_add_(0, bags, kept)
     shows, clicks = pooled[:, :2].detach().log1p().split(1, 1)
@@ -117,8 +124,11 @@ class PerSlot(_OnRows):
         size = self.workload.batch_size
         offsets = sample.batch.offsets
         parts = gather(sample, self.vectors).split(offsets[::size].diff().tolist())
-        own = (offsets[slot * size : (slot + 1) * size + 1] for slot in range(len(parts)))
-        return [(self.leaf(rows), o - o[0]) for rows, o in zip(parts, own, strict=True)]
+        prepared = []
+        for slot, rows in enumerate(parts):
+            slot_offsets = offsets[slot * size : (slot + 1) * size + 1]
+            prepared.append((self.leaf(rows), slot_offsets - slot_offsets[0]))
+        return prepared
 
     def forward(self, prepared: Any) -> Tensor:
         size = self.workload.batch_size

@@ -14,10 +14,22 @@ from typing import Any
 import torch
 
 Record = dict[str, Any]
+# The fields that `lines` prints after the time, where a record has them.
 _FIGURES = (
-    *("ceiling_share", "table_share", "sent_bytes", "routing_ms", "exchange_ms", "lookup_ms"),
-    *("dense_ms", "bytes_per_key", "peak_over_final", "report_error", "time_growth"),
-    *("memory_growth", "allocated_bytes", "held_bytes"),
+    "ceiling_share",
+    "table_share",
+    "sent_bytes",
+    "routing_ms",
+    "exchange_ms",
+    "lookup_ms",
+    "dense_ms",
+    "bytes_per_key",
+    "peak_over_final",
+    "report_error",
+    "time_growth",
+    "memory_growth",
+    "allocated_bytes",
+    "held_bytes",
 )
 _PACKAGES = {
     "numba": ["numba"],
@@ -59,6 +71,7 @@ def hardware(device: torch.device) -> str:
 
 
 def environment(device: torch.device) -> Record:
+    """The machine, versions and date that every record carries."""
     return {
         "device": device.type,
         "hardware": hardware(device),
@@ -71,9 +84,14 @@ def environment(device: torch.device) -> Record:
     }
 
 
+def _case(record: Record) -> tuple[str, str | None]:
+    """Records of the same case are timings of the same work."""
+    return record["workload"], record.get("mode")
+
+
 def lines(records: Sequence[Record]) -> list[str]:
     """One line a record, with each peer's time as a multiple of embkit's."""
-    ours = {(r["workload"], r["mode"]): r for r in records if r["contender"] == "embkit"}
+    ours = {_case(record): record for record in records if record["contender"] == "embkit"}
     result = []
     for record in records:
         line = f"{record['workload']:<11}{record['mode']:<9}{record['contender']:<17}"
@@ -83,7 +101,8 @@ def lines(records: Sequence[Record]) -> list[str]:
         line += (
             f"{record['median_ms']:>9.3f} ms  ({record['p20_ms']:.3f} to {record['p80_ms']:.3f})"
         )
-        if (base := ours.get((record["workload"], record["mode"]), record)) is not record:
+        base = ours.get(_case(record), record)
+        if base is not record:
             line += f"  {record['median_ms'] / base['median_ms']:.2f}x embkit's time"
         if "bytes" in record:
             line += f"  {record['bytes'] / record['median_ms'] / 1e6:.1f} GB/s"
@@ -96,7 +115,7 @@ def save(records: Sequence[Record], folder: Path) -> Path:
     """Write to the CSV file of the records' hardware, replacing those of the same workloads."""
     name = re.sub(r"[^a-z0-9]+", "-", records[0]["hardware"].lower()).strip("-")
     path = folder / f"{name}.csv"
-    rerun = {(r["workload"], r["mode"]) for r in records}
+    rerun = {_case(record) for record in records}
     rows = list(records)
     if path.exists():
         with path.open(newline="", encoding="utf-8-sig") as file:
@@ -105,7 +124,7 @@ def save(records: Sequence[Record], folder: Path) -> Path:
                 raise ValueError(
                     f"{path} has no 'workload' column; move it, or choose another folder"
                 )
-            rows = [row for row in reader if (row["workload"], row.get("mode")) not in rerun] + rows
+            rows = [row for row in reader if _case(row) not in rerun] + rows
     folder.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     with partial.open("w", newline="", encoding="utf-8") as file:

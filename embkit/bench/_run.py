@@ -54,22 +54,43 @@ def one_step(contender: Contender, upstream: Tensor, prepared: Any) -> None:
     contender.step()
 
 
-def _renamed(sample: Sample, shift: int) -> Sample:
+def _with_new_ids(sample: Sample, shift: int) -> Sample:
+    """The same rows, under raw ids that no other shift gives."""
     batch = sample.batch
     return Sample(SparseBatch(batch.slots, batch.keys + shift, batch.offsets), sample.rows)
 
 
 def _kinds(spec: Workload, contenders: Any) -> dict[str, type[Contender]]:
+    """The contenders' classes, by the names that their records will have."""
     known: dict[str, Any] = CVM_CONTENDERS if spec.cvm else CONTENDERS
     if isinstance(contenders, str):
         raise TypeError(f"contenders must be a list, got {contenders!r}")
+    if contenders is None:
+        contenders = known
     kinds = []
-    for kind in known if contenders is None else contenders:
+    for kind in contenders:
         if not (isinstance(kind, type) and issubclass(kind, Contender)):
             check.choice("each contender that is not a Contender class", kind, known)
         kinds.append(known[kind] if isinstance(kind, str) else kind)
+    # `vars`, so that a subclass does not take the name of the contender that it extends.
     names = check.names("contenders", [vars(kind).get("name") or kind.__name__ for kind in kinds])
     return dict(zip(names, kinds, strict=True))
+
+
+def _time_turn(
+    contender: Contender,
+    mode: str,
+    samples: Sequence[Sample],
+    upstream: Tensor,
+    device: torch.device,
+) -> list[float]:
+    """One contender's time for each batch, in the mode "step" or "forward"."""
+    training = mode == "step"
+    contender.train(training)
+    action = partial(one_step, contender, upstream) if training else contender
+    inputs = [contender.prepare(sample) for sample in samples]
+    with torch.set_grad_enabled(training):
+        return [timed(partial(action, prepared), device) for prepared in inputs]
 
 
 def run(
@@ -120,28 +141,29 @@ def run(
     for count, (mode, turn) in enumerate(tqdm(turns, spec.name, leave=False, disable=not progress)):
         current = samples
         if spec.new_ids:
-            current = [_renamed(s, count * BATCHES + i + 1) for i, s in enumerate(samples)]
+            shifted = enumerate(samples, start=count * BATCHES + 1)
+            current = [_with_new_ids(sample, shift) for shift, sample in shifted]
         for name, contender in built.items():
             if mode == "step" and not contender.trains:
                 continue
-            contender.train(mode == "step")
-            action = partial(one_step, contender, upstream) if mode == "step" else contender
-            inputs = [contender.prepare(sample) for sample in current]
-            with torch.set_grad_enabled(mode == "step"):
-                taken = [timed(partial(action, prepared), where) for prepared in inputs]
-            times.setdefault((mode, name), []).extend(taken if turn else [])
+            taken = _time_turn(contender, mode, current, upstream, where)
+            if turn > 0:  # turn 0 is the warm-up
+                times.setdefault((mode, name), []).extend(taken)
 
     shape = dataclasses.asdict(spec)
     shape["ids_per_batch"] = sum(len(sample.rows) for sample in samples) // BATCHES
     shape["distinct_per_batch"] = len(samples[0].batch.keys.unique())
     label = shape.pop("name")
     context = environment(where)
-    return [
-        {"workload": label, "mode": mode, "contender": name}
-        | ({"status": "ok"} | summary(times[mode, name]) if name in built else {"status": "absent"})
-        | shape
-        | context
-        for mode in ("step", "forward")
-        for name, kind in kinds.items()
-        if kind.trains or mode == "forward"
-    ]
+    records = []
+    for mode in ("step", "forward"):
+        for name, kind in kinds.items():
+            if mode == "step" and not kind.trains:
+                continue
+            record: Record = {"workload": label, "mode": mode, "contender": name}
+            if name in built:
+                record |= {"status": "ok"} | summary(times[mode, name])
+            else:
+                record["status"] = "absent"
+            records.append(record | shape | context)
+    return records

@@ -4,9 +4,9 @@ import contextlib
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,16 @@ from .._frozen.freeze import freeze
 from ._records import Record, environment
 
 STAGES = ("pre-processing", "inference", "post-processing")
+_PERCENTILES = {"p50_ms": 50, "p90_ms": 90, "p99_ms": 99}
+
+
+class _ThreadLog(NamedTuple):
+    """What one thread served. A request's times are the milliseconds of each stage."""
+
+    warmup_times: list[list[float]]
+    times: list[list[float]]
+    samples: int
+    finished_at: float
 
 
 def plan(gpus: int, threads: int | None, iterations: int) -> tuple[int, int]:
@@ -28,7 +38,8 @@ def plan(gpus: int, threads: int | None, iterations: int) -> tuple[int, int]:
         return 1, iterations
     if threads is None or threads <= 0:
         threads = gpus or len(cores())
-    elif gpus and (even := max(gpus, threads - threads % gpus)) != threads:
+    elif gpus and threads % gpus:
+        even = max(gpus, threads - threads % gpus)
         warnings.warn(f"{gpus} GPUs need equal threads: using {even}, not {threads}", stacklevel=3)
         threads = even
     if iterations < 10 * threads:
@@ -77,8 +88,48 @@ def _request(model: nn.Module, batch: Batch, device: torch.device) -> list[float
 
 
 def _percentiles(times: Any) -> Record:
-    values = np.percentile(times, [50, 90, 99]) if len(times) else [None] * 3
-    return {f"p{p}_ms": v and float(v) for p, v in zip((50, 90, 99), values, strict=True)}
+    if len(times) == 0:
+        return dict.fromkeys(_PERCENTILES)
+    return {name: float(np.percentile(times, level)) for name, level in _PERCENTILES.items()}
+
+
+def _report(logs: Sequence[_ThreadLog], seconds: float, load_seconds: float) -> Record:
+    """The figures of some threads, which served for that many seconds."""
+    times = np.array([stages for log in logs for stages in log.times]).reshape(-1, len(STAGES))
+    warmups = [sum(stages) for log in logs for stages in log.warmup_times]
+    return {
+        "threads": len(logs),
+        "requests": len(times),
+        "requests_per_second": len(times) / seconds,
+        "samples_per_second": sum(log.samples for log in logs) / seconds,
+        "load_seconds": load_seconds,
+        "warmup_ms": [min(warmups), max(warmups)] if warmups else None,
+        **_percentiles(times.sum(1)),
+        "stages": {stage: _percentiles(times[:, i]) for i, stage in enumerate(STAGES)},
+    }
+
+
+def _run_threads(
+    work: Callable[[int], _ThreadLog], threads: int, stop_all: Callable[[], None]
+) -> list[_ThreadLog]:
+    """Run `work` in that many threads of one core each. If any fails, raise RuntimeError."""
+    torch_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            try:
+                futures = [pool.submit(work, thread) for thread in range(threads)]
+                errors = [future.exception() for future in futures]
+            finally:
+                stop_all()  # or, after an interrupt, the pool would wait for every request
+    finally:
+        torch.set_num_threads(torch_threads)
+    for error in errors:
+        # A broken barrier only means that another thread failed first.
+        if error is not None and not isinstance(error, threading.BrokenBarrierError):
+            failed = sum(each is not None for each in errors)
+            raise RuntimeError(f"{failed} of {threads} threads failed: {error!r}") from error
+    return [future.result() for future in futures]
 
 
 def serve_on(
@@ -89,20 +140,26 @@ def serve_on(
     iterations: int,
     warmup: int,
 ) -> Record:
+    """`serve`, once the devices and counts are settled. Threads take the devices in turn."""
     copies = []
-    loads = []
+    load_seconds = []
     for device in devices:
         start = time.perf_counter()
         copies.append(freeze(model).to(device))
-        loads.append(time.perf_counter() - start)
+        load_seconds.append(time.perf_counter() - start)
         with torch.no_grad():
             _request(copies[-1], requests[0], device)  # compiles kernels
-    tickets = iter(range(iterations))
-    stop = threading.Event()
-    started = list[float]()
-    ready = threading.Barrier(threads, lambda: started.append(time.perf_counter()))
 
-    def work(thread: int) -> tuple[list[Any], list[Any], float]:
+    tickets = iter(range(iterations))  # shared, so a faster thread serves more
+    stop = threading.Event()
+    started_at: list[float] = []
+    warmed_up = threading.Barrier(threads, lambda: started_at.append(time.perf_counter()))
+
+    def stop_all() -> None:
+        stop.set()
+        warmed_up.abort()
+
+    def work(thread: int) -> _ThreadLog:
         copy = copies[thread % len(devices)]
         device = devices[thread % len(devices)]
         stream: Any = contextlib.nullcontext()
@@ -110,56 +167,31 @@ def serve_on(
             stream = torch.cuda.stream(torch.cuda.Stream(device))
         try:
             with stream, torch.no_grad():
-                warm = [_request(copy, requests[i % len(requests)], device) for i in range(warmup)]
-                ready.wait()
-                timed = []
-                while not stop.is_set() and (ticket := next(tickets, None)) is not None:
+                warmup_times = [
+                    _request(copy, requests[i % len(requests)], device) for i in range(warmup)
+                ]
+                warmed_up.wait()
+                times = []
+                samples = 0
+                for ticket in tickets:
+                    if stop.is_set():
+                        break
                     request = requests[ticket % len(requests)]
-                    timed.append([*_request(copy, request, device), request.sparse.batch_size])
-            return warm, timed, time.perf_counter()
+                    times.append(_request(copy, request, device))
+                    samples += request.sparse.batch_size
+            return _ThreadLog(warmup_times, times, samples, time.perf_counter())
         except BaseException:
-            stop.set()
-            ready.abort()
+            stop_all()
             raise
 
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with ThreadPoolExecutor(threads) as pool:
-            try:
-                futures = [pool.submit(work, thread) for thread in range(threads)]
-                errors = [future.exception() for future in futures]
-            finally:
-                stop.set()
-                ready.abort()
-    finally:
-        torch.set_num_threads(before)
-    for error in errors:
-        if error is not None and not isinstance(error, threading.BrokenBarrierError):
-            failed = sum(each is not None for each in errors)
-            raise RuntimeError(f"{failed} of {threads} threads failed: {error!r}") from error
-    warm, timed, ends = zip(*(future.result() for future in futures), strict=True)
-    seconds = max(ends) - started[0]
-
-    def report(own: slice) -> Record:
-        rows = np.array([row for part in timed[own] for row in part]).reshape(-1, 4)
-        first = [sum(row) for part in warm[own] for row in part]
-        return {
-            "threads": len(timed[own]),
-            "requests": len(rows),
-            "requests_per_second": len(rows) / seconds,
-            "samples_per_second": float(rows[:, 3].sum()) / seconds,
-            "load_seconds": sum(loads[own]),
-            "warmup_ms": [min(first), max(first)] if first else None,
-            **_percentiles(rows[:, :3].sum(1)),
-            "stages": {stage: _percentiles(rows[:, i]) for i, stage in enumerate(STAGES)},
-        }
-
+    logs = _run_threads(work, threads, stop_all)
+    seconds = max(log.finished_at for log in logs) - started_at[0]
     by_device = [
-        {"device": str(device)} | report(slice(i, None, len(devices)))
+        {"device": str(device)} | _report(logs[i :: len(devices)], seconds, load_seconds[i])
         for i, device in enumerate(devices)
     ]
-    return environment(devices[0]) | report(slice(None)) | {"devices": by_device}
+    overall = _report(logs, seconds, sum(load_seconds))
+    return environment(devices[0]) | overall | {"devices": by_device}
 
 
 def serve(
@@ -198,31 +230,32 @@ def serve(
     gpus = present if wanted < 0 else min(wanted, present)
     if threads is not None:
         check.integer("threads", threads, -np.inf, 4096)
-    counts = plan(gpus, threads, check.integer("iterations", iterations, 1))
+    threads, iterations = plan(gpus, threads, check.integer("iterations", iterations, 1))
     chosen = [torch.device("cuda", i) for i in range(gpus)] or [torch.device("cpu")]
-    return serve_on(chosen, model, requests, *counts, check.integer("warmup", warmup))
+    return serve_on(chosen, model, requests, threads, iterations, check.integer("warmup", warmup))
 
 
 def lines(report: Record) -> list[str]:
-    def row(name: str, part: Record, front: str = "") -> str:
-        times = (part[f"p{p}_ms"] for p in (50, 90, 99))
-        return f"{name:<17}{front:>58}" + "".join(f"{t or float('nan'):>9.3f}" for t in times)
+    """A report as a table: all threads, then each stage, then each device."""
 
-    def whole(name: str, part: Record) -> str:
-        warm = "-" if part["warmup_ms"] is None else "{:.2f}-{:.2f}".format(*part["warmup_ms"])
-        front = f"{part['threads']:>7}{part['requests']:>10}{part['load_seconds']:>8.2f}{warm:>13}"
-        return row(
-            name,
-            part,
-            f"{front}{part['requests_per_second']:>9.1f}{part['samples_per_second']:>11,.0f}",
+    def row(name: str, part: Record, throughput: str = "") -> str:
+        latencies = "".join(f"{part[key] or float('nan'):>9.3f}" for key in _PERCENTILES)
+        return f"{name:<17}{throughput:>58}{latencies}"
+
+    def full_row(name: str, part: Record) -> str:
+        warmup = "-" if part["warmup_ms"] is None else "{:.2f}-{:.2f}".format(*part["warmup_ms"])
+        throughput = (
+            f"{part['threads']:>7}{part['requests']:>10}{part['load_seconds']:>8.2f}{warmup:>13}"
+            f"{part['requests_per_second']:>9.1f}{part['samples_per_second']:>11,.0f}"
         )
+        return row(name, part, throughput)
 
     heading = (
         "threads  requests  load s   warm-up ms    req/s  samples/s   P50 ms   P90 ms   P99 ms"
     )
     return [
         " " * 17 + heading,
-        whole("all", report),
+        full_row("all", report),
         *(row(f"  {stage}", part) for stage, part in report["stages"].items()),
-        *(whole(part["device"], part) for part in report["devices"]),
+        *(full_row(part["device"], part) for part in report["devices"]),
     ]

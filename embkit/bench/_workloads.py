@@ -42,7 +42,8 @@ class Workload:
     def __post_init__(self) -> None:
         for field in ("batch_size", "slots", "ids_per_slot", "dim"):
             check.integer(field, getattr(self, field), 1)
-        check.integer("max_ids", self.max_ids, max(1, check.integer("min_ids", self.min_ids)))
+        min_ids = check.integer("min_ids", self.min_ids)
+        check.integer("max_ids", self.max_ids, max(1, min_ids))
         check.integer("dim", self.dim, 3 if self.cvm else 1)
         check.number("skew", self.skew)
         check.choice("optimizer", self.optimizer, ["rowwise_adagrad", "sgd"])
@@ -72,7 +73,17 @@ MAIN = _named(
     Workload("small"),
     Workload("large", batch_size=8192),
     Workload("ragged", min_ids=0, max_ids=20),
-    Workload("cvm", 1024, 0, 6, slots=100, ids_per_slot=4096, skew=0, dim=11, cvm=True),
+    Workload(
+        "cvm",
+        batch_size=1024,
+        min_ids=0,
+        max_ids=6,
+        slots=100,
+        ids_per_slot=4096,
+        skew=0,
+        dim=11,
+        cvm=True,
+    ),
 )
 SWEEPS = _named(
     *(Workload(f"width-{dim}", dim=dim) for dim in (8, 24, 64, 128)),
@@ -86,7 +97,9 @@ GPU = _named(
     Workload(
         "sequence", batch_size=104_858, slots=10, ids_per_slot=4_000_000, dim=128, optimizer="sgd"
     ),
-    Workload("find", 1 << 20, slots=1, ids_per_slot=1 << 26, skew=0, dim=8, optimizer="sgd"),
+    Workload(
+        "find", batch_size=1 << 20, slots=1, ids_per_slot=1 << 26, skew=0, dim=8, optimizer="sgd"
+    ),
 )
 WORKLOADS = MAIN | SWEEPS | GPU
 

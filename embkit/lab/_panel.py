@@ -19,7 +19,21 @@ from ._plot import KEPT_RUNS, Plot, Run, check_record
 _REDRAW_SECONDS = 0.7
 
 
+def _slider(spec: tuple[Any, ...], look: dict[str, Any]) -> Any:
+    low, high = spec[:2]
+    if all(isinstance(value, int) for value in spec):
+        slider = widgets.IntSlider
+        step = 1
+    else:
+        slider = widgets.FloatSlider
+        step = (high - low) / 100
+    if len(spec) == 3:
+        step = spec[2]
+    return slider(value=low, min=low, max=high, step=step, continuous_update=False, **look)
+
+
 def _control(name: str, spec: Any) -> Any:
+    """The widget for one of `panel`'s controls."""
     look = {"description": name.replace("_", " "), "style": {"description_width": "initial"}}
     if isinstance(spec, widgets.ValueWidget):
         return spec
@@ -27,12 +41,7 @@ def _control(name: str, spec: Any) -> Any:
         options = [(str(option), option) for option in spec]
         return widgets.Dropdown(options=options, layout={"width": "auto"}, **look)
     if isinstance(spec, tuple) and len(spec) in (2, 3):
-        whole = all(isinstance(value, int) for value in spec)
-        slider = widgets.IntSlider if whole else widgets.FloatSlider
-        step = spec[2] if len(spec) == 3 else 1 if whole else (spec[1] - spec[0]) / 100
-        return slider(
-            value=spec[0], min=spec[0], max=spec[1], step=step, continuous_update=False, **look
-        )
+        return _slider(spec, look)
     boxes = {
         bool: widgets.Checkbox,
         int: widgets.IntText,
@@ -49,6 +58,12 @@ def _control(name: str, spec: Any) -> Any:
 def _as_text(text: str, colour: str = "inherit") -> str:
     style = f"color:{colour};margin:0;line-height:1.3;white-table:pre-wrap"
     return f'<pre style="{style}">{html.escape(text)}</pre>' if text else ""
+
+
+def _is_records(result: Any) -> bool:
+    if isinstance(result, list):
+        return len(result) > 0 and isinstance(result[0], Mapping)
+    return isinstance(result, Iterator)
 
 
 class Panel:
@@ -69,7 +84,9 @@ class Panel:
         self._result = ""
         self._canvas = Canvas(self._plot.figure)
         FigureManager(self._canvas, 0)
-        self._canvas.header_visible = self._canvas.footer_visible = self._canvas.resizable = False
+        self._canvas.header_visible = False
+        self._canvas.footer_visible = False
+        self._canvas.resizable = False
         self._canvas.toolbar_position = "right"
         self._canvas.mpl_connect("motion_notify_event", self._plot.hover)
         # The canvas needs the kernel's replies, so an image stands in while the kernel is busy.
@@ -92,7 +109,8 @@ class Panel:
         )
 
     def _png(self) -> bytes:
-        self._plot.figure.savefig(buffer := io.BytesIO(), format="png", dpi=90)
+        buffer = io.BytesIO()
+        self._plot.figure.savefig(buffer, format="png", dpi=90)
         return buffer.getvalue()
 
     def _show(self, runs: list[Run]) -> None:
@@ -105,10 +123,12 @@ class Panel:
         self._canvas.draw_idle()
 
     def _gather(self, records: Iterator[Any], runs: list[Run]) -> None:
+        """Add records to the latest run as they come, and redraw now and then."""
         drawn = time.monotonic()
         for record in records:
             check_record(record)
             runs[-1].records.append(record)
+            # Without a "progress" field, each record fills a tenth of what is left of the bar.
             self._bar.value = record.get("progress", 1 - 0.9 ** len(runs[-1].records))
             if time.monotonic() - drawn > _REDRAW_SECONDS:
                 self._plot.draw(runs)
@@ -128,9 +148,9 @@ class Panel:
         self._message.value = ""
         try:
             result = self._fn(**settings)
-            listed = isinstance(result, list) and result and isinstance(result[0], Mapping)
-            if listed or isinstance(result, Iterator):
-                runs = [*kept[1 - KEPT_RUNS :], Run(settings, [])]
+            if _is_records(result):
+                earlier = kept[-(KEPT_RUNS - 1) :]
+                runs = [*earlier, Run(settings, [])]
                 self._gather(iter(result), runs)
                 kept = runs
             else:

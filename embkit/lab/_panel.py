@@ -56,7 +56,7 @@ def _control(name: str, spec: Any) -> Any:
 
 
 def _as_text(text: str, colour: str = "inherit") -> str:
-    style = f"color:{colour};margin:0;line-height:1.3;white-table:pre-wrap"
+    style = f"color:{colour};margin:0;line-height:1.3;white-space:pre-wrap"
     return f'<pre style="{style}">{html.escape(text)}</pre>' if text else ""
 
 

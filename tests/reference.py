@@ -47,6 +47,13 @@ def random_batch(rng, slots, size, keys, max_ids=4, weighted=False):
     return ek.SparseBatch(slots, torch.tensor(chosen, dtype=torch.int64), offsets, weights)
 
 
+def bags_of(batch):
+    """The ids of a SparseBatch as lists, by sample and then by slot."""
+    keys, offsets, size = batch.keys.tolist(), batch.offsets.tolist(), batch.batch_size
+    spans = [range(b, len(offsets) - 1, size) for b in range(size)]
+    return [[keys[offsets[i] : offsets[i + 1]] for i in span] for span in spans]
+
+
 class DenseBag(torch.nn.Module):
     """HashEmbeddingBag as dense tables over a known vocabulary, with sparse gradients."""
 

@@ -26,14 +26,19 @@ def draw(size, seed=0):
     return p, y, w, torch.randint(-20, 20, (size,), generator=random) << 58
 
 
-def test_worked_examples(fast_device):
+def test_the_worked_metrics(fast_device):
     p, y = tensor([[0.12, 0.42, 0.45, 0.8], [0, 1, 0, 1]], device=fast_device)
     expected = {"auc": 0.75, "logloss": 0.4541, "mae": 0.3375, "rmse": 0.3851, "actual_ctr": 0.5}
     expected |= {"predicted_ctr": 0.4475, "copc": 1.1173, "bucket_error": 0, "samples": 4}
     assert computed(p, y) == pytest.approx(expected, abs=2e-4)
     assert computed(p, y, buckets=10)["auc"] == 0.875
+
+
+def test_the_worked_bucket_error(fast_device):
     clicks = torch.arange(1000, device=fast_device) < 550
-    assert computed(p.new_full((1000,), 0.5), clicks)["bucket_error"] == pytest.approx(0.1)
+    assert computed(torch.full((1000,), 0.5, device=fast_device), clicks)[
+        "bucket_error"
+    ] == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -91,6 +96,9 @@ def test_ties_within_a_user_and_users_with_one_label():
 def test_what_is_undefined_is_nan():
     one_class = computed(tensor([0.0, 1.0]), tensor([1, 1]), users=tensor([1, 1]))
     assert all(math.isnan(one_class[name]) for name in ("auc", "bucket_error", "user_auc"))
+
+
+def test_after_a_reset_only_the_sample_count_is_defined():
     metrics = CTRMetrics()
     metrics.update(tensor([0.5]), tensor([1]))
     metrics.reset()
@@ -127,5 +135,6 @@ def gather_on_rank(rank, folder):
     distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ranks_merge_even_if_one_has_nothing(tmp_path):
     torch.multiprocessing.spawn(gather_on_rank, (tmp_path,), nprocs=3)

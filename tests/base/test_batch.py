@@ -22,6 +22,10 @@ def test_every_constructor_gives_the_same_layout():
     for users in (tensor([7, 9]), tensor([[7], [9]])):
         batch = ek.SparseBatch.from_tensors({"user": users, "history": bags})
         assert parts(batch) == EXPECTED and batch.weights.tolist() == [1, 1, 0.5, 2]
+
+
+def test_a_batch_survives_pickling():
+    listed = ek.SparseBatch.from_lists({"user": [7, 9], "history": [[4, 5], []]})
     assert parts(pickle.loads(pickle.dumps(listed))) == EXPECTED
 
 
@@ -61,10 +65,16 @@ def test_bad_layouts_are_refused(arguments, error, message):
         ek.SparseBatch(*arguments)
 
 
-def test_errors_name_the_slot():
+def test_slots_of_unequal_length_are_named():
     with pytest.raises(ValueError, match="'a': 1, 'b': 2"):
         ek.SparseBatch.from_lists({"a": [[1]], "b": [[1], [2]]})
+
+
+def test_a_bad_id_names_its_slot_and_sample():
     with pytest.raises(ValueError, match=r"slot 'a', sample 1: .* lost digits"):
         ek.SparseBatch.from_lists({"a": [[1], ["1.5E+19"]]})
+
+
+def test_bad_offsets_name_their_slot():
     with pytest.raises(ValueError, match="offsets of slot 'a' must not decrease"):
         ek.SparseBatch.from_tensors({"a": (tensor([1]), tensor([0, 2]))})

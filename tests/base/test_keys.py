@@ -106,4 +106,7 @@ def test_float32_that_lost_digits_is_refused_in_any_container():
     for column in [*flat, [ids, ids]]:
         with pytest.raises(ValueError, match="lost digits"):
             ek.to_keys(column)
+
+
+def test_nan_in_a_tensor_is_an_empty_bag():
     assert ek.SparseBatch.from_lists({"a": torch.tensor([torch.nan, 3])}).keys.tolist() == [3]

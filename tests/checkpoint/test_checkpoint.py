@@ -85,6 +85,7 @@ def python(code, *arguments):
     )
 
 
+@pytest.mark.slow
 def test_a_new_process_continues_to_the_same_rows(tmp_path):
     parts = train(setup(), 0, 5)
     ek.save(tmp_path, *parts)
@@ -150,15 +151,23 @@ def test_deltas_follow_a_dict_and_hold_only_changes(device, tmp_path):
         )
 
 
-def test_an_erased_key_stays_erased_and_a_missing_delta_is_an_error(tmp_path):
+def test_an_erased_key_stays_erased(tmp_path):
     table, fresh = ek.HashEmbedding(2), ek.HashEmbedding(2)
+    table(torch.tensor([1, 2]))
+    ek.save(tmp_path, table)
+    table.erase(torch.tensor([1]))
+    ek.save_delta(tmp_path, table)
+    ek.load(tmp_path, fresh)
+    assert fresh.keys().tolist() == [2]
+
+
+def test_a_missing_delta_is_named(tmp_path):
+    table = ek.HashEmbedding(2)
     table(torch.tensor([1, 2]))
     ek.save(tmp_path, table)
     base = set(tmp_path.iterdir())
     table.erase(torch.tensor([1]))
     ek.save_delta(tmp_path, table)
-    ek.load(tmp_path, fresh)
-    assert fresh.keys().tolist() == [2]
     (delta,) = set(tmp_path.iterdir()) - base
     delta.unlink()
     for call in (ek.load, ek.save_delta):
@@ -211,23 +220,27 @@ def test_damage_names_the_file_and_changes_nothing(tmp_path):
     assert_same((snapshot(target), frozen.state_dict()), before)
 
 
-def test_manifests_that_are_newer_foreign_or_point_elsewhere(tmp_path):
-    parts, outside = setup(), tmp_path / "notes.txt"
-    outside.write_text("mine")
-    for name, change, message in [
-        ("newer", lambda m: m.update(version=2), "embkit.json has format version 2"),
-        ("foreign", lambda m: m.clear() or m.update(content=1), "not an embkit manifest"),
+@pytest.mark.parametrize("call", [ek.load, ek.save])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(version=2), "embkit.json has format version 2"),
+        (lambda m: m.clear() or m.update(content=1), "not an embkit manifest"),
         (
-            "elsewhere",
             lambda m: m["content"]["dense"]["segments"][0].update(file="../notes.txt"),
             "not a segment",
         ),
-    ]:
-        ek.save(tmp_path / name, *parts)
-        edit_manifest(tmp_path / name, change, sign=True)
-        for call in (ek.load, ek.save):
-            with pytest.raises(ValueError, match=message):
-                call(tmp_path / name, *parts)
+    ],
+    ids=["newer", "foreign", "pointing-elsewhere"],
+)
+def test_a_manifest_that_cannot_be_trusted_is_refused(tmp_path, change, message, call):
+    parts = setup()
+    outside = tmp_path / "notes.txt"
+    outside.write_text("mine")
+    ek.save(tmp_path / "checkpoint", *parts)
+    edit_manifest(tmp_path / "checkpoint", change, sign=True)
+    with pytest.raises(ValueError, match=message):
+        call(tmp_path / "checkpoint", *parts)
     assert outside.read_text() == "mine"
 
 
@@ -254,18 +267,22 @@ def test_a_mismatch_is_named_and_changes_nothing(tmp_path, make, message):
     assert_same(snapshot(target), before)
 
 
-def test_a_delta_needs_its_own_base(tmp_path):
-    model, sparse, dense = parts = train(setup(), 0, 1)
-    for spoil in (
-        lambda: ek.save(tmp_path / "other", *parts),
-        lambda: ek.save(tmp_path, *setup(seed=1)),
-        lambda: sparse.load_state_dict(sparse.state_dict()),
-        lambda: model.half().float(),
-    ):
-        ek.save(tmp_path, *parts)
-        spoil()
-        with pytest.raises(ValueError, match=r"'bag.C1' does not continue .* use save\(\)"):
-            ek.save_delta(tmp_path, model, sparse, dense)
+BREAKS = {
+    "saved-elsewhere": lambda path, parts: ek.save(path / "other", *parts),
+    "overwritten": lambda path, parts: ek.save(path, *setup(seed=1)),
+    "optimiser-loaded": lambda path, parts: parts[1].load_state_dict(parts[1].state_dict()),
+    "cast": lambda path, parts: parts[0].half().float(),
+}
+
+
+@pytest.mark.parametrize("how", BREAKS)
+def test_a_delta_needs_its_own_base(tmp_path, how):
+    parts = train(setup(), 0, 1)
+    ek.save(tmp_path, *parts)
+    BREAKS[how](tmp_path, parts)
+    with pytest.raises(ValueError, match=r"'bag.C1' does not continue .* use save\(\)"):
+        ek.save_delta(tmp_path, *parts)
+    ek.save(tmp_path, *parts)  # as the message advises
 
 
 def disk_operations(monkeypatch, hook):
@@ -306,6 +323,7 @@ def test_the_folder_is_loadable_at_every_moment_of_a_save(tmp_path, monkeypatch,
         assert {p.name for p in left.iterdir()} == {*listed, *theirs, "embkit.json"}
 
 
+@pytest.mark.slow
 def test_a_real_kill(tmp_path):
     parts = train(setup(), 0, 2)
     ek.save(tmp_path, *parts)
@@ -367,7 +385,11 @@ def test_tied_weights_views_wrappers_and_odd_state(tmp_path):
     ek.load(tmp_path, *target)
     assert_same(snapshot(target), snapshot(source))
     assert target[1].param_groups[0]["note"] == (float("inf"), None, "x", [1, 1])
-    source[1].param_groups[0]["note"] = print
+
+
+def test_state_that_cannot_be_stored_is_named(tmp_path):
+    source = setup()
+    source[2].param_groups[0]["note"] = print
     with pytest.raises(TypeError, match=r"\['note'\] is a builtin"):
         ek.save(tmp_path, *source)
 
@@ -408,29 +430,46 @@ class Picky(torch.nn.Module):
             raise RuntimeError("no")
 
 
-def test_a_layer_that_refuses_its_state_changes_nothing(tmp_path):
+@pytest.fixture
+def target(tmp_path):
+    """A model that fits the checkpoint in `tmp_path`."""
     source, target = (
         torch.nn.Sequential(ek.HashEmbedding(2), torch.nn.Linear(2, 2), Picky()) for _ in "ab"
     )
     source[0].set(torch.tensor([1]), torch.full((1, 2), 1e6))
     ek.save(tmp_path, source, metadata={"step": 3})
-    before, target[2].refuses = snapshot([target]), True
+    return target
+
+
+def test_a_layer_that_refuses_its_state_changes_nothing(tmp_path, target):
+    before = snapshot([target])
+    target[2].refuses = True
     with pytest.raises(RuntimeError, match="no"):
         ek.load(tmp_path, target)
     assert_same(snapshot([target]), before)
-    target[2].refuses = False
+
+
+def test_a_model_frozen_in_inference_mode_loads_and_gets_the_metadata(tmp_path, target):
     with torch.inference_mode():
         frozen = ek.freeze(target)
     assert ek.load(tmp_path, frozen) == {"step": 3}
+
+
+def test_a_value_too_large_for_the_targets_dtype_is_named(tmp_path, target):
     with pytest.raises(ValueError, match="key 1 is too large"):
         ek.load(tmp_path, target.half())
 
 
-def test_a_delta_refuses_fewer_optimisers_and_a_truncated_base(tmp_path):
+def test_a_delta_refuses_fewer_optimisers(tmp_path):
     parts = train(setup(), 0, 1)
     ek.save(tmp_path, *parts)
     with pytest.raises(ValueError, match="same optimisers"):
         ek.save_delta(tmp_path, *parts[:2])
+
+
+def test_a_delta_refuses_a_truncated_base(tmp_path):
+    parts = train(setup(), 0, 1)
+    ek.save(tmp_path, *parts)
     max(tmp_path.glob("*.safetensors")).write_bytes(b"")
     with pytest.raises(ValueError, match="has 0 bytes"):
         ek.save_delta(tmp_path, *parts)

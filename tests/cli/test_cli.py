@@ -36,10 +36,14 @@ def trained(tmp_path_factory):
 REQUESTS = "tags,price,user\n" + "a,0.5,3\na|1,,15\n" * 5
 
 
-def test_scoring_needs_no_options_and_no_label(trained, tmp_path):
+def test_scoring_needs_no_options_and_no_label(trained):
     printed = embkit("score", trained / "model", "-", input=REQUESTS).stdout.split()
     assert printed[0] == "prediction" and len(printed) == 11
     assert min(map(float, printed[1::2])) > max(map(float, printed[2::2]))
+
+
+def test_predictions_are_split_into_files_that_are_never_overwritten(trained, tmp_path):
+    printed = embkit("score", trained / "model", "-", input=REQUESTS).stdout.split()
     arguments = ("score", trained / "model", "-", "--out", tmp_path / "p.csv", "--rows-per-file", 4)
     embkit(*arguments, input=REQUESTS)
     parts = [path.read_text().split()[1:] for path in sorted(tmp_path.iterdir())]
@@ -60,13 +64,19 @@ def test_a_failed_score_leaves_the_old_predictions(trained, tmp_path):
             input=REQUESTS + "a,0.5,333333\n" * 400_000 + "a,x,3",
         )
     assert list(tmp_path.iterdir()) == [out] and out.read_text() == "old"
+
+
+def test_scoring_does_not_overwrite_its_input(trained):
     with pytest.raises(ValueError, match="also the input"):
         embkit("score", trained / "model", trained / "log.csv", "--out", trained / "log.csv")
 
 
-def test_inspect_and_checkpoints_from_python(trained, tmp_path):
+def test_inspect_shows_the_tables_and_the_schema(trained):
     shown = embkit("inspect", trained / "model").output
     assert "'bag.user' 20 16 float32" in " ".join(shown.split()) and "label='click'" in shown
+
+
+def test_scoring_needs_a_checkpoint_with_a_schema(trained, tmp_path):
     ek.save(tmp_path, torch.nn.Linear(1, 1))
     with pytest.raises(ValueError, match="has no schema"):
         embkit("score", tmp_path, trained / "log.csv")

@@ -12,12 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import torch
-from torch.testing import assert_close
 
 import embkit as ek
 from embkit._base.keys import key_of
 from embkit._data import cells, sources
-from tests.training.test_training import bags_of
+from tests.reference import bags_of
 
 CLEAN = (
     "click,user,city,price,tags\n1,7,Málaga,2.5,a|b\n"
@@ -96,7 +95,7 @@ def test_blocks_may_end_anywhere(monkeypatch):
             read(CLEAN + body * 99 + "3,1,a,1,a", **OPTIONS)
 
 
-def test_csv_parquet_pandas_and_requests_give_identical_keys(tmp_path):
+def test_csv_parquet_pandas_and_arrow_give_identical_keys(tmp_path):
     pandas = pytest.importorskip("pandas")
     frame = pandas.read_csv(io.StringIO(CLEAN))
     listed = frame.assign(tags=frame.tags.str.split("|"), city=frame.city.astype("category"))
@@ -108,7 +107,13 @@ def test_csv_parquet_pandas_and_requests_give_identical_keys(tmp_path):
         ek.Dataset.from_arrow(pa.table(frame), **OPTIONS),
     ]
     assert [contents(data) for data in sets] == [EXPECTED] * 5
-    schema = ek.Schema.from_dict(json.loads(json.dumps(sets[0].schema.to_dict())))
+
+
+def test_a_stored_schema_gives_a_request_the_keys_of_its_file():
+    data = ek.Dataset.from_pandas(
+        pytest.importorskip("pandas").read_csv(io.StringIO(CLEAN)), **OPTIONS
+    )
+    schema = ek.Schema.from_dict(json.loads(json.dumps(data.schema.to_dict())))
     for tags in ("a|b", ["a", "b"]):
         batch = schema.encode(
             {"User": 7.0, "city": "Málaga", "price": "2.5", "tags": tags, "other": {}}
@@ -118,6 +123,10 @@ def test_csv_parquet_pandas_and_requests_give_identical_keys(tmp_path):
             [[2.5]],
             None,
         )
+
+
+def test_a_request_that_lacks_a_column_is_refused():
+    schema = read(CLEAN, **OPTIONS).schema
     with pytest.raises(ValueError, match="the request: there is no column 'city'"):
         schema.encode({"user": 7})
 
@@ -156,19 +165,32 @@ def test_the_text_kernel_agrees_with_python():
     ]
 
 
-def test_roles_scaling_and_like():
-    data = read(
-        "y,id,whole,hex,rate,flag\n1,a,260.0,662641e6,-3.5,true\n0,b,3,123456e7,,False\n1,c,,1e5,8,true",
-        label="y",
-    )
+MIXED = (
+    "y,id,whole,hex,rate,flag\n1,a,260.0,662641e6,-3.5,true\n0,b,3,123456e7,,False\n1,c,,1e5,8,true"
+)
+
+
+def test_roles_are_inferred_from_the_cells():
+    data = read(MIXED, label="y")
     assert "sparse=['id', 'whole', 'hex'], dense=['rate', 'flag']" in repr(data)
+
+
+def test_dense_columns_are_scaled():
+    data = read(MIXED, label="y")
     assert [row[0] for row in contents(data)[1]] == pytest.approx([-1, 0, 1])
+
+
+def test_like_keeps_the_first_files_roles_and_scale():
+    data = read(MIXED, label="y")
     later = read("RATE;flag;hex;whole;id;new\n0;1;;;a;x", like=data)
     low, high = -math.log(4.5), math.log(9)
     assert (
         contents(later)[1][0][0] == pytest.approx(-(high + low) / (high - low))
         and contents(later)[2] is None
     )
+
+
+def test_naming_the_sparse_columns_leaves_out_the_others():
     assert read(CLEAN, label="click", sparse=["user"], lists={"tags": "|"}).slots == (
         "user",
         "tags",
@@ -267,7 +289,7 @@ def test_an_endless_line_is_refused():
         ek.read(endless)
 
 
-def test_folders_globs_and_pipes(tmp_path):
+def test_a_folder_or_a_glob_reads_each_data_file(tmp_path):
     (tmp_path / "a.csv").write_bytes(CLEAN.encode())
     (tmp_path / "b.csv.gz").write_bytes(SAVED["gzip"])
     (tmp_path / "_SUCCESS").write_text("done")
@@ -277,8 +299,15 @@ def test_folders_globs_and_pipes(tmp_path):
         == contents(ek.read(f"{tmp_path}/*.csv*", **OPTIONS))
         == twice
     )
+
+
+def test_a_glob_must_match_a_file(tmp_path):
+    (tmp_path / "a.csv").write_bytes(CLEAN.encode())
     with pytest.raises(FileNotFoundError, match="no file matches"):
         ek.read(tmp_path / "*.tsv")
+
+
+def test_a_pipe_is_read_once():
     out, into = os.pipe()
     threading.Thread(target=lambda: (os.write(into, SAVED["gzip"]), os.close(into))).start()
     with open(out, "rb", buffering=0) as pipe:
@@ -332,16 +361,6 @@ def test_mutated_lines_give_a_result_or_a_clear_error(seed):
     assert outcomes == {"read", "refused"}
 
 
-@pytest.mark.parametrize(
-    ("size", "expected"),
-    [(1030, [256] * 4 + [3, 3]), (1026, [256, 256, 130, 128, 128, 128]), (1, [1, 0])],
-)
-def test_the_worked_batch_sizes(size, expected):
-    data = ek.datasets.synthetic(size, num_slots=1)
-    ranks = [data.batches(256, rank=rank, world_size=2) for rank in range(2)]
-    assert [len(batch.labels) for turn in zip(*ranks, strict=True) for batch in turn] == expected
-
-
 @pytest.mark.parametrize("pass_size", [None, 300])
 @pytest.mark.parametrize("ranks", [1, 3, 7])
 def test_ranks_and_passes_see_every_sample_once(tmp_path, monkeypatch, pass_size, ranks):
@@ -357,41 +376,38 @@ def test_ranks_and_passes_see_every_sample_once(tmp_path, monkeypatch, pass_size
     )
 
 
-def test_batches_reach_a_device_as_a_blocking_copy_would(fast_device):
-    data = ek.datasets.synthetic(50_000)
-    for moved, plain in zip(
-        list(data.batches(999, True, 0, device=fast_device)),
-        data.batches(999, True, 0),
-        strict=True,
-    ):
-        assert_close(
-            [moved.sparse.keys.cpu(), moved.dense.cpu()],
-            [plain.sparse.keys, plain.dense],
-            rtol=0,
-            atol=0,
-        )
+@pytest.fixture
+def folder():
+    if "EMBKIT_SAMPLES" not in os.environ:
+        pytest.skip("EMBKIT_SAMPLES names no folder of real logs")
+    return Path(os.environ["EMBKIT_SAMPLES"])
 
 
-@pytest.mark.skipif(
-    "EMBKIT_SAMPLES" not in os.environ, reason="EMBKIT_SAMPLES names no folder of real logs"
-)
-def test_real_logs():
-    folder = Path(os.environ["EMBKIT_SAMPLES"])
+def test_a_real_criteo_log_matches_its_lines(folder):
     bags, dense, labels = contents(ek.read(folder / "criteo_10k.tsv", format="criteo", scale=False))
     rows = [line.split("\t") for line in (folder / "criteo_10k.tsv").read_text().splitlines()]
     assert bags == [[[key_of(cell)] if cell else [] for cell in row[14:]] for row in rows]
     assert np.array_equal(
         np.c_[labels, dense], [[float(cell or 0) for cell in row[:14]] for row in rows]
     )
+
+
+def test_real_multislot_and_slot_logs_agree(folder):
     names = ["click", "dense_feature", *map(str, range(1, 27))]
     multislot = ek.read(
         folder / "criteo_multislot.txt", format="multislot", names=names, label="click"
     )
     assert contents(multislot) == contents(ek.read(folder / "criteo_slot.txt", label="click"))
+
+
+def test_a_real_parquet_file_keeps_its_lists(folder):
     history = pyarrow.parquet.read_table(folder / "movietweetings.parquet")["history"].to_pylist()
     assert [
         bag[-1] for bag in contents(ek.read(folder / "movietweetings.parquet", label="label"))[0]
     ] == history
+
+
+def test_a_real_feasign_log_matches_its_lines(folder):
     data = ek.read(folder / "feasign_first.txt", label="1")
     for line, own in zip(
         (folder / "feasign_first.txt").read_text().splitlines(), contents(data)[0], strict=True
@@ -400,5 +416,8 @@ def test_real_logs():
         assert own == [
             [key_of(value) for value, name in pairs if name == slot] for slot in data.slots
         ]
+
+
+def test_a_real_damaged_log_names_its_line(folder):
     with pytest.raises(ValueError, match=r"line 2 .* 25 fields, for 24 names"):
         ek.read(folder / "avazu_damaged.csv", label="click")

@@ -49,6 +49,7 @@ def pids(folder):
     return [path.name for path in folder.iterdir()]
 
 
+@pytest.mark.slow
 def test_a_local_function_runs_on_each_rank(capsys):
     offset = 10
 
@@ -63,6 +64,7 @@ def test_a_local_function_runs_on_each_rank(capsys):
     assert sorted(capsys.readouterr().out.splitlines()) == ["héllo from 0", "héllo from 1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "message"),
     [
@@ -76,6 +78,7 @@ def test_a_failing_rank_stops_the_others(tmp_path, how, message):
     assert len(pids(tmp_path)) == 2 and not any(map(is_running, pids(tmp_path)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_ranks_end_with_their_parent(tmp_path, ending):
     script = (
@@ -91,15 +94,22 @@ def test_ranks_end_with_their_parent(tmp_path, ending):
     wait_for(lambda: not any(map(is_running, pids(folder))))
 
 
-def test_bad_arguments_start_nothing():
+def test_arguments_must_be_picklable():
     with pytest.raises(TypeError, match="picklable"):
         ek.launch(print, 1, threading.Lock())
+
+
+def test_a_world_needs_a_rank():
     with pytest.raises(ValueError, match="world_size"):
         ek.launch(print, 0)
+
+
+def test_each_rank_needs_a_gpu_of_its_own():
     with pytest.raises(ValueError, match="GPUs"):
         ek.launch(print, 99, device="cuda")
 
 
+@pytest.mark.slow
 def test_train_runs_on_two_nodes(tmp_path):
     lines = [f"{int(n % 7 < 3)},u{n % 7},i{n % 31}" for n in range(2000)]
     (tmp_path / "log.csv").write_text("\n".join(["click,user,item", *lines]))

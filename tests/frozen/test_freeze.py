@@ -23,12 +23,18 @@ def test_static_map_follows_a_dict(device, size):
     assert found.tolist() == [[*range(size), *[-1] * 50]] and len(table) == size
 
 
-def test_static_map_at_every_small_size_and_with_keys_chosen_against_it():
+def test_static_map_at_every_small_size():
     for size in range(200):
         keys = torch.arange(size) << 32
         assert ek.StaticHashMap(keys).find(keys).tolist() == list(range(size))
+
+
+def test_static_map_with_keys_chosen_against_it():
     keys = torch.tensor(reference.keys_hashing_to(range(100)))  # all in one bucket
     assert ek.StaticHashMap(keys).find(keys).tolist() == list(range(100))
+
+
+def test_static_map_refuses_a_repeated_key():
     with pytest.raises(ValueError, match="holds 7 twice"):
         ek.StaticHashMap(torch.tensor([7, 1, 7]))
 
@@ -124,22 +130,43 @@ def test_five_million_keys_in_fourteen_bytes_each(fast_device):
     assert sum(part.nbytes for part in (*positions._index, positions._positions)) <= 14 * 5_000_000
 
 
-def test_pruning_and_values_that_do_not_fit():
+def test_min_count_prunes_rare_keys():
     table = ek.HashEmbedding(2, counters=["show"])
     optimizer = ek.optim.SGD(table)
     table(torch.tensor([1, 2, 2, 3, 3, 3])).sum().backward()
     optimizer.step()
     assert ek.freeze(table, min_count=2).keys().tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "message"),
+    [
+        (torch.float16, "key 5 is too large"),
+        (torch.int8, "key 5 is NaN or infinite"),
+        ("int4", "dtype must be one of"),
+    ],
+)
+def test_a_dtype_that_cannot_hold_the_rows_is_refused(dtype, message):
+    table = ek.HashEmbedding(2, counters=["show"])
     table.set(torch.tensor([4, 5]), torch.tensor([[0, 0], [1e6, torch.nan]]))
-    for call, message in [
-        (lambda: ek.freeze(table, torch.float16), "key 5 is too large"),
-        (lambda: ek.freeze(table, torch.int8), "key 5 is NaN or infinite"),
-        (lambda: ek.freeze(table, "int4"), "dtype must be one of"),
-        (lambda: ek.freeze(ek.HashEmbedding(2), min_count=1), "min_count needs"),
-        (lambda: ek.optim.SGD(ek.freeze(table)), "no embkit table"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            call()
+    with pytest.raises(ValueError, match=message):
+        ek.freeze(table, dtype)
+
+
+def test_min_count_needs_counters():
+    with pytest.raises(ValueError, match="min_count needs"):
+        ek.freeze(ek.HashEmbedding(2), min_count=1)
+
+
+def test_a_frozen_table_takes_no_optimiser():
+    frozen = ek.freeze(ek.HashEmbedding(2))
+    with pytest.raises(ValueError, match="no embkit table"):
+        ek.optim.SGD(frozen)
+
+
+def test_int8_keeps_a_row_of_zeros_and_ignores_an_erased_nan():
+    table = ek.HashEmbedding(2, counters=["show"])
+    table.set(torch.tensor([4, 5]), torch.tensor([[0, 0], [1e6, torch.nan]]))
     table.erase(torch.tensor([5]))
     assert ek.freeze(table, torch.int8)(torch.tensor([4])).tolist() == [[0, 0]]
 
@@ -191,7 +218,7 @@ def test_many_threads(fast_device):
 
 
 @pytest.mark.parametrize("kind", ["dcn", "din"])
-def test_compile_and_export_with_a_dynamic_batch_size(fast_device, kind):
+def test_one_compiled_graph_serves_every_batch_size(fast_device, kind):
     model, batches = trained(kind, fast_device)
     frozen, graphs = ek.freeze(model, torch.int8), []
     expected = [frozen(batch) for batch in batches]
@@ -206,6 +233,12 @@ def test_compile_and_export_with_a_dynamic_batch_size(fast_device, kind):
         assert_close([compiled(batch) for batch in batches[1:3]], expected[1:3])
     assert "embkit.frozen_lookup" in graphs[-1].code
 
+
+@pytest.mark.parametrize("kind", ["dcn", "din"])
+def test_an_exported_program_serves_every_batch_size(fast_device, kind):
+    model, batches = trained(kind, fast_device)
+    frozen = ek.freeze(model, torch.int8)
+    expected = [frozen(batch) for batch in batches]
     shapes, size, (sparse, dense, _) = (
         torch.export.ShapesCollection(),
         torch.export.Dim("size"),
@@ -255,5 +288,11 @@ def test_casts_and_traced_graphs_cannot_mislead_the_kernels():
     ):
         assert torch.equal(call(keys), expected.double())
         assert torch.equal(call(keys.to(torch.uint8)), expected.double())
+
+
+def test_an_int8_state_does_not_load_into_floats():
+    table = ek.HashEmbedding(4)
+    table(torch.arange(9))
+    frozen = ek.freeze(table).type(torch.float64)
     with pytest.raises(TypeError, match="vectors must be a floating-point"):
         frozen.load_state_dict(ek.freeze(table, "int8").state_dict(), strict=False)

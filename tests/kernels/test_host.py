@@ -119,7 +119,7 @@ def make_counting_step(device):
     return step
 
 
-def test_nor_does_one_with_counters_and_attention(interpreter, monkeypatch):
+def test_a_step_with_counters_and_attention_never_stalls(interpreter, monkeypatch):
     step = make_counting_step("cpu")
     with watched(monkeypatch) as (stalls, _):
         step()

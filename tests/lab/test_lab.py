@@ -15,7 +15,7 @@ def squares(count, power, fail):
         yield {"x": x, "y": x**power, "progress": (x + 1) / count}
 
 
-def test_run_keeps_earlier_runs_and_shows_errors_as_text():
+def test_a_run_is_drawn_beside_the_earlier_ones():
     panel = ek.lab.panel(squares, count=(3, 9), power=[2, 3], fail=False)
     panel.controls["power"].value = 3
     panel.button.click()
@@ -25,26 +25,46 @@ def test_run_keeps_earlier_runs_and_shows_errors_as_text():
         "power=3",
         "power=2",
     ]
+
+
+def test_an_error_is_shown_as_text_until_a_run_succeeds():
+    panel = ek.lab.panel(squares, count=(3, 9), power=[2, 3], fail=False)
+    panel.button.click()
     panel.controls["fail"].value = True
     panel.button.click()
     assert "ValueError: &lt;b&gt;no" in panel._message.value
     assert len(panel.runs) == 2 and not panel.button.disabled
     panel.controls["fail"].value = False
+    panel.button.click()
+    assert len(panel.runs) == 3 and panel._message.value == ""
+
+
+def test_only_four_runs_are_kept():
+    panel = ek.lab.panel(squares, count=(3, 9), power=[2, 3], fail=False)
     for _ in range(5):
         panel.button.click()
-    assert len(panel.runs) == 4 and panel._message.value == ""
+    assert len(panel.runs) == 4
 
 
-def test_the_first_run_raises_and_leaves_a_picture(monkeypatch):
+def test_an_error_in_the_first_run_is_raised():
     with pytest.raises(ValueError, match="no"):
         ek.lab.panel(squares, count=2, power=1.0, fail=True)
+
+
+def test_a_value_that_is_not_a_number_is_named():
     with pytest.raises(TypeError, match="'y' must be a number"):
         ek.lab.panel(lambda: [{"x": 1, "y": "2"}])
+
+
+def test_the_first_run_leaves_a_picture(monkeypatch):
     shown = {}
     output = type("Output", (), {"update": lambda _, view, raw: shown.update(view)})
     monkeypatch.setattr(ek.lab._panel, "display", lambda *_, **__: output())
     ek.lab.panel(squares, count=2, power=1.0, fail=False)
     assert shown["image/png"].startswith("iVBOR")
+
+
+def test_returned_text_is_escaped():
     assert "&lt;i&gt;" in ek.lab.panel(lambda text: text, text="<i>")._message.value
 
 

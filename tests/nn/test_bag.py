@@ -99,6 +99,10 @@ def test_slots_are_separate_unless_shared_and_unknown_keys_count_in_a_mean(devic
     batch = ek.SparseBatch.from_lists({"a": [[1]], "b": [[1]], "c": [[1, 2, 3]]}).to(device)
     assert_close(bag(batch).flatten().tolist(), [6.0, 0.0, 2.0])
     assert [bag.table(slot).num_keys() for slot in SLOTS] == [1, 0, 1]
+
+
+def test_a_slots_table_follows_the_bags_mode():
+    bag = ek.HashEmbeddingBag(SLOTS, 1, shared={"c": "a"}).eval()
     assert not bag.table("a").training and bag.train().table("a").training
 
 
@@ -138,6 +142,13 @@ def test_asking_for_the_weights_gradient_leaves_the_table_alone(device):
         (gradient,) = torch.autograd.grad(bag.train(training)(batch).sum(), batch.weights)
         optimizer.step()
         assert_close(gradient, bag.table("a").get(batch.keys).sum(1))
+
+
+def test_the_weights_gradient_needs_the_rows_unchanged(device):
+    bag = ek.HashEmbeddingBag(["a"], 4, device=device).eval()
+    batch = ek.SparseBatch.from_lists({"a": [[1, 2]]}).to(device)
+    batch.weights = torch.ones(2, device=device, requires_grad=True)
+    bag.table("a").set(batch.keys, torch.zeros(2, 4, device=device))
     out = bag(batch)
     bag.table("a").set(batch.keys, torch.ones(2, 4, device=device))
     with pytest.raises(RuntimeError, match="as they were at the lookup"):
@@ -183,15 +194,20 @@ def test_a_parent_state_dict_restores_tables(device):
         ({"shared": {"a": "b", "b": "a"}}, "circle"),
     ],
 )
-def test_bad_options(options, message):
+def test_a_bad_option_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         ek.HashEmbeddingBag(SLOTS, 4, **options)
 
 
-def test_bad_batches():
+def test_a_batch_that_lacks_slots_inserts_nothing():
     bag = ek.HashEmbeddingBag(SLOTS, 4)
     with pytest.raises(ValueError, match=r"lacks the slots \['b', 'c'\]"):
         bag(ek.SparseBatch.from_lists({"a": [1]}))
+    assert bag.num_keys() == 0
+
+
+def test_a_dict_is_not_a_batch():
+    bag = ek.HashEmbeddingBag(SLOTS, 4)
     with pytest.raises(TypeError, match="batch must be a SparseBatch, got dict"):
         bag({"a": [1]})
     assert bag.num_keys() == 0

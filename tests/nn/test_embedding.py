@@ -97,12 +97,18 @@ def test_masked_places_read_zeros_and_touch_nothing(device):
     assert table.keys().tolist() == [1] and table.get(keys[0, 0]).tolist() == [0.75] * 3
 
 
-def test_get_set_contains_erase(device):
+def test_set_keeps_a_keys_last_value_and_get_gives_a_copy(device):
     table, keys = ek.HashEmbedding(2, dtype=torch.float16, device=device), on(device, 5, 6, 5)
     table.set(keys, torch.tensor([[1, 1], [2, 0.1], [3, 3]], dtype=torch.float64, device=device))
     table.get(keys).zero_()
     expected = torch.tensor([[3, 3], [2, 0.1], [0, 0]], dtype=torch.float16)
     assert_close(table.get(on(device, 5, 6, 7)).cpu(), expected, rtol=0, atol=0)
+
+
+def test_erase_takes_repeated_and_unknown_keys(device):
+    table = ek.HashEmbedding(2, dtype=torch.float16, device=device)
+    keys = on(device, 5, 6, 5)
+    table.set(keys, torch.ones(3, 2, device=device))
     table.erase(on(device, 5, 5, 8))
     assert table.contains(keys).tolist() == [False, True, False] and table.num_keys() == 1
 
@@ -177,22 +183,34 @@ def test_copies_are_whole_and_independent(device, clone):
     assert pairs[1][0].num_keys() == 3
 
 
-def test_loading_replaces_and_a_bad_state_changes_nothing(device):
+def saved_state_and_another_table(device):
     source, target = (ek.HashEmbedding(2, device=device) for _ in range(2))
     source(on(device, 1, 2))
     target(on(device, 2, 3))
-    good = source.state_dict()
-    for change, message in [
+    return source.state_dict(), target
+
+
+def test_loading_replaces_what_was_there(device):
+    good, target = saved_state_and_another_table(device)
+    target.load_state_dict(good)
+    assert_close(target.state_dict(), good, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
         ({"vectors": torch.zeros(2, 3)}, r"vectors has shape \(2, 3\); expected \(2, 2\)"),
         ({"keys": torch.tensor([1, 1])}, "a key twice"),
         ({"seed": torch.tensor([1, 2])}, "seed has shape"),
         ({"other": torch.zeros(1)}, "unexpected"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            target.load_state_dict(good | change)
-        assert target.keys().tolist() == [2, 3]
-    target.load_state_dict(good)
-    assert_close(target.state_dict(), good, rtol=0, atol=0)
+    ],
+    ids=["vectors", "keys", "seed", "other"],
+)
+def test_a_bad_state_changes_nothing(device, change, message):
+    good, target = saved_state_and_another_table(device)
+    with pytest.raises(ValueError, match=message):
+        target.load_state_dict(good | change)
+    assert target.keys().tolist() == [2, 3]
 
 
 @pytest.mark.parametrize("between", ["erase", "load"])

@@ -12,7 +12,11 @@ def test_the_worked_seq_tensor(device):
     )
     outs = [out[0].tolist() for out in ek.ops.fused_seq_tensor(history, ad, 1, 2, 2, 1, 1, 0)]
     assert outs == [[[2, 3, -1, 6], [0, 3, -3, 0]], [1, 0], [[5], [0]], [[2], [0]]]
-    cancelling = history.new_tensor([[1, -0.0, -1, 0]])
+
+
+def test_a_step_whose_values_cancel_is_not_padding(device):
+    ad = torch.tensor([[3.0]], device=device)
+    cancelling = ad.new_tensor([[1, -0.0, -1, 0]])
     assert ek.ops.fused_seq_tensor(cancelling, ad, 1, 2, 2, 1, 1)[1].tolist() == [[1, 0]]
 
 
@@ -91,11 +95,14 @@ def test_batch_fc_layouts_are_independent_linear_layers():
     assert_close(ek.ops.batch_fc(x, *packed, 3, transpose_weight=True), expected)
 
 
-def test_the_worked_gather_and_log_loss(fast_device):
+def test_the_worked_gather_is_index_select(fast_device):
     source = torch.tensor([10.0, 20, 30], device=fast_device, requires_grad=True)
     out = source.index_select(0, torch.tensor([2, 0, 2], device=fast_device))
     out.backward(out.new_tensor([1, 2, 3]))
     assert out.tolist() == [30, 10, 30] and source.grad.tolist() == [2, 0, 4]
+
+
+def test_the_worked_log_loss(fast_device):
     p = torch.tensor([0.12, 0.42, 0.45, 0.8], device=fast_device, requires_grad=True)
     loss = ek.ops.log_loss(p, p.new_tensor([0, 1, 0, 1]))
     assert loss.tolist() == pytest.approx([0.1277, 0.8673, 0.5977, 0.2230], abs=6e-5)
@@ -135,20 +142,3 @@ ones = torch.ones
 def test_wrong_shapes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
-
-
-def test_din_learns_a_match_and_slot_importance_finds_it(fast_device):
-    """The label is whether the candidate is in the history."""
-    size = 12_000
-    history, noise = torch.randint(20, (size, 6)), torch.randint(20, (size,))
-    movie = torch.where(torch.rand(size) < 0.3, history[:, 2], torch.randint(20, (size,)))
-    sparse = ek.SparseBatch.from_tensors({"movie": movie, "history": history, "noise": noise})
-    train, test = ek.Dataset(ek.Batch(sparse, None, (history == movie[:, None]).any(1))).split(0.9)
-    model = ek.models.DIN(train.slots, max_len=8, init=0.5, device=fast_device)
-    ek.fit(model, train, epochs=8, batch_size=128, progress=False)
-    assert model.bag.num_keys() == 40 and ek.evaluate(model, test)["auc"] > 0.95
-    lost = ek.slot_importance(model, test)
-    assert min(lost["movie"], lost["history"]) > 0.35 and abs(lost["noise"]) < 0.02
-    assert ek.slot_importance(model, test, {"both": ["movie", "history"]})["both"] > 0.35
-    with pytest.raises(ValueError, match="got 'user'"):
-        ek.slot_importance(model, test, {"who": ["user"]})

@@ -51,13 +51,20 @@ def test_worked_examples(device, options, expected):
     close(one_bag(device, **options)[1], expected)
 
 
-def test_worked_examples_of_the_variants(device):
+def test_the_worked_threshold_for_each_slot(device):
     rows, offsets = torch.tensor(BAG * 2, device=device), torch.tensor([0, 3, 6], device=device)
     out = ek.ops.fused_seqpool_cvm(rows, offsets, 1, threshold_vec=[0.5, 2])
     close(out[0], [[2.9444, -1.5581, 0.3984, 0.2109], [2.3979, -1.2993, 0.2969, -0.1953]])
+
+
+def test_the_worked_conversion_counter(device):
     conversions = [[10, 2, 1, 0.3], [3, 1, 0, 0.1]]
     close(one_bag(device, conversions, cvm_offset=3)[1], [2.6391, 1.3863, -0.6931, 0.4])
     close(one_bag(device, conversions, cvm_offset=3, show_filter=True)[1], [1.3863, -0.6931, 0.4])
+
+
+def test_the_worked_cvm_without_pooling(device):
+    rows = torch.tensor(BAG * 2, device=device)
     close(ek.ops.cvm(rows)[0], [2.3979, -1.2993, 0.3, -0.2])
     close(ek.ops.cvm(rows[:3], use_cvm=False), [row[2:] for row in BAG])
 
@@ -159,7 +166,7 @@ def test_sums_are_taken_in_float64(device):
 
 
 @pytest.mark.parametrize("size", [0, 2])
-def test_no_rows_at_all(device, size):
+def test_the_operator_takes_no_rows_at_all(device, size):
     rows = torch.zeros(0, 4, device=device, requires_grad=True)
     offsets = torch.zeros(3 * size + 1, dtype=torch.int64, device=device)
     out = ek.ops.fused_seqpool_cvm(
@@ -167,6 +174,10 @@ def test_no_rows_at_all(device, size):
     )
     out.sum().backward()
     assert out.shape == (size, 3, 8) and not out.any() and rows.grad.shape == (0, 4)
+
+
+@pytest.mark.parametrize("size", [0, 2])
+def test_a_bag_with_cvm_takes_no_ids_at_all(device, size):
     bag = ek.HashEmbeddingBag(["a"], 4, cvm=ek.CVM(embedx_concate_size=2), device=device)
     optimizer, batch = ek.optim.CTRAdagrad(bag), ek.SparseBatch.from_lists({"a": [[]] * size})
     out = bag(batch.to(device), clicks=torch.ones(size, device=device))

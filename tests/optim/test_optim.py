@@ -204,28 +204,54 @@ def test_training_on_several_ranks_warns(monkeypatch):
         ek.HashEmbedding(4)(torch.arange(2))
 
 
-def test_bad_arguments_and_states():
-    table = ek.HashEmbedding(4)
-    with pytest.raises(TypeError, match=r"not model\.parameters"):
-        ek.optim.SGD(table.parameters())
-    with pytest.raises(ValueError, match="holds no embkit table"):
-        ek.optim.SGD(torch.nn.Linear(1, 1))
-    with pytest.raises(ValueError, match="lr must be finite and at least 0, got -1"):
-        ek.optim.Adagrad(table, lr=-1)
-    with pytest.raises(ValueError, match="betas"):
-        ek.optim.Adam(table, betas=(0.9, 1))
-    optimizer = ek.optim.Adagrad(table, lr=0.5)
-    for other in (
-        ek.optim.Adam(table),
-        ek.optim.RowwiseAdagrad(table),
-        ek.optim.Adagrad(ek.HashEmbedding(5)),
-    ):
-        with pytest.raises((TypeError, ValueError), match=r"lacks|sum"):
-            optimizer.load_state_dict(other.state_dict())
-    saved = optimizer.state_dict()
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda t: ek.optim.SGD(t.parameters()), TypeError, r"not model\.parameters"),
+        (lambda t: ek.optim.SGD(torch.nn.Linear(1, 1)), ValueError, "holds no embkit table"),
+        (
+            lambda t: ek.optim.Adagrad(t, lr=-1),
+            ValueError,
+            "lr must be finite and at least 0, got -1",
+        ),
+        (lambda t: ek.optim.Adam(t, betas=(0.9, 1)), ValueError, "betas"),
+    ],
+    ids=["parameters", "no-table", "lr", "betas"],
+)
+def test_a_bad_argument_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(ek.HashEmbedding(4))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dim"), [(ek.optim.Adam, 4), (ek.optim.RowwiseAdagrad, 4), (ek.optim.Adagrad, 5)]
+)
+def test_the_state_of_another_rule_or_width_is_refused(kind, dim):
+    optimizer = ek.optim.Adagrad(ek.HashEmbedding(4), lr=0.5)
+    with pytest.raises((TypeError, ValueError), match=r"lacks|sum"):
+        optimizer.load_state_dict(kind(ek.HashEmbedding(dim)).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_one_state_can_be_loaded_twice():
+    saved = ek.optim.Adagrad(ek.HashEmbedding(4), lr=0.5).state_dict()
+    optimizer = ek.optim.Adagrad(ek.HashEmbedding(4), lr=0.1)
     for _ in range(2):
         optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_a_state_with_a_bad_option_is_refused_and_changes_nothing():
+    optimizer = ek.optim.Adagrad(ek.HashEmbedding(4), lr=0.5)
+    saved = optimizer.state_dict()
+    optimizer.load_state_dict(saved)
     saved["param_groups"][0]["lr"] = "x"
     with pytest.raises(TypeError, match="lr must be a number"):
         optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_a_copy_of_a_loaded_optimiser_can_be_copied_again():
+    optimizer = ek.optim.Adagrad(ek.HashEmbedding(4), lr=0.5)
+    optimizer.load_state_dict(optimizer.state_dict())
     assert copy.deepcopy(copy.deepcopy(optimizer)).param_groups[0]["lr"] == 0.5

@@ -28,6 +28,15 @@ def test_a_batch_never_sees_its_own_labels_and_is_counted_once(device):
     assert bag.table("a").counts(key).tolist() == [3, 2]
     assert_close(bag(batch)[1, 0, :2].exp().tolist(), [4.0, 3.0], rtol=1e-5, atol=0)
 
+
+def test_neither_an_unlabelled_nor_a_discarded_lookup_is_counted(device):
+    bag = ek.HashEmbeddingBag(["a"], 4, cvm=ek.CVM(fix_ctr_to_click=True), device=device)
+    optimizer = ek.optim.SGD(bag)
+    batch = ek.SparseBatch.from_lists({"a": [[7, 7], [7]]}).to(device)
+    clicks = torch.tensor([1.0, 0.0], device=device)
+    key = batch.keys[0]
+    bag(batch, clicks=clicks).sum().backward()
+    optimizer.step()
     bag(batch).sum().backward()  # no labels
     optimizer.step()
     bag(batch, clicks=clicks).sum().backward()
@@ -85,7 +94,7 @@ def test_counters_are_exact_past_two_to_the_24(device):
     assert table.counts(keys).flatten().tolist() == [2**40 + 3, 2**24 + 3]
 
 
-def test_even_within_one_step(fast_device):
+def test_counters_are_exact_past_two_to_the_24_within_one_step(fast_device):
     count = 2**24 + 3
     bag = ek.HashEmbeddingBag(["a"], 1, counters=["show"], device=fast_device)
     batch = ek.SparseBatch.from_tensors(
@@ -176,40 +185,63 @@ def test_an_unearned_vector_gets_no_gradient_from_any_optimiser(device):
     assert not table(key + 1)[0, 1:].any()
 
 
-def test_fit_can_recount_each_epoch():
-    data = ek.datasets.synthetic(100, num_slots=1, num_dense=0)
-    for reset, shows in [(False, 300), (True, 100)]:
-        model = ek.models.DCNv2(data.slots, 4, cvm=ek.CVM())
-        ek.fit(model, data, valid=None, epochs=3, reset_counts=reset, progress=False)
-        ek.evaluate(model, data)
-        assert model.state_dict()["bag.C1.counts"][:, 0].sum() == shows
+ONE_ID = ek.SparseBatch.from_lists({"a": [1]})
+ONE = torch.ones(1)
 
 
-def test_misuse_is_named():
-    batch, ones = ek.SparseBatch.from_lists({"a": [1]}), torch.ones(1)
-    plain, counted = (
-        ek.HashEmbeddingBag(["a"], 4),
-        ek.HashEmbeddingBag(["a"], 4, cvm=ek.CVM(cvm_offset=3)),
-    )
-    for call, message in [
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
         (
-            lambda: plain(batch, clicks=ones),
+            lambda bag: bag(ONE_ID, clicks=ONE),
             r"clicks were given, but the table's counters are \(\)",
         ),
-        (lambda: plain.table("a").counts(batch.keys), "no counters"),
-        (lambda: ek.optim.CTRAdagrad(plain), "needs tables with counters"),
-        (lambda: counted(batch, clicks=ones), "conversions must be given too"),
-        (lambda: counted(batch, clicks=torch.ones(2), conversions=ones), "clicks has shape"),
-        (lambda: counted(ek.SparseBatch(["a"], batch.keys, batch.offsets, ones)), "weights"),
+        (lambda bag: bag.table("a").counts(ONE_ID.keys), "no counters"),
+        (ek.optim.CTRAdagrad, "needs tables with counters"),
+    ],
+    ids=["clicks", "counts", "CTRAdagrad"],
+)
+def test_what_needs_counters_says_so(call, message):
+    bag = ek.HashEmbeddingBag(["a"], 4)
+    with pytest.raises(ValueError, match=message):
+        call(bag)
+    assert bag.num_keys() == 0
+
+
+@pytest.mark.parametrize(
+    ("batch", "labels", "message"),
+    [
+        (ONE_ID, {"clicks": ONE}, "conversions must be given too"),
+        (ONE_ID, {"clicks": torch.ones(2), "conversions": ONE}, "clicks has shape"),
+        (ek.SparseBatch(["a"], ONE_ID.keys, ONE_ID.offsets, ONE), {}, "weights"),
+    ],
+    ids=["no-conversions", "shape", "weights"],
+)
+def test_a_bad_counted_lookup_inserts_nothing(batch, labels, message):
+    bag = ek.HashEmbeddingBag(["a"], 4, cvm=ek.CVM(cvm_offset=3))
+    with pytest.raises(ValueError, match=message):
+        bag(batch, **labels)
+    assert bag.num_keys() == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
         (lambda: ek.HashEmbeddingBag(["a"], 4, cvm=ek.CVM(), pooling="mean"), "cvm needs pooling"),
         (lambda: ek.HashEmbedding(4, counters=["view"]), "counters .* got 'view'"),
         (lambda: ek.HashEmbedding(9, rows=ek.CTRRows(share=2)), "multiple of share=2"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            call()
-    assert plain.num_keys() == counted.num_keys() == 0
-    optimizer = ek.optim.CTRAdagrad(counted)
-    counted(batch).sum().backward()
+    ],
+    ids=["pooling", "counters", "share"],
+)
+def test_a_bad_option_is_named(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
+
+
+def test_ctr_adagrad_refuses_a_step_without_clicks():
+    bag = ek.HashEmbeddingBag(["a"], 4, cvm=ek.CVM(cvm_offset=3))
+    optimizer = ek.optim.CTRAdagrad(bag)
+    bag(ONE_ID).sum().backward()
     with pytest.raises(ValueError, match="no lookup in this step was given clicks"):
         optimizer.step()
 

@@ -117,6 +117,12 @@ def test_a_sketch_follows_a_plain_one(device, size, tmp_path):
             ek.load(tmp_path, table := copy.deepcopy(table))
     exact = {key for key, count in seen.items() if count >= 4}
     assert exact < admitted if size == 256 else exact == admitted
+
+
+def test_a_sketch_does_not_load_as_exact_counts(device, tmp_path):
+    table = ek.HashEmbedding(1, admit=ek.MinCount(4, sketch_bytes=256), device=device)
+    table(torch.arange(3, device=device))
+    ek.save(tmp_path, table)
     with pytest.raises(ValueError, match="counts in a sketch"):
         ek.load(tmp_path, ek.HashEmbedding(1, admit=ek.MinCount(4), device=device))
 
@@ -210,12 +216,26 @@ def test_exports_follow_the_reference(fast_device, tmp_path, monkeypatch):
         ek.load(tmp_path, frozen)
         assert contents(frozen) == pytest.approx(served, abs=1e-4)
     assert deletions and 0 < len(served) < len(plain.rows)
+
+
+def test_delta_exports_continue_only_from_a_restored_table(fast_device, tmp_path):
+    bag, optimizer = make(fast_device, evict=DECAY)
+    plain = reference_policies.Table(SLOTS, 7, 0.5, evict=DECAY)
+    rng = random.Random(0)
+    for day in range(2):
+        step_both(bag, optimizer, plain, rng, day)
+        ek.export_by_score(tmp_path, bag, delta=day > 0)
     ek.save(tmp_path / "full", bag)
     restarted = make(fast_device, evict=DECAY)[0]
     with pytest.raises(ValueError, match="not the one that this module wrote last"):
         ek.export_by_score(tmp_path, restarted, delta=True)
     ek.load(tmp_path / "full", restarted)
     ek.export_by_score(tmp_path, restarted, delta=True)
+
+
+def test_an_export_does_not_overwrite_a_full_checkpoint(fast_device, tmp_path):
+    bag, _ = make(fast_device, evict=DECAY)
+    ek.save(tmp_path / "full", bag)
     with pytest.raises(ValueError, match="full checkpoint"):
         ek.export_by_score(tmp_path / "full", bag)
 
@@ -233,6 +253,6 @@ def test_exports_follow_the_reference(fast_device, tmp_path, monkeypatch):
         (lambda: ek.export_by_score("absent", ek.HashEmbedding(1)), "ScoreDecay"),
     ],
 )
-def test_bad_policies(action, message):
+def test_a_bad_policy_is_named(action, message):
     with pytest.raises((TypeError, ValueError), match=message):
         action()

@@ -64,6 +64,8 @@ def test_an_exception_loses_no_completed_step(device):
         raise KeyboardInterrupt
     assert table.get(keys.cpu()).flatten().tolist() == [-1] * 5
 
+
+def test_an_interrupted_fit_loses_no_completed_step(device):
     def interrupt(step, loss):
         if step == 3:
             raise KeyboardInterrupt
@@ -76,40 +78,81 @@ def test_an_exception_loses_no_completed_step(device):
     assert caught.traceback and table.counts(table.keys()).sum() == 12
 
 
-def test_calls_inside_a_pass(device, tmp_path):
-    table, keys = ek.HashEmbedding(1, device=device), torch.arange(6, device=device)
+@pytest.fixture
+def six_rows(device):
+    """A tiered table in which key k has the row [k], and its keys."""
+    table = ek.HashEmbedding(1, device=device)
+    keys = torch.arange(6, device=device)
     table.set(keys, keys[:, None].float())
-    ek.save(tmp_path, ek.tier(table))
+    return ek.tier(table), keys
+
+
+def test_a_pass_holds_only_its_keys_but_reads_any(six_rows):
+    table, keys = six_rows
     with ek.stage(table, keys[:2]):
         assert table.memory_report().num_keys == 2
         assert table.eval()(keys[2:4]).flatten().tolist() == [2, 3]
+
+
+def test_erase_and_set_inside_a_pass_reach_deltas_and_copies(six_rows, device, tmp_path):
+    table, keys = six_rows
+    ek.save(tmp_path, table)
+    with ek.stage(table, keys[:2]):
+        table.eval()(keys[2:4])
         table.erase(keys[[0, 5]])
         table.set(keys[4:5] + 5, torch.ones(1, 1, device=device))
         assert table.contains(keys).tolist() == [False, True, True, True, True, False]
         assert table.num_keys() == 5
-        for action in (
-            table.keys,
-            table.half,
-            table.compact,
-            lambda: ek.save(tmp_path, table),
-            lambda: ek.optim.Adam(table),
-            ek.stage(table, keys).__enter__,
-        ):
-            with pytest.raises(RuntimeError, match="inside stage"):
-                action()
     ek.save_delta(tmp_path, table)
     ek.load(tmp_path, loaded := ek.HashEmbedding(1))
-    for each in (table, loaded, ek.freeze(table), twin := copy.deepcopy(table).half()):
+    for each in (table, loaded, ek.freeze(table), copy.deepcopy(table).half()):
         assert each.keys().tolist() == [1, 2, 3, 4, 9]
-    with ek.stage(twin, keys):
+
+
+WHOLE_TABLE_CALLS = {
+    "keys": lambda table, keys, folder: table.keys(),
+    "half": lambda table, keys, folder: table.half(),
+    "compact": lambda table, keys, folder: table.compact(),
+    "save": lambda table, keys, folder: ek.save(folder, table),
+    "optimizer": lambda table, keys, folder: ek.optim.Adam(table),
+    "stage": lambda table, keys, folder: ek.stage(table, keys).__enter__(),
+}
+
+
+@pytest.mark.parametrize("call", WHOLE_TABLE_CALLS)
+def test_a_call_on_the_whole_table_is_refused_inside_a_pass(six_rows, call, tmp_path):
+    table, keys = six_rows
+    ek.save(tmp_path, table)
+    with ek.stage(table, keys[:2]), pytest.raises(RuntimeError, match="inside stage"):
+        WHOLE_TABLE_CALLS[call](table, keys, tmp_path)
+    ek.save_delta(tmp_path, table)
+    ek.load(tmp_path, loaded := ek.HashEmbedding(1))
+    assert table.keys().tolist() == loaded.keys().tolist() == keys.tolist()
+
+
+def test_a_cast_copy_is_still_tiered(six_rows, device):
+    table, keys = six_rows
+    twin = copy.deepcopy(table).half()
+    with ek.stage(twin, keys + 2):
         assert twin.memory_report().num_keys == 4 and twin.device == device
 
 
-def test_what_tiering_refuses(tmp_path):
-    for table in (ek.HashEmbedding(1, evict=ek.TTL(1)), ek.ShardedEmbedding(3, 1)):
-        with pytest.raises(ValueError, match="cannot have admit or evict, or be sharded"):
-            ek.tier(table)
+@pytest.mark.parametrize(
+    "make",
+    [lambda: ek.HashEmbedding(1, evict=ek.TTL(1)), lambda: ek.ShardedEmbedding(3, 1)],
+    ids=["evicting", "sharded"],
+)
+def test_an_evicting_or_sharded_table_cannot_be_tiered(make):
+    table = make()
+    with pytest.raises(ValueError, match="cannot have admit or evict, or be sharded"):
+        ek.tier(table)
+
+
+def test_the_scratch_folder_must_exist(tmp_path):
     with pytest.raises(ValueError, match="scratch"):
         ek.tier(ek.HashEmbedding(1), scratch=tmp_path / "absent")
+
+
+def test_an_iterator_cannot_be_staged():
     with pytest.raises(TypeError, match="data must be"):
         ek.stage(ek.tier(ek.HashEmbedding(1)), iter([torch.arange(3)])).__enter__()

@@ -14,7 +14,7 @@ import embkit as ek
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
-    page
+    pytest.param(page, marks=[pytest.mark.slow] if page.name == "sharding.md" else [])
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if "```python" in page.read_text()
 ]

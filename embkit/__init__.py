@@ -13,18 +13,25 @@ from ._data.dataset import Dataset
 from ._data.reading import read
 from ._data.schema import Schema
 from ._distributed.launch import launch
-from ._distributed.sharding import ShardedEmbedding, shard
+from ._distributed.sharded_embedding import ShardedEmbedding
+from ._distributed.sharding import shard
 from ._frozen.freeze import freeze
 from ._frozen.index import StaticHashMap
 from ._nn.bag import HashEmbeddingBag
 from ._nn.cvm import CVM
 from ._nn.embedding import HashEmbedding
 from ._nn.hashmap import HashMap
-from ._storage.ctr_rows import CTRRows
-from ._storage.policies import LFU, LRU, TTL, MinCount, ScoreDecay
+from ._storage.eviction.lfu import LFU
+from ._storage.eviction.lowest_score import LowestScore
+from ._storage.eviction.lru import LRU
+from ._storage.eviction.score_decay import ScoreDecay
+from ._storage.eviction.ttl import TTL
+from ._storage.features.admission import MinCount
+from ._storage.features.ctr_rows import CTRRows
 from ._storage.report import MemoryReport
+from ._training.evaluation import evaluate
 from ._training.importance import slot_importance
-from ._training.loop import evaluate, fit
+from ._training.loop import fit
 from ._training.planner import plan_memory
 from ._training.tiering import stage, tier
 from .optim._clip import clip_grad_norm_
@@ -45,6 +52,7 @@ __all__ = [
     "HashEmbedding",
     "HashEmbeddingBag",
     "HashMap",
+    "LowestScore",
     "MemoryReport",
     "MinCount",
     "Schema",

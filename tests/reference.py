@@ -1,6 +1,7 @@
 """Plain versions of what the kernels compute, and random inputs for both."""
 
 import itertools
+import math
 import random
 
 import numpy as np
@@ -138,3 +139,26 @@ def skip_to_row(table, row):
     index.reserve(row + 1000)
     index.raw.size.fill_(row)
     index._bound = type(index._bound)(row)
+
+
+class FTRL(torch.optim.Optimizer):
+    """Algorithm 1 of McMahan et al., an element at a time, on the rows that have a gradient."""
+
+    def __init__(self, parameters, lr, beta=1.0, l1=0.0, l2=0.0):
+        super().__init__(parameters, {"lr": lr})
+        self.beta, self.l1, self.l2 = beta, l1, l2
+
+    @torch.no_grad()
+    def step(self):
+        alpha = self.param_groups[0]["lr"]
+        for table in self.param_groups[0]["params"]:
+            gradient, sums = table.grad.coalesce(), self.state[table]
+            for row, values in zip(gradient.indices()[0].tolist(), gradient.values(), strict=True):
+                for column, g in enumerate(values.tolist()):
+                    z, n = sums.get((row, column), (0.0, 0.0))
+                    sigma = (math.sqrt(n + g * g) - math.sqrt(n)) / alpha
+                    z, n = z + g - sigma * table[row, column].item(), n + g * g
+                    sums[row, column] = z, n
+                    rate = (self.beta + math.sqrt(n)) / alpha + self.l2
+                    shrunk = z - math.copysign(self.l1, z)
+                    table[row, column] = 0.0 if abs(z) <= self.l1 else -shrunk / rate

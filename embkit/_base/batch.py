@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from . import checks as check
 from .keys import elements, is_list, key_of
+from .torch_internals import pytree, register_namedtuple
 
 
 def check_offsets(name: str, offsets: Tensor, length: int) -> None:
@@ -257,5 +257,5 @@ class Batch(NamedTuple):
         return Batch(*pinned)
 
 
-pytree._register_namedtuple(Batch, serialized_type_name="embkit.Batch")
+register_namedtuple(Batch, serialized_type_name="embkit.Batch")
 torch.serialization.add_safe_globals([Batch, SparseBatch])  # an exported program keeps its example

@@ -1,4 +1,4 @@
-"""Argument checks. None of them reads a tensor's values, so none stalls a GPU."""
+"""Argument checks. None reads a tensor's values, so none makes the host wait for a GPU."""
 
 import math
 import numbers
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from .torch_internals import has_no_memory
 
 MAX_DIM = 4096
 _INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
@@ -101,12 +103,10 @@ def floats(
 
 
 def plain(value: Tensor) -> Tensor:
-    """The values in contiguous memory. Autograd can hand over zeros that have no memory at all."""
-    return (
-        value.clone(memory_format=torch.contiguous_format)
-        if value._is_zerotensor()
-        else value.resolve_neg().contiguous()
-    )
+    """The values in contiguous memory of their own, which is how kernels need a gradient."""
+    if has_no_memory(value):
+        return value.clone(memory_format=torch.contiguous_format)
+    return value.resolve_neg().contiguous()
 
 
 def shaped(name: str, value: Tensor, shape: tuple[int, ...]) -> None:

@@ -9,18 +9,21 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, distributed
 
+Wait = Callable[[], Any]
+"""What a `start_` method returns. Call it to wait for the transfer to end."""
+
 
 def in_a_group() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
 def _as_bytes(values: Tensor) -> Tensor:
-    """Gloo and NCCL each lack some dtypes."""
+    """Gloo and NCCL each lack some dtypes, so everything travels as bytes."""
     return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
 
 
 class Ranks:
-    """Every method is collective: all ranks call them, in the same order."""
+    """The processes of a group. Every method is collective: all call it, in the same order."""
 
     def __init__(self, group: Any = None, alone: bool = False) -> None:
         self.group = group
@@ -40,7 +43,10 @@ class Ranks:
         return vars(self) | {"group": None}
 
     def _connected(self) -> bool:
-        if self.joined and not (
+        """Whether there is a group to send to. An unpickled table may have lost its own."""
+        if not self.joined:
+            return False
+        if not (
             in_a_group()
             and distributed.get_rank(self.group) == self.rank
             and distributed.get_world_size(self.group) == self.size
@@ -49,7 +55,7 @@ class Ranks:
                 f"this is the share of rank {self.rank} of {self.size}, and that process group is "
                 "not here. To take a whole table elsewhere, freeze() or save() it on its ranks"
             )
-        return self.joined
+        return True
 
     @property
     def device(self) -> torch.device:
@@ -59,19 +65,26 @@ class Ranks:
 
     def start_all_to_all(
         self, values: Tensor, sent: Sequence[int], out: Tensor, received: Sequence[int]
-    ) -> Callable[[], Any]:
-        """Send `sent[r]` rows to rank r, and fill `out` in rank order. Call the result to wait."""
+    ) -> Wait:
+        """Send `sent[r]` rows to rank r, and fill `out` with what arrives, in rank order."""
         if not self._connected():
             out.copy_(values)
             return lambda: None
-        row = math.prod(values.shape[1:]) * values.element_size()
-        incoming, outgoing = ([count * row for count in counts] for counts in (received, sent))
-        flat = _as_bytes(out), _as_bytes(values.contiguous())
-        return distributed.all_to_all_single(*flat, incoming, outgoing, self.group, True).wait
+        row_bytes = math.prod(values.shape[1:]) * values.element_size()
+        transfer = distributed.all_to_all_single(
+            _as_bytes(out),
+            _as_bytes(values.contiguous()),
+            [count * row_bytes for count in received],
+            [count * row_bytes for count in sent],
+            self.group,
+            async_op=True,
+        )
+        return transfer.wait
 
     def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         out = values.new_empty(sum(received), *values.shape[1:])
-        self.start_all_to_all(values, sent, out, received)()
+        wait = self.start_all_to_all(values, sent, out, received)
+        wait()
         return out
 
     def transpose(self, values: Tensor) -> Tensor:
@@ -80,13 +93,12 @@ class Ranks:
 
     def routing(self, targets: Tensor) -> "Routing":
         """Plan to send each of some rows to its target rank."""
-        counts = torch.bincount(targets, minlength=self.size)
-        return Routing(
-            self, targets.argsort(stable=True), counts.tolist(), self.transpose(counts).tolist()
-        )
+        sent = torch.bincount(targets, minlength=self.size)
+        received = self.transpose(sent)
+        return Routing(self, targets.argsort(stable=True), sent.tolist(), received.tolist())
 
     def all_gather(self, values: Tensor) -> Tensor:
-        """All ranks' rows, in rank order."""
+        """All ranks' rows, in rank order. They need not have equally many."""
         if not self._connected():
             return values
         sizes = self.all_gather_object(len(values))
@@ -98,14 +110,15 @@ class Ranks:
                 distributed.broadcast(_as_bytes(part), group=self.group, group_src=rank)
         return out
 
-    def start_all_reduce(self, values: Tensor) -> Callable[[], Any]:
-        """Sum over the ranks, in place. Call the result to wait."""
+    def start_all_reduce(self, values: Tensor) -> Wait:
+        """Sum over the ranks, in place."""
         if not self._connected():
             return lambda: None
         return distributed.all_reduce(values, group=self.group, async_op=True).wait
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        self.start_all_reduce(values)()
+        wait = self.start_all_reduce(values)
+        wait()
         return values
 
     def all_gather_object(self, value: Any) -> list[Any]:
@@ -116,7 +129,8 @@ class Ranks:
         return values
 
     def check_same(self, what: str, value: Any) -> None:
-        for rank, other in enumerate(values := self.all_gather_object(value)):
+        values = self.all_gather_object(value)
+        for rank, other in enumerate(values):
             if other != values[0]:
                 raise ValueError(
                     f"{what} must be the same on every rank, but rank 0 has {values[0]!r:.200} "
@@ -129,31 +143,37 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            kind = next(k for k in type(error).__mro__ if k.__module__ == "builtins")
-            self.all_gather_object(
-                ("ValueError" if issubclass(kind, UnicodeError) else kind.__name__, str(error))
-            )
+            self.all_gather_object((_builtin_kind(error), str(error)))
             raise
         for rank, failure in enumerate(self.all_gather_object(None)):
             if failure is not None:
-                raise getattr(builtins, failure[0])(f"on rank {rank}: {failure[1]}")
+                kind, message = failure
+                raise getattr(builtins, kind)(f"on rank {rank}: {message}")
+
+
+def _builtin_kind(error: Exception) -> str:
+    """The nearest kind of exception that any rank can make from a message alone."""
+    if isinstance(error, UnicodeError):
+        return "ValueError"
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins")
 
 
 ALONE = Ranks(alone=True)
 
 
 class Routing(NamedTuple):
-    """Rows' way to their target ranks, and back."""
+    """Which rank each of some rows goes to, and the way back."""
 
     ranks: Ranks
-    order: Tensor
+    order: Tensor  # sorts the rows by their target rank
     sent: list[int]
     received: list[int]
 
     def send(self, values: Tensor) -> Tensor:
-        """The rows sent here, by source rank and then in their order."""
+        """Gives the rows that were sent here, by source rank and then in their order."""
         return self.ranks.all_to_all(values[self.order], self.sent, self.received)
 
     def send_back(self, answers: Tensor) -> Tensor:
+        """Takes an answer for each row that came, and gives one for each that was sent."""
         answers = self.ranks.all_to_all(answers, self.received, self.sent)
         return answers[self.order.argsort()]

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from .._nn.module import ranks_of, unwrapped
+from .._storage.eviction.base import Eviction
+from .._storage.eviction.score_decay import ScoreDecay
 from .._storage.store import Store
 from . import folder as files
 from .folder import Content, Writer
-from .loading import segments_of
 from .parts import Table, as_folder, tables_of
-from .saving import as_json, commit, fields_of, writing, written
+from .saving import as_json, commit, fields_of, write_parts, writing
+from .segments import segments_of
 
 _FIELDS = ("vectors", "counts")
 
@@ -22,33 +24,54 @@ def _fields(table: Table) -> dict[str, Any]:
     return {name: spec for name, spec in fields_of(table).items() if name in _FIELDS}
 
 
-def _number(save_id: str) -> int:
+def _as_integer(save_id: str) -> int:
+    """Enough of a save's id to recognise it, in the form that a policy can keep."""
     return int(save_id[-15:], 16)
 
 
-def _exported_keys(folder: Path, saved: Content | None, table: Table) -> Tensor:
+def _scoring(store: Store) -> tuple[Eviction, ScoreDecay] | None:
+    eviction = store.feature(Eviction)
+    if eviction is None or not isinstance(eviction.policy, ScoreDecay):
+        return None
+    return eviction, eviction.policy
+
+
+def _exported_keys(folder: Path, saved: Content, table: Table) -> Tensor:
+    """The keys that an export holds, of those that belong to this rank."""
     keys = torch.empty(0, dtype=torch.int64, device="cpu")
-    for erases, fields in segments_of(folder, saved, table.shards) if saved else ():
-        keys = (
-            keys[~torch.isin(keys, fields["keys"])] if erases else torch.cat([keys, fields["keys"]])
-        )
+    for erases, fields in segments_of(folder, saved, table.shards):
+        if erases:
+            keys = keys[~torch.isin(keys, fields["keys"])]
+        else:
+            keys = torch.cat([keys, fields["keys"]])
     return keys.unique()
 
 
-def _share(writer: Writer, table: Table, before: Tensor, delta: bool, done: list[Any]) -> Content:
-    store = table.module._store
-    index = table.module._store.index
-    stays = (index.find(index.ids(before.to(index.device), table.table_id)) >= 0).cpu()
-    segments = [] if stays.all() else [writer.add({"keys": before[~stays]}) | {"holds": "erased"}]
-    keys = [before[stays]]
+def _write_table(
+    writer: Writer, table: Table, keys_before: Tensor, delta: bool
+) -> tuple[Content, list[Tensor]]:
+    """Write this rank's deletions and worthy rows. Gives their description, and those rows."""
+    store = table.store
+    assert isinstance(store, Store)
+    index = store.index
+    segments = []
+    stays = (index.find(index.ids(keys_before.to(index.device), table.table_id)) >= 0).cpu()
+    if not stays.all():
+        segments.append(writer.add({"keys": keys_before[~stays]}) | {"holds": "erased"})
+    keys = [keys_before[stays]]
+    written_rows = []
     for rows in store.chunks(table.table_id, max(1, files.SEGMENT_BYTES // (8 * store.dim + 32))):
-        if len(rows := store.eviction.exported(rows, delta) if store.eviction else rows):
+        if scoring := _scoring(store):
+            eviction, policy = scoring
+            rows = policy._worth_exporting(eviction, rows, delta)
+        if len(rows):
             fields = {n: v for n, v in store.read(rows).items() if n in ("keys", *_FIELDS)}
             segments.append(writer.add(fields) | {"holds": "rows"})
             keys.append(fields["keys"].cpu())
-            done.append((store, rows))
+            written_rows.append(rows)
     count = len(torch.cat(keys).unique())
-    return {"seed": None, "keys": count, "fields": _fields(table), "segments": segments}
+    content = {"seed": None, "keys": count, "fields": _fields(table), "segments": segments}
+    return content, written_rows
 
 
 def export_by_score(
@@ -68,49 +91,51 @@ def export_by_score(
     """
     module = unwrapped(module)
     ranks = ranks_of(module)
-    done = list[Any]()
     with ranks.raise_together():
         metadata = as_json(metadata)
         tables = tables_of(module, ())
-        stores = [table.module._store for table in tables.values()]
-        if not all(isinstance(store, Store) for store in stores):
-            raise ValueError("module has a frozen table; expected training tables")
-        scored = [
-            (t.module._store.eviction, t.table_id)
-            for t in tables.values()
-            if "delta_score" in t.columns()
-        ]
+        scored: dict[str, tuple[Store, Eviction]] = {}
+        for name, table in tables.items():
+            if not isinstance(table.store, Store):
+                raise ValueError("module has a frozen table; expected training tables")
+            if scoring := _scoring(table.store):
+                scored[name] = (table.store, scoring[0])
         if not scored:
             raise ValueError("module has no table with evict=ScoreDecay(), so no score; use save()")
+    written_rows: dict[str, list[Tensor]] = {}
 
     def check(folder: Path, previous: Content) -> None:
         if not previous.get("export"):
             raise ValueError(f"{folder} holds a full checkpoint, which an export must not replace")
+        if not delta:
+            return
         found = {name: saved["fields"] for name, saved in previous["tables"].items()}
-        if delta and found != {name: _fields(table) for name, table in tables.items()}:
+        if found != {name: _fields(table) for name, table in tables.items()}:
             raise ValueError(f"the export in {folder} has other tables; use delta=False")
-        if delta and any(
-            each.exports[table_id] != _number(previous["id"]) for each, table_id in scored
-        ):
-            raise ValueError(
-                f"the export in {folder} is not the one that this module wrote last, which its "
-                "scores count from; use delta=False"
-            )
+        for name, (_, eviction) in scored.items():
+            if eviction.scalars["export"][tables[name].table_id] != _as_integer(previous["id"]):
+                raise ValueError(
+                    f"the export in {folder} is not the one that this module wrote last, which "
+                    "its scores count from; use delta=False"
+                )
 
-    def share(name: str, table: Table) -> Content:
-        saved = writer.previous["tables"][name] if delta and writer.previous else None
-        return _share(writer, table, _exported_keys(as_folder(path), saved, table), delta, done)
+    def write_table(name: str, table: Table) -> Content:
+        keys_before = torch.empty(0, dtype=torch.int64, device="cpu")
+        if delta and writer.previous:
+            keys_before = _exported_keys(as_folder(path), writer.previous["tables"][name], table)
+        content, written_rows[name] = _write_table(writer, table, keys_before, delta)
+        return content
 
-    def reset() -> None:
-        for each, table_id in scored:
-            each.exports[table_id] = _number(writer.id)
-        for store, rows in done:
-            if "delta_score" in store.columns:
-                store.index.clear([store.columns["delta_score"]], rows)
-                store.touch(rows)
+    def count_gains_from_here() -> None:
+        for name, (store, eviction) in scored.items():
+            eviction.scalars["export"][tables[name].table_id] = _as_integer(writer.id)
+            for rows in written_rows.get(name, ()):
+                eviction.columns["delta_score"].clear(rows)
+                store.mark_changed(rows)
 
     with writing(path, ranks, delta, check) as writer:
         if delta and writer.previous and metadata is None:
             metadata = writer.previous["metadata"]
-        content = written(writer, ranks, module, (), tables, share, delta)
-        commit(writer, ranks, content | {"metadata": metadata, "export": True}, reset)
+        content = write_parts(writer, ranks, module, (), tables, write_table, delta)
+        content |= {"metadata": metadata, "export": True}
+        commit(writer, ranks, content, then=count_gains_from_here)

@@ -9,33 +9,57 @@ import torch
 from torch import nn
 
 from .._base import checks as check
-from .._nn.module import TableModule
+from .._nn.module import AnyStore, TableModule
 from .._storage.column import Column
-from .._storage.shards import Shards
+from .._storage.features.changes import Changes
+from .._storage.partition import Shards
 from .._storage.store import Store
-from ..optim import _SparseOptimizer
+from ..optim._base import SparseOptimizer
+
+
+def track_changes(store: Store) -> Changes:
+    changes = store.feature(Changes)
+    if changes is None:
+        changes = Changes(store.index)
+        store.features.append(changes)
+    return changes
 
 
 class Table(NamedTuple):
+    """One table of a module, with the state that optimisers keep for it."""
+
     module: TableModule
     table_id: int
-    state: dict[str, Column]  # the optimisers' columns, by their name in a segment
+    state: dict[str, Column]  # By their names in a segment.
+
+    @property
+    def store(self) -> AnyStore:
+        return self.module._store
 
     def columns(self) -> dict[str, Column]:
-        return {**self.module._store.columns, **self.state}
+        """All that is saved for each key of a training table."""
+        assert isinstance(self.store, Store)
+        return self.store.columns | self.state
 
     @property
     def shards(self) -> Shards | None:
-        return store.shards if isinstance(store := self.module._store, Store) else None
+        return self.store.shards if isinstance(self.store, Store) else None
 
     @property
     def is_split(self) -> bool:
-        return self.shards is not None and self.shards.size > 1
+        return self.store.ranks.size > 1
 
-    def settle(self, checkpoint: str) -> None:
+    def start_from(self, checkpoint: str) -> None:
         """From now on, note what differs from that checkpoint."""
-        if isinstance(store := self.module._store, Store):
-            store.track().settle(self.table_id, checkpoint, self.columns().values())
+        if isinstance(self.store, Store):
+            track_changes(self.store).start_from(checkpoint, self.table_id, self.columns().values())
+
+    def continues(self, checkpoint: str) -> bool:
+        """Whether all that differs from that checkpoint has been noted."""
+        changes = self.store.feature(Changes) if isinstance(self.store, Store) else None
+        if changes is None:
+            return False
+        return changes.continues(checkpoint, self.table_id, self.columns().values())
 
 
 def as_folder(path: str | os.PathLike[str]) -> Path:
@@ -46,25 +70,32 @@ def as_folder(path: str | os.PathLike[str]) -> Path:
 
 def tables_of(module: nn.Module, optimizers: Sequence[Any]) -> dict[str, Table]:
     """Each table once, named by its first place in the module."""
-    found: dict[tuple[Any, int], Table] = {}
+    found: dict[tuple[AnyStore, int], Table] = {}
     tables: dict[str, Table] = {}
     for path, child in module.named_modules():
-        for table_id, prefix in child._prefixes.items() if isinstance(child, TableModule) else ():
-            if (child._store, table_id) not in found:
-                name = ".".join(part for part in (path, prefix[:-1]) if part)
-                if name in tables:
-                    raise ValueError(f"module has two tables named {name!r}; rename a slot")
-                tables[name] = found[child._store, table_id] = Table(child, table_id, {})
+        if not isinstance(child, TableModule):
+            continue
+        for table_id, prefix in child._prefixes.items():
+            if (child._store, table_id) in found:
+                continue
+            name = ".".join(part for part in (path, prefix.removesuffix(".")) if part)
+            if name in tables:
+                raise ValueError(f"module has two tables named {name!r}; rename a slot")
+            tables[name] = found[child._store, table_id] = Table(child, table_id, {})
+
     for place, optimizer in enumerate(optimizers):
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(
                 f"optimizers[{place}] must be an optimiser, got {check.describe(optimizer)}"
             )
-        for member in optimizer._members if isinstance(optimizer, _SparseOptimizer) else ():
-            for table_id in member.table_ids:
-                if (table := found.get((member.store, table_id))) is None:
+        if not isinstance(optimizer, SparseOptimizer):
+            continue
+        for store, state in optimizer._states.items():
+            columns = {f"optimizer{place}.{name}": each for name, each in state.columns.items()}
+            for table_id in state.table_ids:
+                if (store, table_id) not in found:
                     raise ValueError(f"optimizers[{place}] covers a table that is not in module")
-                table.state.update({f"optimizer{place}.{k}": c for k, c in member.state.items()})
+                found[store, table_id].state.update(columns)
     return tables
 
 
@@ -72,11 +103,12 @@ def describe_optimizer(
     optimizer: torch.optim.Optimizer, tables: dict[str, Table]
 ) -> dict[str, Any]:
     """What must be the same for saved state to fit an optimiser."""
-    if isinstance(optimizer, _SparseOptimizer):
-        names = {(table.module._store, table.table_id): name for name, table in tables.items()}
-        covers: list[Any] = [
-            sorted(names[m.store, s] for s in m.table_ids) for m in optimizer._members
-        ]
+    covers: list[Any] = []
+    if isinstance(optimizer, SparseOptimizer):
+        names = {(table.store, table.table_id): name for name, table in tables.items()}
+        for store, state in optimizer._states.items():
+            covers.append(sorted(names[store, table_id] for table_id in state.table_ids))
     else:
-        covers = [[list(p.shape) for p in group["params"]] for group in optimizer.param_groups]
+        for group in optimizer.param_groups:
+            covers.append([list(parameter.shape) for parameter in group["params"]])
     return {"class": type(optimizer).__name__, "covers": covers}

@@ -16,58 +16,60 @@ from .._base.guards import uninterrupted
 from .._base.ranks import Ranks
 from .._nn.module import dense_only, ranks_of, unwrapped
 from .._storage.store import Store
-from ..optim import _SparseOptimizer
+from ..optim._base import SparseOptimizer
 from . import folder as files
 from .folder import MANIFEST, Content, Segment, Writer, locked, read_manifest
-from .parts import Table, as_folder, describe_optimizer, tables_of
+from .parts import Table, as_folder, describe_optimizer, tables_of, track_changes
 from .tree import Encoder
 
 
 def _read(table: Table, rows: Tensor) -> dict[str, Tensor]:
-    store = table.module._store
-    return store.read(rows) | {name: store.index.read(c, rows) for name, c in table.state.items()}
+    state = {name: column.read(rows) for name, column in table.state.items()}
+    return table.store.read(rows) | state
 
 
 def _no_rows(table: Table) -> dict[str, Tensor]:
+    """Empty tensors, which show what a table's fields are."""
     return _read(table, torch.empty(0, dtype=torch.int32, device=table.module.device))
 
 
 def fields_of(table: Table) -> dict[str, Any]:
-    fields = _no_rows(table).items()
     return {
-        k: {"width": v.shape[1], "dtype": dtype_name(v.dtype)} for k, v in fields if k != "keys"
+        name: {"width": values.shape[1], "dtype": dtype_name(values.dtype)}
+        for name, values in _no_rows(table).items()
+        if name != "keys"
     }
 
 
-def _segments(writer: Writer, table: Table, delta: bool) -> Iterator[Segment]:
-    store = table.module._store
-    row_bytes = sum(
-        part.element_size() * part.shape[1:].numel() for part in _no_rows(table).values()
-    )
+def _write_segments(writer: Writer, table: Table, delta: bool) -> Iterator[Segment]:
+    store = table.store
+    fields = _no_rows(table).values()
+    row_bytes = sum(values.element_size() * values.shape[1:].numel() for values in fields)
     size = max(1, files.SEGMENT_BYTES // row_bytes)
-    if not delta:
-        chunks = store.chunks(table.table_id, size)
+    if delta:
+        assert isinstance(store, Store)
+        changes = track_changes(store)
+        # Erasures come first, since a key may have come back since.
+        if erased := changes.erased[table.table_id]:
+            for keys in torch.cat(erased).unique().split(files.SEGMENT_BYTES // 8):
+                yield writer.add({"keys": keys}) | {"holds": "erased"}
+        chunks = store.index.chunks(table.table_id, size, unless=changes.up_to_date)
     else:
-        chunks = store.index.chunks(table.table_id, size, unless=store.changes.current)
-        erased = torch.cat([_no_rows(table)["keys"].cpu(), *store.changes.erased[table.table_id]])
-        for keys in erased.unique().split(files.SEGMENT_BYTES // 8) if len(erased) else ():
-            yield writer.add({"keys": keys}) | {"holds": "erased"}
-    for rows in filter(len, chunks):
-        yield writer.add(_read(table, rows)) | {"holds": "rows"}
+        chunks = store.chunks(table.table_id, size)
+    for rows in chunks:
+        if len(rows):
+            yield writer.add(_read(table, rows)) | {"holds": "rows"}
 
 
 def _check_delta(
     folder: Path, previous: Content, tables: dict[str, Table], described: list[Any]
 ) -> None:
     for name in sorted({*tables, *previous["tables"]}):
-        table = tables.get(name)
-        store = table and table.module._store
         if not (
-            table
-            and isinstance(store, Store)
-            and store.changes
-            and store.changes.follows(table.table_id, previous["id"], table.columns().values())
-            and fields_of(table) == previous["tables"].get(name, {}).get("fields")
+            name in tables
+            and name in previous["tables"]
+            and tables[name].continues(previous["id"])
+            and fields_of(tables[name]) == previous["tables"][name]["fields"]
         ):
             raise ValueError(
                 f"table {name!r} does not continue the checkpoint in {folder}. A delta needs the "
@@ -85,13 +87,13 @@ def _check_delta(
 
 
 def _optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    if not isinstance(optimizer, _SparseOptimizer):
+    if not isinstance(optimizer, SparseOptimizer):
         return optimizer.state_dict()
-    steps = [member.steps for member in optimizer._members]
+    steps = [state.steps for state in optimizer._states.values()]
     return torch.optim.Optimizer.state_dict(optimizer) | {"steps": steps}
 
 
-def _dense(writer: Writer, module: nn.Module, optimizers: Sequence[Any]) -> Content:
+def _write_dense(writer: Writer, module: nn.Module, optimizers: Sequence[Any]) -> Content:
     with dense_only():
         state = {"module": module.state_dict(), "optimizers": [*map(_optimizer_state, optimizers)]}
     state["versions"] = getattr(state["module"], "_metadata", {})
@@ -101,17 +103,21 @@ def _dense(writer: Writer, module: nn.Module, optimizers: Sequence[Any]) -> Cont
     return {"state": tree, "segments": encoder.segments}
 
 
-def _share(writer: Writer, table: Table, delta: bool) -> Content:
+def _write_table(writer: Writer, table: Table, delta: bool) -> Content:
     """Write this rank's rows of a table, and describe them."""
-    store = table.module._store
-    policy = store.policy_state(table.table_id) if isinstance(store, Store) else {}
-    label = {"shard": store.shards.signature} if table.is_split else {}
+    store = table.store
+    seed = None
+    state = {}
+    if isinstance(store, Store):
+        seed = store.initializer.seeds[table.table_id]
+        state = store.feature_state(table.table_id)
+    label = {"shard": table.shards.signature} if table.shards and table.is_split else {}
     return {
-        "seed": store.seeds[table.table_id] if isinstance(store, Store) else None,
+        "seed": seed,
         "keys": store.size(table.table_id),
         "fields": fields_of(table),
-        "segments": [segment | label for segment in _segments(writer, table, delta)],
-        "policy": [writer.add(policy) | label] if policy else [],
+        "segments": [segment | label for segment in _write_segments(writer, table, delta)],
+        "policy": [writer.add(state) | label] if state else [],
     }
 
 
@@ -141,28 +147,32 @@ def writing(
         yield writer
 
 
-def written(
+def write_parts(
     writer: Writer,
     ranks: Ranks,
     module: nn.Module,
     optimizers: Sequence[Any],
     tables: dict[str, Table],
-    share: Callable[[str, Table], Content],
+    write_table: Callable[[str, Table], Content],
     delta: bool,
 ) -> Content:
     """Write the segments, and give the manifest's content. Rank 0 writes what all ranks have."""
     with ranks.raise_together():
-        dense = _dense(writer, module, optimizers) if ranks.rank == 0 else None
-        mine = {n: share(n, t) for n, t in tables.items() if ranks.rank == 0 or t.is_split}
-    everyone = ranks.all_gather_object(mine)
+        dense = _write_dense(writer, module, optimizers) if ranks.rank == 0 else None
+        own = {
+            name: write_table(name, table)
+            for name, table in tables.items()
+            if ranks.rank == 0 or table.is_split
+        }
+    by_rank = ranks.all_gather_object(own)
     described = {}
     for name in tables:
-        shares = [each[name] for each in everyone if name in each]
-        earlier = [writer.previous["tables"][name]] if delta and writer.previous else []
-        described[name] = shares[0] | {
-            "keys": sum(each["keys"] for each in shares),
-            "segments": [s for each in (*earlier, *shares) for s in each["segments"]],
-            "policy": [s for each in shares for s in each.get("policy", ())],
+        parts = [each[name] for each in by_rank if name in each]
+        earlier = writer.previous["tables"][name]["segments"] if delta and writer.previous else []
+        described[name] = parts[0] | {
+            "keys": sum(part["keys"] for part in parts),
+            "segments": earlier + [segment for part in parts for segment in part["segments"]],
+            "policy": [segment for part in parts for segment in part.get("policy", ())],
         }
     covering = [describe_optimizer(each, tables) for each in optimizers]
     return {"optimizers": covering, "dense": dense, "tables": described}
@@ -170,6 +180,7 @@ def written(
 
 @uninterrupted
 def commit(writer: Writer, ranks: Ranks, content: Content, then: Callable[[], None]) -> None:
+    """Put the manifest in place. Ctrl-C must not come between that and `then`."""
     with ranks.raise_together():
         if ranks.rank == 0:
             writer.commit(content)
@@ -191,16 +202,17 @@ def _save(
         if delta:
             _check_delta(folder, previous, tables, covering)
 
-    def settle() -> None:
+    def write_table(name: str, table: Table) -> Content:
+        return _write_table(writer, table, delta)
+
+    def track_from_here() -> None:
         for table in tables.values():
-            table.settle(writer.id)
+            table.start_from(writer.id)
 
     with writing(path, ranks, delta, check) as writer:
-        content = written(
-            writer, ranks, module, optimizers, tables, lambda _, t: _share(writer, t, delta), delta
-        )
+        content = write_parts(writer, ranks, module, optimizers, tables, write_table, delta)
         content["metadata"] = writer.previous["metadata"] if delta and writer.previous else metadata
-        commit(writer, ranks, content, settle)
+        commit(writer, ranks, content, then=track_from_here)
 
 
 def as_json(metadata: Any) -> Any:

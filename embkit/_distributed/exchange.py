@@ -1,6 +1,7 @@
 """The traffic of a sharded lookup: distinct keys go to their owners, and their rows come back.
 
-    counts -> keys -> rows (and counters) ... gradients (and counts)
+    forward:   how many keys -> the keys -> their rows (and counters)
+    backward:  their gradients (and counts)
 
 Each of those is one all-to-all for all slots. They use one layout, with an entry for each key:
 
@@ -11,143 +12,150 @@ are never copied. Each part is ordered by rank, then by table. An owner therefor
 serves as a lookup with one bag for each source and table.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from embkit_kernels.layout import SUM, Ids
 
+from .._base.ranks import Wait
 from .._storage.column import Column
 from .._storage.index import KeyIndex, Slots
-from .._storage.store import Store
+from .._storage.partition import RemoteLookup, Shards
+from .._storage.pending import BagGradients
 
 
-class Spread(NamedTuple):
-    """Values on their way to rows: each id's row gets what `upstream` has for its bag."""
+class AllToAllShards(Shards):
+    """Shards whose lookups are an `Exchange`."""
 
-    slots: Slots
-    ids: Ids
-    rows: Tensor
-    upstream: Tensor
-
-    def planned(self, index: KeyIndex, table_ids: frozenset[int]) -> tuple[Ids, Tensor, Tensor]:
-        """The arguments of a sum by row, over these tables alone."""
-        return self.ids._replace(plan=index.plan(self.slots, table_ids)), self.rows, self.upstream
+    def begin_lookup(
+        self, index: KeyIndex, slots: Slots, ids: Ids, samples: int, count_repeats: bool
+    ) -> "Exchange":
+        return Exchange(self, index, slots, ids, samples, count_repeats)
 
 
-class Exchange:
-    """One lookup's routing. Making one stalls a GPU once, and starts sending the keys."""
+class Exchange(RemoteLookup):
+    """Making one stalls a GPU once, and starts sending the keys."""
 
-    def __init__(self, store: Store, slots: Slots, ids: Ids, samples: int) -> None:
-        assert store.shards is not None
-        self.store = store
-        self.shards = store.shards
-        shards = store.shards
-        index = store.index
+    def __init__(
+        self,
+        shards: Shards,
+        index: KeyIndex,
+        slots: Slots,
+        ids: Ids,
+        samples: int,
+        count_repeats: bool,
+    ) -> None:
+        self._shards = shards
+        self._index = index
         keys = ids.keys
-        me = store.shards.rank
-        self.lap("dense")
+
+        # List the distinct keys by owner, and note each id's place in that list.
         self._places = torch.empty_like(keys, dtype=torch.int32)
         distinct = index.scratch.take("routed", torch.int64, keys.shape[0])
         counts = keys.new_empty(shards.size, index.num_tables)
-        ids = ids._replace(plan=index.plan(slots, store.table_ids))
+        ids = ids._replace(plan=index.plan(slots, frozenset(range(index.num_tables))))
         partition = shards.partition(index.device)
-        index.kernels.route(ids, partition, me, self._places, distinct, counts, index.scratch)
+        index.kernels.route(
+            ids, partition, shards.rank, self._places, distinct, counts, index.scratch
+        )
+        self._agree_on_sizes(keys, counts, samples)
+
+        # Admission counts occurrences, so each distinct key must take its own along.
+        looked_up = self._own.stop
+        self._keys = keys.new_empty(self._size, 2 if count_repeats else 1)
+        self._keys[:looked_up, 0] = distinct[:looked_up]
+        if count_repeats:
+            repeats = self._places.new_zeros(looked_up, 1)
+            index.kernels.tally(Column.over(repeats).blocks, self._places, None)
+            self._keys[:looked_up, 1:] = repeats
+        self._wait_for_keys = self._start_to_owners(self._keys)
+
+    def _agree_on_sizes(self, keys: Tensor, counts: Tensor, samples: int) -> None:
+        """Tell each rank how many keys of each table to expect, and work out the layout."""
+        shards = self._shards
+        me = shards.rank
+        # The kernel put this rank's own counts last. Two more numbers go in front of each row.
         header = pad(torch.cat([counts[:me], counts[-1:], counts[me:-1]]), (2, 0))
         header[:, 0] = samples
         if shards.limit is not None:
             header[:, 1] = (shards.outside(keys) & (self._places >= 0)).sum()
-        self.lap("routing")
-
         arrived = shards.transpose(header)
+
         sizes = [header[:, 2:].sum(1), arrived[:, 2:].sum(1), arrived[:, 0], arrived[:, 1]]
-        self._asked, self._served, all_samples, wrong = torch.stack(sizes).tolist()
-        if any(wrong):
+        self._asked, self._served, all_samples, out_of_range = torch.stack(sizes).tolist()
+        if shards.limit is not None and any(out_of_range):
             raise ValueError(
-                f"keys holds ids outside 0 to {(shards.limit or 0) - 1}, "
-                f"on ranks {[rank for rank, count in enumerate(wrong) if count]}"
+                f"keys holds ids outside 0 to {shards.limit - 1}, "
+                f"on ranks {[rank for rank, count in enumerate(out_of_range) if count]}"
             )
-        own = self._asked[me]
-        self._asked[me] = 0
-        self._served[me] = 0
-        self._own = range(sum(self._asked), sum(self._asked) + own)
-        self._size = self._own.stop + sum(self._served)
         self.samples = sum(all_samples)
-        self._slots = (
-            tuple((table_id, 0, SUM) for table_id in range(index.num_tables)) * shards.size
-        )
-        bags = torch.cat([arrived[me : me + 1], arrived[:me], arrived[me + 1 :]])[:, 2:]
-        self._offsets = pad(bags.reshape(-1).cumsum(0), (1, 0))
-        self._keys = keys.new_empty(self._size, 2 if store.admission else 1)
-        self._keys[: self._own.stop, 0] = distinct[: self._own.stop]
-        if store.admission:  # each key takes its occurrences along
-            repeats = self._places.new_zeros(self._own.stop, 1)
-            index.kernels.tally(Column.over(repeats).blocks, self._places, None)
-            self._keys[: self._own.stop, 1:] = repeats
-        self._wait = self._start_to_owners(self._keys)
-        self.lap("exchange")
+        num_own = self._asked[me]
+        self._asked[me] = self._served[me] = 0
+        self._own = range(sum(self._asked), sum(self._asked) + num_own)
+        self._size = self._own.stop + sum(self._served)
 
-    def lap(self, stage: str) -> None:
-        if self.shards.lap is not None:
-            self.shards.lap(stage)
+        bag_sizes = torch.cat([arrived[me : me + 1], arrived[:me], arrived[me + 1 :]])[:, 2:]
+        self._served_offsets = pad(bag_sizes.reshape(-1).cumsum(0), (1, 0))
+        one_source = tuple((table_id, 0, SUM) for table_id in range(self._index.num_tables))
+        self._served_slots = one_source * shards.size
 
-    def _start_to_owners(self, values: Tensor) -> Callable[[], Any]:
+    def _start_to_owners(self, values: Tensor) -> Wait:
         asked = values[: self._own.start]
         served = values[self._own.stop :]
-        return self.shards.start_all_to_all(asked, self._asked, served, self._served)
+        return self._shards.start_all_to_all(asked, self._asked, served, self._served)
 
-    def _buffer(self, name: str, dtype: torch.dtype, width: int) -> Tensor:
-        return self.store.index.scratch.take(name, dtype, self._size, width)
+    def served_ids(self, learning: frozenset[int]) -> tuple[Ids, Tensor | None]:
+        self._wait_for_keys()
+        self._learning = learning
+        served = self._keys[self._own.start :]
+        del self._keys, self._wait_for_keys  # An output may keep this object alive for long.
+        plan = self._index.plan(self._served_slots, learning)
+        ids = Ids(served[:, 0].contiguous(), plan, self._index.num_tables, self._served_offsets)
+        return ids, served[:, 1].int() if served.shape[1] > 1 else None
 
-    def pull(
-        self, learning: frozenset[int], columns: list[Column], keep: bool
-    ) -> tuple[Tensor, list[Column]]:
-        """Copy these columns for the lookup's distinct keys. Gives each id's place in the copies.
-
-        Unless they are kept, the next exchange overwrites them.
-        """
-        self.lap("dense")
-        store = self.store
-        index = self.store.index
+    def pull(self, rows: Tensor, columns: list[Column], keep: bool) -> tuple[Tensor, list[Column]]:
+        self.served_rows = rows
+        index = self._index
         own = self._own
-        self._wait()
-        self.lap("exchange")
-        plan = index.plan(self._slots, learning)
-        ids = Ids(self._keys[own.start :, 0].contiguous(), plan, index.num_tables, self._offsets)
-        repeats = self._keys[own.start :, 1].int() if store.admission else None
-        self.rows = store.admit(ids, repeats) if learning else index.find(ids)
-        places = self._places
         pulled = []
-        del self._keys, self._wait, self._places  # an output may keep this object alive
         for name, column in zip(("vectors", "counts"), columns, strict=False):
-            values = self._buffer(name, column.dtype, column.width)
+            values = index.scratch.take(name, column.dtype, self._size, column.width)
             asked, mine, served = values.tensor_split((own.start, own.stop))
-            index.kernels.read_rows(column.blocks, self.rows[len(own) :], served)
-            self.lap("lookup")
-            arrived = self.shards.start_all_to_all(served, self._served, asked, self._asked)
-            self.lap("exchange")
-            index.kernels.read_rows(column.blocks, self.rows[: len(own)], mine)
-            self.lap("lookup")
-            arrived()
-            pulled.append(Column.over(values[: own.stop].clone() if keep else values[: own.stop]))
-            self.lap("exchange")
+            index.kernels.read_rows(column.blocks, rows[len(own) :], served)
+            wait = self._shards.start_all_to_all(served, self._served, asked, self._asked)
+            index.kernels.read_rows(column.blocks, rows[: len(own)], mine)  # While those travel.
+            wait()
+            looked_up = values[: own.stop]
+            pulled.append(Column.over(looked_up.clone() if keep else looked_up))
+        places = self._places
+        del self._places
         return places, pulled
 
-    def push(self, name: str, spread: Spread, learning: frozenset[int], scale: float) -> Spread:
+    def push(
+        self, gradients: BagGradients, counts: BagGradients | None, scale: float
+    ) -> tuple[BagGradients, BagGradients | None, Tensor]:
+        overflow = gradients.upstream.sum().mul_(0).view(1)  # Infinity times 0 is NaN.
+        wait = self._shards.start_all_reduce(overflow)
+        gradients = self._to_owners("vectors", gradients, scale)
+        if counts is not None:
+            counts = self._to_owners("counts", counts, 1.0)
+        wait()
+        return gradients, counts, overflow
+
+    def _to_owners(self, name: str, gradients: BagGradients, scale: float) -> BagGradients:
         """Sum by distinct key, and send the sums to their owners. Gives those that came here."""
-        index = self.store.index
+        index = self._index
         own = self._own
-        ids, places, upstream = spread.planned(index, learning)
-        sums = self._buffer(name, upstream.dtype, upstream.shape[2])
+        ids, places, upstream = gradients.of_tables(index, self._learning)
+        sums = index.scratch.take(name, upstream.dtype, self._size, upstream.shape[2])
         index.kernels.scatter_gradients(
             ids, places, upstream, scale, sums[: own.stop], index.scratch
         )
-        self.lap("lookup")
-        self._start_to_owners(sums)()
-        self.lap("exchange")
-        each = torch.arange(self.rows.shape[0], dtype=torch.int32, device=index.device)
-        ids = Ids(self.rows, ids.plan, index.num_tables, self._offsets, places=each)
-        return Spread(self._slots, ids, self.rows, sums[own.start :].unsqueeze(0))
+        wait = self._start_to_owners(sums)
+        wait()
+        # Each served key has a gradient of its own, as if in an output column of its own.
+        rows = self.served_rows
+        columns = torch.arange(rows.shape[0], dtype=torch.int32, device=index.device)
+        ids = Ids(rows, ids.plan, index.num_tables, self._served_offsets, places=columns)
+        return BagGradients(self._served_slots, ids, rows, sums[own.start :].unsqueeze(0))

@@ -7,41 +7,51 @@ import torch
 from torch import nn
 
 from .._base import checks as check
-from .._base.ranks import ALONE
-from .._distributed.sharding import ShardedEmbedding
+from .._distributed.sharded_embedding import ShardedEmbedding
 from .._nn.bag import HashEmbeddingBag
 from .._nn.embedding import HashEmbedding
-from .._nn.module import TableModule, stores_in, unwrapped
+from .._nn.module import AnyStore, TableModule, tables_in, unwrapped
 from .modules import FrozenEmbedding, FrozenEmbeddingBag
 from .store import DTYPES, FrozenStore
 
 _CHUNK_VALUES = 1 << 22
 
 
+_FREEZABLE = (
+    HashEmbedding,
+    HashEmbeddingBag,
+    ShardedEmbedding,
+    FrozenEmbedding,
+    FrozenEmbeddingBag,
+)
+
+
 def _frozen_store(
-    table: TableModule, table_ids: frozenset[int], dtype: torch.dtype | None, min_count: float
+    table: TableModule, table_ids: set[int], dtype: torch.dtype | None, min_count: float
 ) -> FrozenStore:
+    """A copy of a module's store, in which only these tables have keys."""
     source = table._store
     if min_count and not source.counters:
         raise ValueError('min_count needs tables that count shows: train with counters=["show"]')
-    output = source.output.dtype if isinstance(source, FrozenStore) else source.out_dtype
     like = torch.empty(0, dtype=dtype or table.dtype, device=table.device)
-    store = FrozenStore(source.names, source.dim, source.counters, min_count, like, output)
+    frozen = FrozenStore(
+        source.names, source.dim, source.counters, min_count, like, source.out_dtype
+    )
+    ranks = source.ranks
     tables = []
-    ranks = ALONE if isinstance(source, FrozenStore) else source.ranks
-    nothing = like.new_empty(0, dtype=torch.int32)
     for table_id, name in enumerate(source.names):
-        chunks = (
-            source.chunks(table_id, _CHUNK_VALUES // source.dim) if table_id in table_ids else ()
-        )
+        chunks = [like.new_empty(0, dtype=torch.int32)]  # Even an empty table has its fields.
+        if table_id in table_ids:
+            chunks += source.chunks(table_id, _CHUNK_VALUES // source.dim)
         with ranks.raise_together():
-            parts = [store.converted(name, source.read(rows)) for rows in (nothing, *chunks)]
-        own = {field: torch.cat([part.pop(field) for part in parts]) for field in list(parts[0])}
-        tables.append(
-            {f: ranks.all_gather(values.to(ranks.device)).cpu() for f, values in own.items()}
-        )
-    store.adopt(store.built(tables))
-    return store
+            parts = [frozen.converted(name, source.read(rows)) for rows in chunks]
+        whole = {}
+        for field in list(parts[0]):
+            own = torch.cat([part.pop(field) for part in parts])  # Popping frees as it goes.
+            whole[field] = ranks.all_gather(own.to(ranks.device)).cpu()
+        tables.append(whole)
+    frozen.adopt(frozen.built(tables))
+    return frozen
 
 
 def freeze(
@@ -63,31 +73,31 @@ def freeze(
         dtype = getattr(torch, dtype, dtype)
     check.choice("dtype", dtype, (None, *DTYPES))
     min_count = check.number("min_count", min_count)
-    reached = stores_in(module, frozen=True)
-    if not reached:
+    assert not isinstance(dtype, str)
+    tables = tables_in(module)
+    if not tables:
         raise ValueError(f"module, a {type(module).__name__}, holds no embkit table")
     module = unwrapped(module)
-    stores: dict[Any, FrozenStore] = {}
+
+    # A bag and the views of its tables share a store, and so must their copies.
+    stores: dict[AnyStore, FrozenStore] = {}
     replacements: dict[int, Any] = {}
-    for table in (child for child in module.modules() if isinstance(child, TableModule)):
-        if type(table) not in (
-            HashEmbedding,
-            HashEmbeddingBag,
-            FrozenEmbedding,
-            FrozenEmbeddingBag,
-            ShardedEmbedding,
-        ):
+    for table in tables:
+        if type(table) not in _FREEZABLE:
             raise TypeError(
                 f"{type(table).__name__} subclasses a table; hold one as an attribute instead"
             )
-        if (source := table._store) not in stores:
-            assert not isinstance(dtype, str)
-            stores[source] = _frozen_store(table, reached[source], dtype, min_count)
+        source = table._store
+        if source not in stores:
+            reached = {i for each in tables if each._store is source for i in each._table_ids}
+            stores[source] = _frozen_store(table, reached, dtype, min_count)
         if isinstance(table, HashEmbeddingBag | FrozenEmbeddingBag):
             replacements[id(table)] = FrozenEmbeddingBag(stores[source], table)
         else:
             replacements[id(table)] = FrozenEmbedding(stores[source], min(table._table_ids))
-    with torch.inference_mode(False):  # or a later load could not write to the copy
+    # deepcopy takes the replacements for copies that it has already made. In inference mode,
+    # it would make tensors that a later load could not write to.
+    with torch.inference_mode(False):
         frozen = copy.deepcopy(module, replacements)
     frozen.zero_grad()
     return frozen.eval().requires_grad_(False)

@@ -1,6 +1,5 @@
 """Building the perfect hash, and `StaticHashMap` on top of it."""
 
-import itertools
 from collections.abc import Sequence
 
 import torch
@@ -18,30 +17,34 @@ KEYS_A_BUCKET = 2.5  # so keys and pilots cost 9.05 bytes a key
 
 
 def build_index(key_sets: Sequence[Tensor]) -> tuple[tuple[Tensor, Tensor, Tensor], list[Tensor]]:
-    """For each table's distinct host keys: a `Frozen`'s keys, pilots and tables; and their rows."""
+    """From each table's distinct host keys: the keys, pilots and directory; and their rows."""
     from embkit_kernels.cpu.frozen import build
 
     check.integer("the number of keys", sum(map(len, key_sets)), 0, int(MAX_ROWS * LOAD))
-    stored = []
+    stored_keys = []
     all_pilots = []
-    directory = []
     all_rows = []
-    first = first_pilot = 0
+    directory = []
+    first_row = 0
+    first_pilot = 0
     for keys in key_sets:
-        keys, capacity = keys.contiguous(), int(len(keys) / LOAD) + 2
+        keys = keys.contiguous()
+        capacity = int(len(keys) / LOAD) + 2
         pilots = keys.new_zeros(int(len(keys) / KEYS_A_BUCKET) + 1, dtype=torch.int16)
         rows = torch.empty_like(keys)
-        salt = next(s for s in itertools.count() if build(keys, capacity, s, pilots, rows))
-        stored.append(
-            keys.new_full((capacity,), int(keys[0]) if len(keys) else 0).index_copy_(0, rows, keys)
-        )
-        directory.append((first, capacity, first_pilot, len(pilots), salt, len(keys)))
+        salt = 0
+        while not build(keys, capacity, salt, pilots, rows):
+            salt += 1
+        # No key is reserved to mark an unused row, so it holds a key that hashes elsewhere.
+        filler = int(keys[0]) if len(keys) else 0
+        stored_keys.append(keys.new_full((capacity,), filler).index_copy_(0, rows, keys))
+        directory.append((first_row, capacity, first_pilot, len(pilots), salt, len(keys)))
         all_pilots.append(pilots)
-        all_rows.append(rows.add_(first))
-        first = first + capacity
-        first_pilot = first_pilot + len(pilots)
-    described = torch.tensor(directory, dtype=torch.int64, device="cpu")
-    return (torch.cat(stored), torch.cat(all_pilots), described), all_rows
+        all_rows.append(rows.add_(first_row))
+        first_row += capacity
+        first_pilot += len(pilots)
+    lines = torch.tensor(directory, dtype=torch.int64, device="cpu")
+    return (torch.cat(stored_keys), torch.cat(all_pilots), lines), all_rows
 
 
 def find_rows(table: Frozen, keys: Tensor, table_id: int) -> Tensor:

@@ -13,6 +13,7 @@ from .._base.batch import SparseBatch
 from .._base.guards import eager
 from .._nn.module import TableModule
 from .._nn.slots import Slotted
+from .._storage.report import MemoryReport
 from .operator import frozen_lookup
 from .store import FrozenStore, decoded
 
@@ -26,22 +27,37 @@ class FrozenModule(TableModule):
     def device(self) -> torch.device:
         return self._store.keys.device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """How vectors are stored."""
+        return self._store.vectors.dtype
+
+    def memory_report(self) -> MemoryReport:
+        store = self._store
+        return MemoryReport._of(
+            sum(store.size(table_id) for table_id in range(len(store.names))),
+            index=store.pilots.nbytes + store.directory.nbytes,
+            keys=store.keys.nbytes,
+            vectors=store.vectors.nbytes,
+            counters=store.counts.nbytes,
+        )
+
     def _widths(self) -> dict[str, int]:
-        widths = {
-            "vectors": self.dim,
-            "scales": self.dtype == torch.int8,
-            "counts": len(self.counters),
-        }
-        return {field: int(width) for field, width in widths.items() if width}
+        widths = {"vectors": self.dim}
+        if self.dtype == torch.int8:
+            widths["scales"] = 1
+        if self.counters:
+            widths["counts"] = len(self.counters)
+        return widths
 
     def _restore(self, tables: Mapping[int, dict[str, Tensor]]) -> None:
         store = self._store
+        converted = {}
         for table_id, table in tables.items():
-            if lacking := [self._prefixes[table_id] + f for f in self._widths() if f not in table]:
+            prefix = self._prefixes[table_id]
+            if lacking := [prefix + field for field in self._widths() if field not in table]:
                 raise ValueError(f"state_dict lacks {lacking}")
-        converted = {
-            s: store.converted(self._prefixes[s][:-1], table) for s, table in tables.items()
-        }
+            converted[table_id] = store.converted(store.names[table_id], table)
         store.adopt(store.replaced(converted))
 
     def _pool(

@@ -15,6 +15,7 @@ from embkit_kernels.layout import PLAN_WIDTH, Cvm, Frozen, Ids
 from .._base import checks as check
 from .._base.batch import SparseBatch
 from .._base.constants import constant
+from .._base.torch_internals import is_dispatch_intercepted
 
 
 def _output(
@@ -94,10 +95,6 @@ torch.library.register_fake("embkit::frozen_lookup", _fake)
 
 def frozen_lookup(*arguments: Any) -> Tensor:
     """`_lookup`, through the dispatcher only when it is being traced: that costs microseconds."""
-    if (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-    ):
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_dispatch_intercepted():
         return torch.ops.embkit.frozen_lookup(*arguments)
     return _lookup(*arguments)

@@ -11,11 +11,12 @@ from embkit_kernels.layout import CAPACITY, FIRST, STORED, Frozen, int8_row_byte
 
 from .. import _compat
 from .._base import checks as check
+from .._base.ranks import ALONE, Ranks
 from .._storage.column import zeros
-from .._storage.report import MemoryReport
 from .index import build_index, find_rows
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int8)
+_SCALE_BYTES = 4  # An int8 row starts with its float32 scale.
 Fields = dict[str, Tensor]
 """`keys` and `vectors`; with `scales` if those are int8, and `counts` if there are counters."""
 
@@ -73,6 +74,14 @@ class FrozenStore(nn.Module):
             self.register_buffer(name, like, persistent=False)
         self.register_buffer("output", like.new_empty(0, dtype=output), persistent=False)
 
+    @property
+    def ranks(self) -> Ranks:
+        return ALONE
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return self.output.dtype
+
     def __getstate__(self) -> dict[str, Any]:
         return _compat.versioned(super().__getstate__())
 
@@ -87,10 +96,9 @@ class FrozenStore(nn.Module):
         backend_for(device)
         check.choice("dtype", output, DTYPES[:-1])
         buffers = {name: buffer.to(device) for name, buffer in self.named_buffers()}
-        self.adopt(
-            buffers
-            | {"vectors": buffers["vectors"].to(dtype), "output": buffers["output"].to(output)}
-        )
+        buffers["vectors"] = buffers["vectors"].to(dtype)
+        buffers["output"] = buffers["output"].to(output)
+        self.adopt(buffers)
         return self
 
     def converted(self, name: str, fields: Mapping[str, Tensor]) -> Fields:
@@ -103,35 +111,43 @@ class FrozenStore(nn.Module):
     def built(self, tables: Sequence[Fields]) -> Fields:
         """New buffers for converted tables of distinct keys, one for each table."""
         if self.min_count:
-            often = [table["counts"][:, 0] >= self.min_count for table in tables]
-            tables = [
-                {k: v[keep] for k, v in t.items()} for t, keep in zip(tables, often, strict=True)
-            ]
-        (keys, pilots, directory), rows = build_index([table["keys"] for table in tables])
+            tables = [self._frequent(table) for table in tables]
+        (keys, pilots, directory), all_rows = build_index([table["keys"] for table in tables])
         quantised = self.vectors.dtype == torch.int8
         width = int8_row_bytes(self.dim) if quantised else self.dim
         vectors = zeros(len(keys) * width, self.vectors.dtype, keys.device).view(-1, width)
         counts = keys.new_zeros(len(keys), len(self.counters), dtype=torch.float32)
-        for table, own in zip(tables, rows, strict=True):
+        for table, rows in zip(tables, all_rows, strict=True):
             if quantised:
-                vectors.view(torch.float32)[own, :1] = table["scales"].float()
-            vectors[own, 4 * quantised : 4 * quantised + self.dim] = table["vectors"]
+                vectors.view(torch.float32)[rows, :1] = table["scales"].float()
+                vectors[rows, _SCALE_BYTES : _SCALE_BYTES + self.dim] = table["vectors"]
+            else:
+                vectors[rows] = table["vectors"]
             if self.counters:
-                counts[own] = table["counts"]
-        keys = zeros(len(keys), keys.dtype, keys.device).copy_(keys)
-        buffers = {"keys": keys, "pilots": pilots, "directory": directory, "vectors": vectors}
-        buffers["counts"] = counts.view(torch.int32)
+                counts[rows] = table["counts"]
+        buffers = {
+            "keys": zeros(len(keys), keys.dtype, keys.device).copy_(keys),  # For its huge pages.
+            "pilots": pilots,
+            "directory": directory,
+            "vectors": vectors,
+            "counts": counts.view(torch.int32),
+        }
         return {name: value.to(self.vectors.device) for name, value in buffers.items()}
+
+    def _frequent(self, table: Fields) -> Fields:
+        kept = table["counts"][:, 0] >= self.min_count
+        return {field: values[kept] for field, values in table.items()}
 
     def adopt(self, buffers: Fields) -> None:
         self._buffers.update(buffers)
 
     def replaced(self, tables: Mapping[int, Fields]) -> Fields:
         """New buffers in which these tables hold converted tables, and the others stay."""
-        table_ids = range(len(self.directory))
-        return self.built(
-            [tables[s] if s in tables else self.converted("", self.export(s)) for s in table_ids]
-        )
+        every = [
+            tables[table_id] if table_id in tables else self.converted("", self.export(table_id))
+            for table_id in range(len(self.names))
+        ]
+        return self.built(every)
 
     def find(self, keys: Tensor, table_id: int) -> Tensor:
         return find_rows(
@@ -141,24 +157,19 @@ class FrozenStore(nn.Module):
     def size(self, table_id: int) -> int:
         return int(self.directory[table_id, STORED])
 
-    def report(self) -> MemoryReport:
-        sizes = [self.pilots.nbytes + self.directory.nbytes, self.keys.nbytes, self.vectors.nbytes]
-        return MemoryReport._of(
-            [*sizes, 0, self.counts.nbytes, 0], int(self.directory[:, STORED].sum())
-        )
-
     def chunks(self, table_id: int, size: int) -> Iterator[Tensor]:
         """A table's rows, at most `size` at a time."""
         first, capacity = self.directory[table_id, [FIRST, CAPACITY]].tolist()
         for start in range(first, first + capacity, size):
             rows = torch.arange(start, min(start + size, first + capacity), device=self.keys.device)
+            # An unused row holds a key that belongs elsewhere.
             yield rows[self.find(self.keys[rows], table_id) == rows]
 
     def read(self, rows: Tensor) -> Fields:
         fields = {"keys": self.keys[rows], "vectors": self.vectors[rows]}
         if self.vectors.dtype == torch.int8:
             fields["scales"] = self.vectors.view(torch.float32)[rows, :1]
-            fields["vectors"] = fields["vectors"][:, 4 : 4 + self.dim].contiguous()
+            fields["vectors"] = fields["vectors"][:, _SCALE_BYTES:][:, : self.dim].contiguous()
         if self.counters:
             fields["counts"] = self.counts.view(torch.float32)[rows]
         return fields

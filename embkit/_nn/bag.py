@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,19 +12,31 @@ from embkit_kernels.layout import Ids
 from .._base import checks as check
 from .._base.batch import SparseBatch
 from .._base.guards import eager
-from .._distributed.exchange import Exchange
-from .._storage.ctr_rows import CTRRows
-from .._storage.policies import Evict, MinCount
+from .._base.torch_internals import version_of
+from .._storage.eviction.base import EvictionPolicy
+from .._storage.features.admission import MinCount
+from .._storage.features.counters import counter_names
+from .._storage.features.ctr_rows import CTRRows
+from .._storage.initializer import Init
+from .._storage.options import Options
+from .._storage.partition import RemoteLookup
 from .cvm import CVM, sample_mask
 from .embedding import HashEmbedding
-from .lookup import Feedback, Route, lookup
+from .lookup import Feedback, OutputLayout, begin_remote, lookup
 from .slots import Slotted, poolings_of, table_names
 from .trainable import TrainableModule, new_store
 
 
-def _marks(batch: SparseBatch) -> Any:
-    """Differs once a batch has been changed in place."""
-    return batch.slots, [t.is_inference() or t._version for t in (batch.keys, batch.offsets)]
+def _fingerprint(batch: SparseBatch) -> Any:
+    """Differs once a batch has been changed in place. Inference tensors keep no version."""
+    tensors = (batch.keys, batch.offsets)
+    return batch.slots, [None if each.is_inference() else version_of(each) for each in tensors]
+
+
+class _Prefetched(NamedTuple):
+    batch: SparseBatch
+    fingerprint: Any
+    remote: RemoteLookup
 
 
 class HashEmbeddingBag(TrainableModule, Slotted):
@@ -45,7 +57,7 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         torch.Size([2, 2, 8])
     """
 
-    _ahead: tuple[tuple[SparseBatch, Any, Exchange], ...] = ()
+    _prefetched: tuple[_Prefetched, ...] = ()
 
     def __init__(
         self,
@@ -56,58 +68,56 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         shared: Mapping[str, str] | None = None,
         cvm: CVM | None = None,
         seed: int | None = None,
-        init: float = 0.01,
+        init: Init = 0.01,
         capacity: int = 1024,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str | None = None,
         counters: Sequence[str] = (),
         rows: CTRRows | None = None,
         admit: MinCount | None = None,
-        evict: Evict | None = None,
+        evict: EvictionPolicy | None = None,
     ) -> None:
         slots = check.names("slots", slots)
         tables = table_names(slots, {} if shared is None else shared)
         poolings = poolings_of(slots, pooling)
-        table_ids = {name: table_id for table_id, name in enumerate(dict.fromkeys(tables.values()))}
+        names = tuple(dict.fromkeys(tables.values()))
+        table_ids = {name: table_id for table_id, name in enumerate(names)}
         if cvm is not None:
             if not isinstance(cvm, CVM):
                 raise TypeError(f"cvm must be a CVM, got {check.describe(cvm)}")
             if set(poolings.values()) != {"sum"}:
                 raise ValueError(f'cvm needs pooling="sum", got {pooling!r}')
             cvm._resolve(len(slots), check.integer("dim", dim, 1))
-        least = cvm.cvm_offset if cvm else 0
-        store = new_store(
-            tuple(table_ids),
-            dim,
-            seed,
-            init,
-            capacity,
-            dtype,
-            device,
-            counters,
-            rows,
-            admit,
-            evict,
-            least,
-        )
-        super().__init__(store, {table_id: f"{name}." for name, table_id in table_ids.items()})
+            counters = counter_names(counters, at_least=cvm.cvm_offset)
+        options = Options(names, dim, init, counters, rows, admit, evict)
+        prefixes = {table_id: f"{name}." for name, table_id in table_ids.items()}
+        super().__init__(new_store(options, seed, capacity, dtype, device), prefixes)
         self._table_id_of = {slot: table_ids[table] for slot, table in tables.items()}
         self._pooling = poolings
         self._cvm = cvm
         self._views: dict[int, HashEmbedding] = {}
-        self._routes: dict[tuple[str, ...], Route] = {}
+        self._layouts: dict[tuple[str, ...], OutputLayout] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_routes": {}, "_ahead": ()}
+        return {**super().__getstate__(), "_layouts": {}, "_prefetched": ()}
 
-    def _route(self, slots: tuple[str, ...]) -> Route:
-        if (route := self._routes.get(slots)) is None:
-            columns = len(self._table_id_of)
-            cvm = self._cvm._resolve(columns, self.dim) if self._cvm else (None, ())
-            route = self._routes[slots] = Route(
-                self._destinations(slots), columns, self._table_ids, *cvm
-            )
-        return route
+    def _layout_for(self, slots: tuple[str, ...]) -> OutputLayout:
+        """How a batch with these slots, in this order, is pooled."""
+        if slots not in self._layouts:
+            num_columns = len(self._table_id_of)
+            cvm = self._cvm._resolve(num_columns, self.dim) if self._cvm else (None, ())
+            destinations = self._destinations(slots)
+            self._layouts[slots] = OutputLayout(destinations, num_columns, self._table_ids, *cvm)
+        return self._layouts[slots]
+
+    def _take_prefetched(self, batch: SparseBatch) -> RemoteLookup | None:
+        for place, (sent, fingerprint, remote) in enumerate(self._prefetched):
+            if sent.keys is batch.keys and sent.offsets is batch.offsets:
+                self._prefetched = self._prefetched[place + 1 :]
+                if fingerprint != _fingerprint(batch):
+                    raise ValueError("batch was changed in place after prefetch()")
+                return remote
+        return None
 
     @eager
     def forward(
@@ -130,20 +140,19 @@ class HashEmbeddingBag(TrainableModule, Slotted):
             grad_mask: `[B]`. Samples where it is 0 give the table no gradient and no counts.
         """
         keys, offsets, weights = self._tensors(batch)
-        route = self._route(batch.slots)
+        layout = self._layout_for(batch.slots)
         size = batch.batch_size
         events = self._events(clicks, conversions, (size,))
-        feedback = Feedback(events, size, sample_mask(grad_mask, size, self.device))
-        exchange = None
-        for place, (sent, marks, begun) in enumerate(self._ahead):
-            if sent.keys is batch.keys and sent.offsets is batch.offsets:
-                self._ahead = self._ahead[place + 1 :]
-                exchange = begun
-                if marks != _marks(batch):
-                    raise ValueError("batch was changed in place after prefetch()")
-                break
-        ids = (keys, offsets, weights)
-        return lookup(self._store, route, self.training, *ids, feedback=feedback, exchange=exchange)
+        return lookup(
+            self._store,
+            layout,
+            self.training,
+            keys,
+            offsets,
+            weights,
+            feedback=Feedback(events, size, sample_mask(grad_mask, size, self.device)),
+            remote=self._take_prefetched(batch),
+        )
 
     @eager
     def prefetch(self, batch: SparseBatch) -> None:
@@ -154,11 +163,13 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         """
         (keys, offsets, _) = self._tensors(batch)
         store = self._store
-        if store.shards is not None:
-            slots = self._route(batch.slots).slots
-            ids = Ids(keys, keys, len(store.names), offsets)
-            begun = Exchange(store, slots, ids, batch.batch_size)
-            self._ahead = (*self._ahead[-1:], (copy.copy(batch), _marks(batch), begun))
+        if store.shards is None:
+            return
+        slots = self._layout_for(batch.slots).slots
+        ids = Ids(keys, store.index.plan(slots, frozenset()), len(store.names), offsets)
+        remote = begin_remote(store, slots, ids, batch.batch_size)
+        begun = _Prefetched(copy.copy(batch), _fingerprint(batch), remote)
+        self._prefetched = (*self._prefetched[-1:], begun)
 
     def table(self, slot: str) -> HashEmbedding:
         """A slot's table: a trainable view of the same rows, in the same train or eval mode."""

@@ -98,8 +98,8 @@ class CVM:
             "quant_ratio",
             "embed_threshold_filter",
         )
-        for name in two_counters_only if conversions else ():
-            if getattr(self, name):
+        for name in two_counters_only:
+            if conversions and getattr(self, name):
                 raise ValueError(f"{name} does not go with cvm_offset=3, the conversion variant")
         if self.show_filter and not conversions:
             raise ValueError("show_filter needs cvm_offset=3, the conversion variant")
@@ -125,7 +125,8 @@ class CVM:
         """The kernels' options for rows of that many values, and each slot's threshold."""
         size = int(self.embed_thres_size)
         summing = self.embedx_concate_size == 1
-        if size > (most := values - (not self.use_cvm)):
+        most = values if self.use_cvm else values - 1  # Without a head, one value must remain.
+        if size > most:
             raise ValueError(
                 f"embed_thres_size is {size}; expected at most {most} for {values} values"
             )
@@ -136,9 +137,9 @@ class CVM:
             )
         asked = bool(self.need_filter) or self.threshold_vec is not None
         filtered = asked and bool(summing or self.embedx_concate_filter)
-        ratio = (
-            128 * (asked and self.cvm_offset == 2) if self.quant_ratio is None else self.quant_ratio
-        )
+        ratio = self.quant_ratio
+        if ratio is None:
+            ratio = 128 if asked and self.cvm_offset == 2 else 0
         rounding = layout.TRUNCATE if self.rounding == "trunc" else layout.FLOOR
         how = Cvm(
             counters=int(self.cvm_offset),

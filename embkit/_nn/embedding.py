@@ -11,10 +11,13 @@ from .._base import checks as check
 from .._base.guards import eager
 from .._base.ranks import Routing
 from .._storage.column import Column
-from .._storage.ctr_rows import CTRRows
-from .._storage.policies import Evict, MinCount
+from .._storage.eviction.base import EvictionPolicy
+from .._storage.features.admission import MinCount
+from .._storage.features.ctr_rows import CTRRows
+from .._storage.initializer import Init
+from .._storage.options import Options
 from .._storage.store import Store
-from .lookup import Feedback, Route, lookup
+from .lookup import Feedback, OutputLayout, lookup
 from .trainable import TrainableModule, new_store
 
 
@@ -26,7 +29,8 @@ class HashEmbedding(TrainableModule):
     Args:
         dim: the width of a vector, up to 4096.
         seed: with the key, it decides a new row. None draws one from torch's generator.
-        init: new rows are uniform between -init and init.
+        init: new rows are uniform between -init and init. Or a function `init(keys, uniform)` that
+            gives them, from `[n]` keys and `[n, dim]` random numbers strictly between 0 and 1.
         capacity: how many keys to make room for at once. Only a hint.
         dtype: how vectors are stored. Arithmetic and outputs are float32.
         device: where the table lives; keys must be there too.
@@ -34,7 +38,7 @@ class HashEmbedding(TrainableModule):
             before it.
         rows: a `CTRRows`, for PaddleBox's layout. It turns on show and click counters.
         admit: a `MinCount`, to give rows only to keys that recur.
-        evict: an `LRU`, `LFU`, `TTL` or `ScoreDecay`, to free rows.
+        evict: an `LRU`, `LFU`, `TTL`, `ScoreDecay` or `LowestScore`, to free rows.
     """
 
     def __init__(
@@ -42,22 +46,21 @@ class HashEmbedding(TrainableModule):
         dim: int,
         *,
         seed: int | None = None,
-        init: float = 0.01,
+        init: Init = 0.01,
         capacity: int = 1024,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str | None = None,
         counters: Sequence[str] = (),
         rows: CTRRows | None = None,
         admit: MinCount | None = None,
-        evict: Evict | None = None,
+        evict: EvictionPolicy | None = None,
     ) -> None:
-        store = new_store(
-            ("",), dim, seed, init, capacity, dtype, device, counters, rows, admit, evict
-        )
-        super().__init__(store, {0: ""})
+        options = Options(("",), dim, init, counters, rows, admit, evict)
+        super().__init__(new_store(options, seed, capacity, dtype, device), {0: ""})
 
     @classmethod
     def _view(cls, store: Store, table_id: int) -> "HashEmbedding":
+        """One table of a store that exists, as a bag hands out."""
         view = cls.__new__(cls)
         TrainableModule.__init__(view, store, {table_id: ""})
         return view
@@ -66,8 +69,8 @@ class HashEmbedding(TrainableModule):
     def _table_id(self) -> int:
         return next(iter(self._prefixes))
 
-    def _sent(self, keys: Tensor, *values: Tensor) -> tuple[Tensor, Routing | None]:
-        """Check a call's arguments. Gives the flat keys that this rank owns, and their trip."""
+    def _to_owners(self, keys: Tensor, *values: Tensor) -> tuple[Tensor, Routing | None]:
+        """Check a call's arguments. Gives the flat keys that this rank owns, and how they came."""
         shards = self._store.shards
         with self._store.ranks.raise_together():
             flat = check.int64s("keys", keys, self.device).view(-1)
@@ -81,9 +84,11 @@ class HashEmbedding(TrainableModule):
 
     def _read(self, keys: Tensor, column: Column) -> Tensor:
         index = self._store.index
-        (flat, routing) = self._sent(keys)
-        values = index.read(column, index.find(index.ids(flat, self._table_id)))
-        return (routing.send_back(values) if routing else values).view(*keys.shape, column.width)
+        flat, routing = self._to_owners(keys)
+        values = column.read(index.find(index.ids(flat, self._table_id)))
+        if routing is not None:
+            values = routing.send_back(values)
+        return values.view(*keys.shape, column.width)
 
     @eager
     def forward(
@@ -106,10 +111,10 @@ class HashEmbedding(TrainableModule):
         self, keys: Tensor, mask: Tensor | None, labels: tuple[Tensor | None, Tensor | None] | None
     ) -> Tensor:
         flat, mask = check.keys_and_mask(keys, mask, self.device)
-        route = Route(((self._table_id, 0, SUM),), 1, self._table_ids)
+        layout = OutputLayout(((self._table_id, 0, SUM),), 1, self._table_ids)
         events = None if labels is None else self._events(*labels, keys.shape)
         feedback = Feedback(events, len(keys) if keys.ndim else 1)
-        out = lookup(self._store, route, self.training, flat, mask=mask, feedback=feedback)
+        out = lookup(self._store, layout, self.training, flat, mask=mask, feedback=feedback)
         return out.view(*keys.shape, self.dim)
 
     @eager
@@ -120,16 +125,17 @@ class HashEmbedding(TrainableModule):
     @eager
     def set(self, keys: Tensor, values: Tensor) -> None:
         """Insert or overwrite vectors. Of a repeated key's values, the last stays."""
-        flat, routing = self._sent(keys, values)
+        flat, routing = self._to_owners(keys, values)
         values = values.detach().reshape(-1, self.dim)
-        values = routing.send(values.to(self.dtype)) if routing else values
+        if routing is not None:
+            values = routing.send(values.to(self.dtype))
         ordered, order = flat.sort(stable=True)
         is_last = torch.ones_like(flat, dtype=torch.bool)
         is_last[:-1] = ordered[:-1] != ordered[1:]
         if not is_last.all():
             flat = ordered[is_last]
             values = values[order[is_last]]
-        self._store.set(flat, self._table_id, {"vectors": values})
+        self._store.write(flat, self._table_id, {self._store.vectors: values})
 
     @eager
     def counts(self, keys: Tensor) -> Tensor:
@@ -146,11 +152,11 @@ class HashEmbedding(TrainableModule):
     @eager
     def erase(self, keys: Tensor) -> None:
         """Remove keys, with their optimiser state and pending gradients."""
-        flat, routing = self._sent(keys)
+        flat, routing = self._to_owners(keys)
         self._store.erase(flat, self._table_id)
-        self._store.index.generation += (
-            routing is not None
-        )  # a stale backward() must raise on every rank
+        if routing is not None:
+            # A stale backward() must raise on every rank, even one that owned none of the keys.
+            self._store.index.generation += 1
 
     @eager
     def keys(self) -> Tensor:

@@ -13,150 +13,172 @@ from .._base import checks as check
 from .._base.constants import constant
 from .._base.guards import eager
 from .._base.ranks import in_a_group
-from .._distributed.exchange import Exchange, Spread
+from .._base.torch_internals import backward_retains_graph
 from .._storage.column import Column
 from .._storage.index import Slots
+from .._storage.partition import RemoteLookup
+from .._storage.pending import BagGradients
 from .._storage.store import Store
 from .cvm import masked
 
+# Autograd records an operation only if an input needs a gradient, and rows are no input.
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
-class Route(NamedTuple):
-    """Where a lookup's slots go: see `Slots`. `tables` are those that it reads."""
+
+class OutputLayout(NamedTuple):
+    """Which table each slot of a batch reads, and where and how its bags are pooled."""
 
     slots: Slots
-    columns: int
-    table_ids: frozenset[int]
+    num_columns: int
+    table_ids: frozenset[int]  # Those that are read.
     cvm: Cvm | None = None
-    thresholds: tuple[float, ...] = ()
+    thresholds: tuple[float, ...] = ()  # For the filter of `cvm`, by output column.
 
 
 class Feedback(NamedTuple):
     """What a training lookup sends to the table, beyond the gradient."""
 
-    events: Tensor | None  # float64 [B, counters]
+    events: Tensor | None  # float64 [B, counters]: what each sample adds to its keys' counters
     samples: int
-    mask: Tensor | None = None  # bool [B]; False samples send nothing
+    mask: Tensor | None = None  # bool [B]: samples that are False send nothing
 
 
-class _Call(NamedTuple):
-    """`rows` index `columns`: the store's vectors and counters, or copies from their owners."""
+class _Lookup(NamedTuple):
+    """A lookup whose keys have been dealt with, so that only pooling is left."""
 
     store: Store
-    route: Route
+    layout: OutputLayout
     ids: Ids
-    rows: Tensor | None
-    columns: list[Column]
-    exchange: Exchange | None
-    learning: frozenset[int]
+    rows: Tensor | None  # Into `columns`. If None, pooling finds the rows as it goes.
+    columns: list[Column]  # Vectors, and counts for `cvm`. If sharded, copies from their owners.
+    remote: RemoteLookup | None
+    learning: frozenset[int]  # The tables that are to get gradients.
     generation: int
     version: int
 
     def pool(self) -> Tensor:
         index = self.store.index
-        ids = self.ids
-        how = self.route.cvm
         vectors = self.columns[0].blocks
-        width = vectors.width if how is None else how.positions * how.block_width(vectors.width)
-        out = ids.keys.new_empty((ids.batch_size, self.route.columns, width), dtype=torch.float32)
-        if how is None:
-            index.kernels.pool(index.raw, vectors, ids, self.rows, out)
+        cvm = self.layout.cvm
+        width = vectors.width if cvm is None else cvm.positions * cvm.block_width(vectors.width)
+        shape = (self.ids.batch_size, self.layout.num_columns, width)
+        out = self.ids.keys.new_empty(shape, dtype=torch.float32)
+        if cvm is None:
+            index.kernels.pool(index.raw, vectors, self.ids, self.rows, out)
         else:
-            rows = index.find(ids) if self.rows is None else self.rows
+            rows = index.find(self.ids) if self.rows is None else self.rows
             source = TableRows(vectors, self.columns[1].blocks, rows)
-            thresholds = constant(self.route.thresholds, out.dtype, out.device)
-            index.kernels.cvm_pool(source, ids, how, thresholds, out)
+            thresholds = constant(self.layout.thresholds, out.dtype, out.device)
+            index.kernels.cvm_pool(source, self.ids, cvm, thresholds, out)
         return out
 
 
-def _remember(ctx: Any, call: _Call) -> None:
-    # Saved tensors are freed after backward, and autograd notices if one was changed in place.
-    ids = call.ids
-    ctx.save_for_backward(call.rows, ids.offsets, ids.weights, ids.places)
-    ctx.call = call._replace(rows=None, ids=Ids(ids.plan, ids.plan, ids.num_tables))
+def _save(ctx: Any, lookup: _Lookup) -> None:
+    # Autograd frees saved tensors after backward, and notices if one was changed in place.
+    # So the batch's tensors go only there.
+    ids = lookup.ids
+    ctx.save_for_backward(lookup.rows, ids.offsets, ids.weights, ids.places)
+    ctx.lookup = lookup._replace(rows=None, ids=Ids(ids.plan, ids.plan, ids.num_tables))
 
 
-def _recall(ctx: Any) -> tuple[_Call, Ids, Tensor]:
-    call = ctx.call
-    (rows, offsets, weights, places) = ctx.saved_tensors
-    if call.generation != call.store.index.generation:
+def _saved(ctx: Any) -> tuple[_Lookup, Ids, Tensor]:
+    lookup = ctx.lookup
+    rows, offsets, weights, places = ctx.saved_tensors
+    if lookup.generation != lookup.store.index.generation:
         raise RuntimeError(
             "this backward() is stale: keys were erased, or the table was loaded, moved, "
             "compacted or staged, after its lookup. Run the forward pass again"
         )
-    # Backward kernels read rows, not keys, and take only the count from the first field.
-    return call, Ids(rows, call.ids.plan, call.ids.num_tables, offsets, weights, None, places), rows
+    # Backward kernels need only the number of keys, so the rows can stand in for them.
+    ids = Ids(rows, lookup.ids.plan, lookup.ids.num_tables, offsets, weights, places=places)
+    return lookup, ids, rows
 
 
-def _without_heads(route: Route, upstream: Tensor) -> tuple[Slots, Tensor]:
-    """The gradient of the values alone, with an output column for each kept position."""
-    if (how := route.cvm) is None:
-        return route.slots, upstream
-    blocks = upstream.unflatten(2, (how.positions, upstream.shape[2] // how.positions))
-    slots = tuple((table_id, column * how.positions, SUM) for table_id, column, _ in route.slots)
-    values = blocks.flatten(1, 2)[..., HEAD_WIDTHS[how.head] :]
-    return slots, torch.nn.functional.pad(values, (how.skip, 0)) if how.skip else values
+def _without_cvm_heads(layout: OutputLayout, upstream: Tensor) -> tuple[Slots, Tensor]:
+    """The gradient of the vectors alone, with an output column for each kept position."""
+    cvm = layout.cvm
+    if cvm is None:
+        return layout.slots, upstream
+    slots = tuple((table_id, column * cvm.positions, SUM) for table_id, column, _ in layout.slots)
+    blocks = upstream.unflatten(2, (cvm.positions, upstream.shape[2] // cvm.positions))
+    values = blocks.flatten(1, 2)[..., HEAD_WIDTHS[cvm.head] :]
+    if cvm.skip:  # The output left out these leading values, so their gradient is zero.
+        values = torch.nn.functional.pad(values, (cvm.skip, 0))
+    return slots, values
+
+
+def _bag_gradients(
+    layout: OutputLayout, ids: Ids, rows: Tensor, upstream: Tensor, feedback: Feedback
+) -> tuple[BagGradients, BagGradients | None]:
+    """The gradients of a backward, and its counts if there are any."""
+    slots, upstream = _without_cvm_heads(layout, upstream.detach())
+    # With kept positions, an id that got none had no effect on the output.
+    pooled_rows = rows if ids.places is None else torch.where(ids.places >= 0, rows, -1)
+    gradients = BagGradients(slots, ids, pooled_rows, masked(upstream, feedback.mask))
+    if feedback.events is None:
+        return gradients, None
+    # Counting is the backward of a plain sum, in which each sample's gradient is its events.
+    counts = BagGradients(
+        tuple((table_id, 0, SUM) for table_id, _, _ in slots),
+        Ids(rows, ids.plan, ids.num_tables, ids.offsets),
+        rows,
+        masked(feedback.events, feedback.mask).unsqueeze(1),
+    )
+    return gradients, counts
 
 
 class _Pool(torch.autograd.Function):
-    """Backward adds to the store's pending gradients and counts."""
+    """Its backward returns nothing, and adds to the store's pending gradients and counts."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, call: _Call, feedback: Feedback) -> Tensor:
-        out = call.pool()
-        _remember(ctx, call)
+    def forward(ctx: Any, anchor: Tensor, lookup: _Lookup, feedback: Feedback) -> Tensor:
+        out = lookup.pool()
+        _save(ctx, lookup)
         ctx.feedback = feedback
-        eviction = call.store.eviction
-        if eviction and call.rows is not None:
-            ctx.hold = eviction.hold(call.exchange.rows if call.exchange else call.rows)
+        if lookup.store.options.evict:
+            rows = lookup.remote.served_rows if lookup.remote else lookup.rows
+            assert rows is not None
+            ctx.hold = lookup.store.pending.hold(rows)
         return out
 
     @staticmethod
     @eager
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
-        (call, ids, rows) = _recall(ctx)
-        (events, samples, mask) = ctx.feedback
-        ctx.feedback = Feedback(None, samples, mask)  # a second backward does not count again
-        store = call.store
-        exchange = call.exchange
-        counts = None
-        overflow = None
-        slots, upstream = _without_heads(call.route, upstream.detach())
-        placed = rows if ids.places is None else torch.where(ids.places >= 0, rows, -1)
-        gradients = Spread(slots, ids, placed, masked(upstream, mask))
-        if events is not None:
-            # Counting is the gradient of a sum, where each sample's gradient is its events.
-            counted = Ids(rows, ids.plan, ids.num_tables, ids.offsets)
-            slots = tuple((table_id, 0, SUM) for table_id, *_ in slots)
-            counts = Spread(slots, counted, rows, masked(events, mask).unsqueeze(1))
-        if exchange is not None:
-            exchange.lap("dense")
-            overflow = gradients.upstream.sum().mul_(0).view(1)
-            summed = exchange.shards.start_all_reduce(overflow)
-            samples = exchange.samples
-            scale = 1.0 if store.averages else 1 / exchange.shards.size
-            gradients = exchange.push("vectors", gradients, call.learning, scale)
-            counts = counts and exchange.push("counts", counts, call.learning, 1.0)
-            summed()
+        lookup, ids, rows = _saved(ctx)
+        store = lookup.store
+        gradients, counts = _bag_gradients(lookup.layout, ids, rows, upstream, ctx.feedback)
+        samples = ctx.feedback.samples
+        if counts is not None:  # A second backward through the same graph must not count again.
+            ctx.feedback = ctx.feedback._replace(events=None)
 
-        for group in store.pending:
-            if table_ids := group.table_ids & call.learning:
-                store.add_gradients(group, *gradients.planned(store.index, table_ids), overflow)
-                if counts is not None:
-                    group.counts.add(*counts.planned(store.index, table_ids))
-                    group.count_samples(samples)
-        if exchange is not None:
-            exchange.lap("lookup")
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        overflow = None
+        if lookup.remote is not None:
+            # Ranks' gradients are averaged as DDP's are, unless a mean is to be taken later.
+            scale = 1.0 if store.options.mean_gradients else 1 / store.ranks.size
+            gradients, counts, overflow = lookup.remote.push(gradients, counts, scale)
+            samples = lookup.remote.samples
+
+        for group in store.pending.groups:
+            table_ids = group.table_ids & lookup.learning
+            if not table_ids:
+                continue
+            group.add_gradients(*gradients.of_tables(store.index, table_ids), overflow)
+            for feature in store.features:
+                feature.mask_untrained(*group.gradients.entries())
+            if counts is not None:
+                group.add_counts(*counts.of_tables(store.index, table_ids), samples)
+        if not backward_retains_graph():
             ctx.hold = None
         return None, None, None
 
 
-class _Weigh(torch.autograd.Function):
-    """The weights' gradient. As a node of its own, asking for it leaves the table alone."""
+class _WeightGradient(torch.autograd.Function):
+    """The gradient of the ids' weights. As a node of its own, it can run without the table's."""
 
     @staticmethod
-    def forward(ctx: Any, pooled: Tensor, weights: Tensor, call: _Call) -> Tensor:
-        _remember(ctx, call)
+    def forward(ctx: Any, pooled: Tensor, weights: Tensor, lookup: _Lookup) -> Tensor:
+        _save(ctx, lookup)
         ctx.mark_dirty(pooled)
         return pooled
 
@@ -164,25 +186,25 @@ class _Weigh(torch.autograd.Function):
     @eager
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        call, ids, rows = _recall(ctx)
-        store = call.store
-        upstream = check.plain(upstream)
-        if call.exchange is None and call.version != store.version:
+        lookup, ids, rows = _saved(ctx)
+        store = lookup.store
+        # A sharded lookup has its own copies of the vectors.
+        if lookup.remote is None and lookup.version != store.version:
             raise RuntimeError(
                 "the gradient of the weights needs the vectors as they were at the lookup, "
                 "but step() or set() has changed them. Call backward() first"
             )
+        upstream = check.plain(upstream)
         out = torch.zeros_like(rows, dtype=torch.float32)
-        store.index.kernels.weight_gradients(call.columns[0].blocks, ids, rows, upstream, out)
+        store.index.kernels.weight_gradients(lookup.columns[0].blocks, ids, rows, upstream, out)
         return upstream, out, None
 
 
 def _warn_of_misuse(store: Store, learning: frozenset[int]) -> None:
-    for group in store.pending:
-        waiting = group.table_ids & learning and group
-        if waiting and not any(
-            group.table_ids <= table_ids for table_ids in store.optimizers.values()
-        ):
+    for group in store.pending.groups:
+        if not (group.has_gradients and group.table_ids & learning):
+            continue
+        if not any(group.table_ids <= state.table_ids for state in store.optimizer_states):
             warnings.warn(
                 "gradients are piling up in an embkit table that has no optimiser, as "
                 "model.parameters() leaves its rows out. Add one, such as "
@@ -198,9 +220,32 @@ def _warn_of_misuse(store: Store, learning: frozenset[int]) -> None:
         )
 
 
+def _savable(tensor: Tensor | None) -> Tensor | None:
+    """Autograd cannot save a tensor that was made in inference mode."""
+    return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
+
+
+def begin_remote(store: Store, slots: Slots, ids: Ids, samples: int) -> RemoteLookup:
+    assert store.shards is not None
+    count_repeats = store.options.admit is not None
+    return store.shards.begin_lookup(store.index, slots, ids, samples, count_repeats)
+
+
+def _serve(store: Store, remote: RemoteLookup, learning: frozenset[int]) -> Tensor:
+    """The rows of the keys that this rank owns, by an ordinary lookup."""
+    ids, repeats = remote.served_ids(learning)
+    if not learning:
+        return store.index.find(ids)
+    if not callable(store.options.init):
+        return store.training_rows(ids, repeats)
+    # A user's function may fail on one rank alone, which would leave the others waiting.
+    with store.ranks.raise_together():
+        return store.training_rows(ids, repeats)
+
+
 def lookup(
     store: Store,
-    route: Route,
+    layout: OutputLayout,
     training: bool,
     keys: Tensor,
     offsets: Tensor | None = None,
@@ -208,38 +253,40 @@ def lookup(
     mask: Tensor | None = None,
     *,
     feedback: Feedback,
-    exchange: Exchange | None = None,
+    remote: RemoteLookup | None = None,
 ) -> Tensor:
-    """Pool checked tensors into `[B, route.columns, width]`. `exchange` is theirs, if begun."""
+    """Pool checked tensors into `[B, columns, width]`. `remote` is theirs, if prefetched."""
     if keys.shape[0] > MAX_ROWS:
         raise ValueError(f"keys holds {keys.shape[0]:,} ids; a lookup takes at most {MAX_ROWS:,}")
     index = store.index
     recording = torch.is_grad_enabled()
-    learning = route.table_ids - store.fixed if training and recording else frozenset()
-    weighing = recording and weights is not None and weights.requires_grad
-    if learning or weighing:  # autograd cannot save what was made in inference mode
-        offsets, weights = (
-            t.clone() if t is not None and t.is_inference() else t for t in (offsets, weights)
-        )
-    ids = Ids(keys, index.plan(route.slots, learning), index.num_tables, offsets, weights, mask)
+    learning = layout.table_ids & store.trainable if training and recording else frozenset()
+    weights_learn = recording and weights is not None and weights.requires_grad
     if learning:
         _warn_of_misuse(store, learning)
-    columns = [store.vectors] if route.cvm is None else [store.vectors, store.columns["counts"]]
-    rows: Tensor | None
-    if store.shards is None:
-        apart = weighing or index.active_pass is not None  # otherwise pooling finds the rows itself
-        rows = store.admit(ids) if learning else index.find(ids) if apart else None
-    else:
-        exchange = exchange or Exchange(store, route.slots, ids, feedback.samples)
-        rows, columns = exchange.pull(learning, columns, keep=weighing)
-    if learning and route.cvm is not None and route.cvm.positions > 1:
+    if learning or weights_learn:
+        offsets = _savable(offsets)
+        weights = _savable(weights)
+    ids = Ids(keys, index.plan(layout.slots, learning), index.num_tables, offsets, weights, mask)
+
+    # Turn keys into rows.
+    columns = [store.vectors] if layout.cvm is None else [store.vectors, store.columns["counts"]]
+    rows: Tensor | None = None
+    if store.shards is not None:
+        remote = remote or begin_remote(store, layout.slots, ids, feedback.samples)
+        rows, columns = remote.pull(_serve(store, remote, learning), columns, keep=weights_learn)
+    elif learning:
+        rows = store.training_rows(ids)
+    elif weights_learn or index.active_pass is not None:
+        rows = index.find(ids)
+
+    # Pool them.
+    if learning and layout.cvm is not None and layout.cvm.positions > 1:
         ids = ids._replace(places=torch.full_like(keys, -1, dtype=torch.int32))
-    call = _Call(
-        store, route, ids, rows, columns, exchange, learning, index.generation, store.version
+    call = _Lookup(
+        store, layout, ids, rows, columns, remote, learning, index.generation, store.version
     )
-    out = _Pool.apply(store.anchor, call, feedback) if learning else call.pool()
-    if weighing:
-        out = _Weigh.apply(out, weights, call)
-    if exchange is not None:
-        exchange.lap("lookup")
+    out = _Pool.apply(_ANCHOR, call, feedback) if learning else call.pool()
+    if weights_learn:
+        out = _WeightGradient.apply(out, weights, call)
     return out if store.out_dtype == torch.float32 else out.to(store.out_dtype)

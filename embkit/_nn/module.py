@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,61 +11,43 @@ from torch import Tensor, nn
 from .. import _compat
 from .._base import checks as check
 from .._base.ranks import ALONE, Ranks
+from .._base.torch_internals import uncompiled
 from .._storage.report import MemoryReport
-from .._storage.store import Store, checked_rows
+from .._storage.saved import checked_rows
+from .._storage.store import Store
 
 _DENSE_ONLY = contextvars.ContextVar("dense_only", default=False)
 
 
-@contextlib.contextmanager
-def dense_only() -> Iterator[None]:
-    """Leave tables out of state dicts, for checkpoints, which stream them instead."""
-    token = _DENSE_ONLY.set(True)
-    try:
-        yield
-    finally:
-        _DENSE_ONLY.reset(token)
+class AnyStore(Protocol):
+    """What the training store and the frozen store have in common."""
 
+    names: tuple[str, ...]
+    dim: int
+    counters: tuple[str, ...]
 
-def stores_in(module: nn.Module, frozen: bool = False) -> dict[Store, frozenset[int]]:
-    """The stores under a module in order, with the tables that it reaches; frozen ones if asked."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(
-            f"module must be an nn.Module, got {type(module).__name__}; "
-            "pass the model itself, not model.parameters()"
-        )
-    found: dict[Store, frozenset[int]] = {}
-    for child in module.modules():
-        if isinstance(child, TableModule) and (frozen or isinstance(child._store, Store)):
-            found[child._store] = found.get(child._store, frozenset()) | child._table_ids
-    return found
+    @property
+    def ranks(self) -> Ranks: ...
 
+    @property
+    def out_dtype(self) -> torch.dtype: ...
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    """Without `torch.compile`'s or DDP's wrapper, which would rename everything."""
-    stores_in(module)
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
-    return unwrapped(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
+    def size(self, table_id: int) -> int: ...
 
+    def chunks(self, table_id: int, size: int) -> Iterator[Tensor]: ...
 
-def ranks_of(module: nn.Module) -> Ranks:
-    """The ranks that a module's tables are sharded over, if any."""
-    found = [s.shards for s in stores_in(module) if s.shards is not None and s.shards.joined]
-    world = torch.distributed.group.WORLD if found else None
-    if len({shards.group or world for shards in found}) > 1:
-        raise ValueError("module has tables on several process groups; expected one group")
-    return found[0] if found else ALONE
+    def read(self, rows: Tensor) -> dict[str, Tensor]: ...
+
+    def export(self, table_id: int) -> dict[str, Tensor]: ...
 
 
 class TableModule(nn.Module):
-    """Some tables of a store. `prefixes` gives each one's prefix in a state dict."""
+    """Some tables of a store. `prefixes` gives each one's prefix in a state dict, by table id."""
 
-    _store: Any  # a Store or a FrozenStore
-    _SCALARS: ClassVar[tuple[str, ...]] = ()
-    _OPTIONAL: ClassVar[tuple[str, ...]] = ()  # integer entries that a state dict may have
+    _store: AnyStore
+    _SCALARS: ClassVar[tuple[str, ...]] = ()  # The integers that a state dict has for each table.
 
-    def __init__(self, store: Any, prefixes: dict[int, str]) -> None:
+    def __init__(self, store: AnyStore, prefixes: dict[int, str]) -> None:
         super().__init__()
         self._store = store
         self._prefixes = prefixes
@@ -84,7 +66,7 @@ class TableModule(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         """How vectors are stored."""
-        return self._store.vectors.dtype
+        raise NotImplementedError
 
     @property
     def device(self) -> torch.device:
@@ -104,13 +86,18 @@ class TableModule(nn.Module):
 
         Inside `stage`, they are those of the pass.
         """
-        return self._store.report()
+        raise NotImplementedError
 
     def _widths(self) -> dict[str, int]:
         """What a state dict holds for each key."""
         raise NotImplementedError
 
+    def _optional_fields(self) -> set[str]:
+        """The integer tensors that a state dict may have for a table."""
+        return set()
+
     def _restore(self, tables: Mapping[int, dict[str, Tensor]]) -> None:
+        """Replace tables by their checked entries in a state dict."""
         raise NotImplementedError
 
     def _saved_tables(self) -> dict[int, str]:
@@ -122,22 +109,41 @@ class TableModule(nn.Module):
             for field, value in self._store.export(table_id).items():
                 destination[prefix + table + field] = value
 
-    def _names(self, prefix: str, optional: bool = True) -> set[str]:
-        """The tables' names in a state dict."""
-        fields = ["keys", *self._SCALARS, *self._widths(), *self._OPTIONAL * optional]
-        return {prefix + table + f for table in self._saved_tables().values() for f in fields}
+    def _entry_names(self, prefix: str) -> tuple[set[str], set[str]]:
+        """The names that a state dict must have for these tables, and all that it may have."""
+        tables = [prefix + table for table in self._saved_tables().values()]
+        fields = ["keys", *self._SCALARS, *self._widths()]
+        required = {table + field for table in tables for field in fields}
+        optional = {table + field for table in tables for field in self._optional_fields()}
+        return required, required | optional
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        others = {*self._parameters, *self._buffers, *self._modules}  # a subclass's own
-        missing = sorted(self._names("", optional=False) - set(state_dict))
+        # torch would load what it can before it raised, so look first.
+        required, known = self._entry_names("")
+        of_a_subclass = {*self._parameters, *self._buffers, *self._modules}
+        missing = sorted(required - set(state_dict))
         unexpected = sorted(
-            n for n in set(state_dict) - self._names("") if n.split(".")[0] not in others
+            name for name in set(state_dict) - known if name.split(".")[0] not in of_a_subclass
         )
-        if strict and (missing or unexpected):  # torch would load what it can, then raise
+        if strict and (missing or unexpected):
             raise ValueError(f"state_dict lacks {missing} and has unexpected {unexpected}")
         return super().load_state_dict(state_dict, strict, assign)
+
+    def _checked_table(self, state_dict: Mapping[str, Any], name: str) -> dict[str, Tensor]:
+        """The entries of the table that has this prefix, by field."""
+        widths = {f: width for f, width in self._widths().items() if name + f in state_dict}
+        saved = {field: state_dict[name + field] for field in ("keys", *self._SCALARS, *widths)}
+        saved["keys"] = checked_rows(name, saved, widths)
+        if saved["vectors"].dtype != self.dtype:  # int8 means nothing without its scales.
+            check.floats(f"{name}vectors", saved["vectors"])
+        for field in self._SCALARS:
+            check.shaped(name + field, check.int64s(name + field, saved[field]), ())
+        for field in self._optional_fields():
+            if name + field in state_dict:
+                saved[field] = check.int64s(name + field, state_dict[name + field])
+        return saved
 
     def _load_from_state_dict(
         self,
@@ -149,24 +155,64 @@ class TableModule(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        mine = self._names(prefix)
-        missing_keys += sorted(self._names(prefix, optional=False) - set(state_dict))
+        required, known = self._entry_names(prefix)
+        missing_keys += sorted(required - set(state_dict))
+        essential = ("keys", "vectors", *self._SCALARS)
         tables = {}
         for table_id, table in self._saved_tables().items():
-            name = prefix + table
-            if all(name + field in state_dict for field in ("keys", "vectors", *self._SCALARS)):
-                widths = {f: width for f, width in self._widths().items() if name + f in state_dict}
-                saved = {f: state_dict[name + f] for f in ("keys", *self._SCALARS, *widths)}
-                saved["keys"] = checked_rows(name, saved, widths)
-                if saved["vectors"].dtype != self.dtype:  # int8 means nothing without its scales
-                    check.floats(f"{name}vectors", saved["vectors"])
-                for field in self._SCALARS:
-                    check.shaped(name + field, check.int64s(name + field, saved[field]), ())
-                for field in (f for f in self._OPTIONAL if name + f in state_dict):
-                    saved[field] = check.int64s(name + field, state_dict[name + field])
-                tables[table_id] = saved
+            if all(prefix + table + field in state_dict for field in essential):
+                tables[table_id] = self._checked_table(state_dict, prefix + table)
         if tables:
             self._restore(tables)
-        rest = {name: value for name, value in state_dict.items() if name not in mine}
-        reports = (missing_keys, unexpected_keys, error_msgs)
-        super()._load_from_state_dict(rest, prefix, local_metadata, strict, *reports)
+        rest = {name: value for name, value in state_dict.items() if name not in known}
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+
+@contextlib.contextmanager
+def dense_only() -> Iterator[None]:
+    """Leave tables out of state dicts, for checkpoints, which stream them instead."""
+    token = _DENSE_ONLY.set(True)
+    try:
+        yield
+    finally:
+        _DENSE_ONLY.reset(token)
+
+
+def tables_in(module: nn.Module) -> list[TableModule]:
+    """The embkit modules under a module, in order, whether they train or are frozen."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"module must be an nn.Module, got {type(module).__name__}; "
+            "pass the model itself, not model.parameters()"
+        )
+    return [child for child in module.modules() if isinstance(child, TableModule)]
+
+
+def stores_in(module: nn.Module) -> dict[Store, frozenset[int]]:
+    """The training stores under a module, in order, with the table ids that it reaches."""
+    found: dict[Store, frozenset[int]] = {}
+    for child in tables_in(module):
+        if isinstance(child._store, Store):
+            found[child._store] = found.get(child._store, frozenset()) | child._table_ids
+    return found
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Without `torch.compile`'s or DDP's wrapper, which would rename everything."""
+    tables_in(module)  # It refuses what is not a module.
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = uncompiled(module)
+    return module if inner is module else unwrapped(inner)
+
+
+def ranks_of(module: nn.Module) -> Ranks:
+    """The ranks that a module's tables are sharded over, if any."""
+    found = [store.ranks for store in stores_in(module) if store.ranks.joined]
+    if not found:
+        return ALONE
+    if len({ranks.group or torch.distributed.group.WORLD for ranks in found}) > 1:
+        raise ValueError("module has tables on several process groups; expected one group")
+    return found[0]

@@ -77,6 +77,7 @@ class Slotted(TableModule):
         return tuple(mine.get(slot, (-1, 0, SUM)) for slot in slots)
 
     def _look_up(self, slot: str, keys: Tensor, mask: Tensor, labels: Any) -> Tensor:
+        """One slot's vectors, unpooled. Nothing is counted if `labels` is None."""
         raise NotImplementedError
 
     def sequence(
@@ -105,9 +106,11 @@ class Slotted(TableModule):
         starts = torch.maximum(offsets[first : first + size, None], ends - max_len)
         positions = starts + torch.arange(max_len, device=self.device)
         mask = positions < ends
+        # Masked positions may lie past the last key, or there may be no key, so add a dummy.
         chosen = torch.nn.functional.pad(keys, (0, 1))[positions.clamp(0, keys.shape[0])]
         counting = count or clicks is not None or conversions is not None
-        return self._look_up(slot, chosen, mask, (clicks, conversions) if counting else None), mask
+        labels = (clicks, conversions) if counting else None
+        return self._look_up(slot, chosen, mask, labels), mask
 
     def extra_repr(self) -> str:
         return f"slots={list(self.slots)}, dim={self.dim}, dtype={self.dtype}"

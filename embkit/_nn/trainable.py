@@ -1,64 +1,38 @@
 """What the training modules have in common."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from .. import _compat
 from .._base import checks as check
+from .._base.guards import uninterrupted
 from .._base.keys import signed
 from .._storage import placement
-from .._storage.ctr_rows import CTRRows, counter_names
-from .._storage.policies import Evict, MinCount, counters_for
-from .._storage.store import DTYPES, Store
+from .._storage.eviction.base import Eviction
+from .._storage.eviction.score_decay import ScoreDecay
+from .._storage.options import DTYPES, Options
+from .._storage.report import MemoryReport, index_bytes
+from .._storage.saved import SavedTable
+from .._storage.store import Store
 from .module import TableModule
-
-MAX_TABLES = 32767
 
 
 def new_store(
-    names: tuple[str, ...],
-    dim: int,
+    options: Options,
     seed: int | None,
-    init: float,
     capacity: int,
     dtype: torch.dtype,
     device: torch.device | str | None,
-    counters: Sequence[str],
-    rows: CTRRows | None,
-    admit: MinCount | None,
-    evict: Evict | None,
-    least_counters: int = 0,
 ) -> Store:
-    check.integer("the number of tables", len(names), 1, MAX_TABLES)
-    dim = check.integer("dim", dim, 1, check.MAX_DIM)
     capacity = check.integer("capacity", capacity)
     check.choice("dtype", dtype, DTYPES)
-    init = check.number("init", init)
-    if rows is not None and not isinstance(rows, CTRRows):
-        raise TypeError(f"rows must be a CTRRows, got {check.describe(rows)}")
-    if rows is not None and dim % rows.share:
-        raise ValueError(f"dim is {dim}; expected a multiple of share={rows.share}")
-    counters = counter_names(
-        counters, max(least_counters, 2 if rows else 0, counters_for(admit, evict))
-    )
     if seed is None:
         seed = int(torch.randint((1 << 63) - 1, (), device="cpu"))
     seed = signed(check.integer("seed", seed, -(1 << 63), (1 << 64) - 1))
-    return Store(
-        names,
-        dim,
-        seed,
-        init,
-        capacity,
-        dtype,
-        check.resolve_device(device),
-        counters,
-        rows,
-        admit,
-        evict,
-    )
+    return Store(options, seed, capacity, dtype, check.resolve_device(device))
 
 
 class TrainableModule(TableModule):
@@ -66,7 +40,11 @@ class TrainableModule(TableModule):
 
     _store: Store
     _SCALARS = ("seed",)
-    _OPTIONAL = ("shard", "steps", "export", "sketch", "waiting_keys", "waiting_counts")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """How vectors are stored."""
+        return self._store.vectors.dtype
 
     @property
     def device(self) -> torch.device:
@@ -74,18 +52,38 @@ class TrainableModule(TableModule):
 
     def num_keys(self) -> int:
         store = self._store
-        if self._table_ids != store.table_ids:
-            return sum(store.ranks.all_gather_object(super().num_keys()))
-        whole = store.index if store.index.active_pass is None else store.index.active_pass
-        return sum(store.ranks.all_gather_object(len(whole)))
+        if len(self._table_ids) < len(store.names):
+            count = super().num_keys()
+        elif store.index.active_pass is not None:
+            count = len(store.index.active_pass)
+        else:
+            count = len(store.index)
+        return sum(store.ranks.all_gather_object(count))
+
+    def memory_report(self) -> MemoryReport:
+        store = self._store
+        index = store.index
+        states = [column for state in store.optimizer_states for column in state.columns.values()]
+        sizes = {
+            "index": index.raw.entries.nbytes + index.raw.free.nbytes,
+            "keys": index.keys.nbytes + index.table_ids.nbytes,
+            "vectors": store.vectors.nbytes,
+            "optimizer": sum(column.nbytes for column in states),
+        }
+        other_columns = index_bytes(index) - sum(sizes.values())
+        sizes["counters"] = other_columns + sum(feature.nbytes for feature in store.features)
+        sizes["workspaces"] = store.pending.nbytes + index.scratch.nbytes
+        return MemoryReport._of(len(index), **sizes)
 
     def reset_counts(self) -> None:
         """Set every key's counters to zero. Vectors stay, earned ones included."""
+        if not self.counters:
+            return
         store = self._store
-        for table_id in self._table_ids if self.counters else ():
-            for rows in store.chunks(table_id, 1 << 22):
-                store.index.clear([store.columns["counts"]], rows)
-                store.touch(rows)
+        for table_id in self._table_ids:
+            for rows in store.index.chunks(table_id):
+                store.columns["counts"].clear(rows)
+                store.mark_changed(rows)
 
     def shrink(self) -> int:
         """With `ScoreDecay`, let a day pass: decay the counters, and delete what has faded.
@@ -93,9 +91,20 @@ class TrainableModule(TableModule):
         Returns how many keys were deleted, over all ranks. Their rows are reused.
         """
         store = self._store
-        if "unseen_days" not in store.columns:
+        eviction = store.feature(Eviction)
+        if eviction is None or not isinstance(policy := eviction.policy, ScoreDecay):
             raise ValueError("shrink() needs a table made with evict=ScoreDecay()")
-        return sum(store.ranks.all_gather_object(store.shrink(self._table_ids)))
+
+        @uninterrupted
+        def pass_a_day() -> int:
+            before = len(store.index)
+            for table_id in self._table_ids & store.trainable:
+                store.evict(policy._pass_a_day(eviction, table_id))
+                for rows in store.index.chunks(table_id):
+                    store.mark_changed(rows)
+            return before - len(store.index)
+
+        return sum(store.ranks.all_gather_object(pass_a_day()))
 
     def compact(self) -> None:
         """Give back the memory of erased keys, unused capacity and workspaces. No value changes."""
@@ -104,38 +113,43 @@ class TrainableModule(TableModule):
     def _events(
         self, clicks: Tensor | None, conversions: Tensor | None, shape: tuple[int, ...]
     ) -> Tensor | None:
-        """What an occurrence adds to the counters, for each place in `shape`, if anything."""
-        given = {"click": clicks, "conversion": conversions}
-        for name, value in given.items():
+        """What an occurrence adds to each counter, for each place in `shape`; or None."""
+        labels = {"click": clicks, "conversion": conversions}
+        for name, value in labels.items():
             if value is not None and name not in self.counters:
                 raise ValueError(
                     f"{name}s were given, but the table's counters are {self.counters}"
                 )
-        if not self.counters or (len(self.counters) > 1 and clicks is None and conversions is None):
+        lacks_labels = len(self.counters) > 1 and clicks is None and conversions is None
+        if not self.counters or lacks_labels:
             return None
+        # The first counter is the show, which every occurrence is.
         events = torch.ones(*shape, len(self.counters), dtype=torch.float64, device=self.device)
         for column, name in enumerate(self.counters[1:], 1):
-            if (value := given[name]) is None:
+            value = labels[name]
+            if value is None:
                 raise ValueError(f"{name}s must be given too: the counters are {self.counters}")
+            # A label may cover several places, as a sample's does all the keys of its sequence.
             check.tensor(f"{name}s", value, self.device)
             check.shaped(f"{name}s", value, shape[: max(value.ndim, 1)])
-            events[..., column] = value.detach().reshape(
-                value.shape + (1,) * (len(shape) - value.ndim)
-            )
+            trailing = (1,) * (len(shape) - value.ndim)
+            events[..., column] = value.detach().reshape(value.shape + trailing)
         return events.view(-1, len(self.counters))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """With False, lookups neither insert keys nor send gradients to these tables."""
-        fixed = self._store.fixed
-        self._store.fixed = fixed - self._table_ids if requires_grad else fixed | self._table_ids
+        if requires_grad:
+            self._store.trainable |= self._table_ids
+        else:
+            self._store.trainable -= self._table_ids
         return super().requires_grad_(requires_grad)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self._store.pending_for(self._table_ids):
-            group.clear(discarded=True)
+        self._store.pending.discard(self._table_ids)
         super().zero_grad(set_to_none)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow `.to()`, `.half()` and the like, by seeing what they do to an empty tensor."""
         store = self._store
         stored = fn(torch.empty(0, dtype=self.dtype, device=store.device))
         returned = fn(torch.empty(0, dtype=store.out_dtype, device=store.device))
@@ -147,5 +161,14 @@ class TrainableModule(TableModule):
     def _widths(self) -> dict[str, int]:
         return {field: column.width for field, column in self._store.columns.items()}
 
+    def _optional_fields(self) -> set[str]:
+        own = {name for feature in self._store.features for name in feature.state_names}
+        return {"shard", *own, *_compat.ALWAYS_ACCEPTED_FIELDS}
+
     def _restore(self, tables: Mapping[int, dict[str, Tensor]]) -> None:
-        self._store.restore(tables)
+        store = self._store
+        saved = {
+            table_id: SavedTable.of_state(state, store.columns, store.shards)
+            for table_id, state in tables.items()
+        }
+        store.restore(store.prepare_restore(saved))

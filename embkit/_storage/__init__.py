@@ -1,1 +1,1 @@
-"""What a training table is made of: columns, an index over them, and pending gradients."""
+"""Where a training table's rows live, and the step that changes them. Start at `store.py`."""

@@ -1,173 +1,212 @@
 """Gradients and counts between `backward()` and `step()`."""
 
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from embkit_kernels.layout import Ids
-from embkit_kernels.workspace import Workspace, allocate
 
-from .index import KeyIndex
-
-
-class _Buffer:
-    """Reused memory for (row, sum) entries. An entry of row -1 holds zeros."""
-
-    def __init__(self, size: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.size = size
-        self.rows = allocate(size, torch.int32, device).zero_()
-        self.values = allocate(size * width, dtype, device).view(size, width)
-        self._version = self.values._version
-
-    def release(self, count: int, suspect: bool = False) -> None:
-        # Scaling by infinity or NaN spoils padding. With a row number, it will be zeroed again.
-        if suspect or self.values._version != self._version:
-            self.rows[:count].clamp_(min=0)
-            self._version = self.values._version
+from .._base.torch_internals import backward_pass_id
+from .index import KeyIndex, Slots
+from .sums import Entries, RowSums
 
 
-class Sums:
-    """Sums by row. Each `add` appends an entry a distinct row; `merge` joins those of one row."""
+class BagGradients(NamedTuple):
+    """What one backward has for each bag. Every id's row is to get its bag's part of `upstream`."""
 
-    def __init__(self, index: KeyIndex, width: int, dtype: torch.dtype) -> None:
-        self._index = index
-        self._shape = (width, dtype, index.device)
-        self._buffer = self._spare = _Buffer(0, *self._shape)
-        self.count = 0
-        self._merged = True
+    slots: Slots
+    ids: Ids
+    rows: Tensor
+    upstream: Tensor  # [B, output columns, width]
 
-    def entries(self) -> tuple[Tensor, Tensor]:
-        return self._buffer.rows[: self.count], self._buffer.values[: self.count]
-
-    def add(self, ids: Ids, rows: Tensor, upstream: Tensor) -> None:
-        if self.count + rows.shape[0] >= self._buffer.size:  # one entry stays free, for `flagged`
-            old_rows, old_values = self.merge()
-            if (needed := 2 * self.count + rows.shape[0] + 1) > self._buffer.size:
-                self._buffer = _Buffer(needed + needed // 8, *self._shape)
-                self._buffer.rows[: self.count] = old_rows
-                self._buffer.values[: self.count] = old_values
-                self._spare = _Buffer(0, *self._shape)
-        rest = self._buffer.rows, self._buffer.values
-        free = (rest[0][self.count :], rest[1][self.count :]) if self.count else rest
-        added = self._index.kernels.reduce_gradients(
-            ids, rows, upstream, *free, self._index.scratch
-        )
-        self.count, self._merged = self.count + added, not self.count
-
-    def merge(self) -> tuple[Tensor, Tensor]:
-        """The distinct rows, among padding, and their sums."""
-        if not self._merged:
-            if self._spare.size != self._buffer.size:
-                self._spare = _Buffer(self._buffer.size, *self._shape)
-            (rows, values) = self.entries()
-            index = self._index
-            target = self._spare
-            arguments = (index.ids(rows, 0), rows, values.unsqueeze(1), target.rows, target.values)
-            used = index.kernels.reduce_gradients(*arguments, index.scratch)
-            self._buffer.release(self.count)
-            self._buffer, self._spare, self._merged = target, self._buffer, True
-            # The bound depends on timing, and the count on it decides the order of a norm's sum.
-            exact = torch.are_deterministic_algorithms_enabled()
-            self.count = min(used, (len(index) if exact else index.size_bound()) + 1)
-        return self.entries()
-
-    def flagged(self, flag: Tensor) -> Tensor:
-        """The sums, and after them an entry that no step applies, filled with `flag`."""
-        self._buffer.rows[self.count].zero_()  # not padding, so it will be overwritten
-        self._buffer.values[self.count].copy_(flag)
-        return self._buffer.values[: self.count + 1]
-
-    def take(self, merged: tuple[Tensor, Tensor], table_ids: frozenset[int]) -> None:
-        """Add those of another's entries that belong to these tables."""
-        index = self._index
-        rows, values = (part.to(index.device) for part in merged)
-        owners = index.read(index.table_ids, rows).view(-1) - 1
-        rows = torch.where(torch.isin(owners, owners.new_tensor(sorted(table_ids))), rows, -1)
-        self.add(index.ids(rows, 0), rows, values.unsqueeze(1))
-
-    def clear(self, suspect: bool) -> None:
-        if self.count:
-            self._buffer.release(self.count, suspect)
-        if not Workspace.reuse:
-            self._buffer = self._spare = _Buffer(0, *self._shape)
-        self.count = 0
-        self._merged = True
-
-    @property
-    def nbytes(self) -> int:
-        return sum(b.rows.nbytes + b.values.nbytes for b in (self._buffer, self._spare))
-
-    def forget(self, erased: Tensor) -> None:
-        rows, values = self.entries()
-        gone = torch.isin(rows, erased)
-        rows.masked_fill_(gone, -1)
-        values.masked_fill_(gone.unsqueeze(1), 0)
+    def of_tables(self, index: KeyIndex, table_ids: frozenset[int]) -> tuple[Ids, Tensor, Tensor]:
+        """The arguments of a sum by row that passes over all other tables."""
+        ids = self.ids._replace(plan=index.plan(self.slots, table_ids))
+        return ids, self.rows, self.upstream
 
 
-class Pending:
-    """What the next step applies to the tables that one optimiser steps together.
+class Group:
+    """What is pending for some tables that one optimiser steps together.
 
-    The gradients are `handle.grad`, where GradScaler and clipping find them. Counts are kept
-    apart, so that neither scales them.
+    `GradScaler` and clipping look for gradients in the `.grad` of an optimiser's parameters. Rows
+    are not parameters, so a *handle* stands in: a tensor whose `.grad` is the sums by row.
+    Counts are kept apart, so that neither tool scales them.
     """
 
     def __init__(
-        self, index: KeyIndex, width: int, counters: int, table_ids: frozenset[int], handle: Tensor
+        self, index: KeyIndex, table_ids: frozenset[int], handle: Tensor, num_counters: int
     ) -> None:
         self.table_ids = table_ids
         self.handle = handle
-        self.gradients = Sums(index, width, torch.float32)
-        self.counts = Sums(index, counters, torch.float64)
-        self.samples: int | None = None  # in the lookups that were counted, if any was
-        self._exposed: Tensor | None = None
-        self._overflow: Tensor | None = None  # NaN if any rank's gradient was not finite, or 0
-        self._latest = (-1, 0)  # a backward pass, and its samples
+        self.gradients = RowSums(index, handle.shape[1], torch.float32)
+        self.counts = RowSums(index, num_counters, torch.float64)
+        self.samples: int | None = None  # How many were counted, if any lookup was.
+        self._exposed: Tensor | None = None  # What `handle.grad` was last set to.
+        self._overflow: Tensor | None = None  # NaN if any rank's gradient was not finite, or 0.
+        self._last_pass = -1
+        self._samples_in_last_pass = 0
 
-    def __bool__(self) -> bool:
-        """Whether a backward has come since the last step. Follows a replaced `handle.grad`."""
-        if self.handle.grad is not self._exposed:
-            if self.handle.grad is None or self._exposed is None:
-                self.clear(discarded=True)
-            else:
-                self.handle.grad = self._exposed.copy_(self.handle.grad.detach())
-        return self._exposed is not None
+    @property
+    def has_gradients(self) -> bool:
+        """Whether a backward has come since the last step."""
+        return self.handle.grad is not None
+
+    def follow_handle(self) -> None:
+        """Obey a user who has set `handle.grad`: to None, or to other values."""
+        gradient = self.handle.grad
+        if gradient is self._exposed:
+            return
+        if gradient is None or self._exposed is None:
+            self.clear(discarded=True)
+        else:
+            self.handle.grad = self._exposed.copy_(gradient.detach())
 
     def expose(self) -> None:
         """Point `handle.grad` at the gradients, after a change to them."""
-        self._exposed = self.gradients.entries()[1]
-        self.handle.grad = None
-        if self._overflow is not None:  # so that every rank's GradScaler skips the same steps
-            self._exposed = self.gradients.flagged(self._overflow)
+        if self._overflow is None:
+            _, self._exposed = self.gradients.entries()
+        else:
+            # Every rank's GradScaler must see an overflow, so that all skip the same steps.
+            self._exposed = self.gradients.with_flag(self._overflow)
         # A tensor must be shaped like its gradient, but needs no memory of its own.
+        self.handle.grad = None
         self.handle.data = self._exposed.new_empty(()).expand_as(self._exposed)
         self.handle.grad = self._exposed
 
-    def add(self, ids: Ids, rows: Tensor, upstream: Tensor, overflow: Tensor | None) -> None:
-        bool(self)
+    def add_gradients(
+        self, ids: Ids, rows: Tensor, upstream: Tensor, overflow: Tensor | None
+    ) -> None:
+        self.follow_handle()
         if overflow is not None:
             self._overflow = overflow if self._overflow is None else self._overflow + overflow
         self.gradients.add(ids, rows, upstream)
         self.expose()
 
-    def count_samples(self, samples: int) -> None:
-        """Lookups that meet in one backward pass are of the same samples; passes add up."""
-        task = torch._C._current_graph_task_id()
-        counted = self._latest[1] if self._latest[0] == task else 0
-        self.samples = (self.samples or 0) + max(samples - counted, 0)
-        self._latest = (task, max(samples, counted))
+    def add_counts(self, ids: Ids, rows: Tensor, events: Tensor, samples: int) -> None:
+        self.counts.add(ids, rows, events)
+        # Lookups that meet in one backward pass are of the same samples. Separate passes add up.
+        if backward_pass_id() != self._last_pass:
+            self._last_pass = backward_pass_id()
+            self._samples_in_last_pass = 0
+        more = max(samples - self._samples_in_last_pass, 0)
+        self._samples_in_last_pass += more
+        self.samples = (self.samples or 0) + more
 
-    def merge(self) -> tuple[Tensor, Tensor]:
-        if self and not self.gradients._merged:
+    def summed_gradients(self) -> Entries:
+        """One entry for each distinct row."""
+        if not self.gradients.is_merged:
             self.gradients.merge()
             self.expose()
         return self.gradients.entries()
 
     def clear(self, discarded: bool = False) -> None:
-        self.gradients.clear(discarded)
-        self.counts.clear(discarded)
-        self.handle.grad = self._exposed = self._overflow = self.samples = None
+        self.gradients.clear(suspect=discarded)
+        self.counts.clear(suspect=discarded)
+        self.handle.grad = None
+        self.samples = None
+        self._exposed = None
+        self._overflow = None
+
+
+class Snapshot(NamedTuple):
+    """A group's contents, to be carried into new groups."""
+
+    table_ids: frozenset[int]
+    gradients: Entries
+    counts: Entries
+    samples: int | None
+
+
+class Hold:
+    """Marks a lookup's rows as awaiting their gradient, for as long as someone keeps it."""
+
+    def __init__(self, rows: Tensor, generation: int) -> None:
+        self.rows = rows
+        self.generation = generation
+
+
+class Pending:
+    """All that is pending for a store, in groups. There is one until optimisers split it."""
+
+    def __init__(self, index: KeyIndex, dim: int, num_counters: int) -> None:
+        self._index = index
+        self._num_counters = num_counters
+        self._holds: weakref.WeakSet[Hold] = weakref.WeakSet()
+        with torch.inference_mode(False):
+            # One for each table, so that any choice of tables has one. A group uses its first.
+            self.handles = [
+                torch.empty(0, dim, dtype=torch.float32, device=index.device)
+                for _ in range(index.num_tables)
+            ]
+        self.regroup([frozenset(range(index.num_tables))], [])
+
+    def groups_of(self, table_ids: frozenset[int]) -> list[Group]:
+        """The groups that hold exactly these tables between them."""
+        # Two optimisers may each own some of a bag's tables. Keep their gradients apart,
+        # so that one's step leaves the other's untouched.
+        inside = [group.table_ids & table_ids for group in self.groups]
+        outside = [group.table_ids - table_ids for group in self.groups]
+        if any(these and others for these, others in zip(inside, outside, strict=True)):
+            self.regroup([part for part in inside + outside if part], self.snapshots())
+        return [group for group in self.groups if group.table_ids <= table_ids]
+
+    def with_gradients(self, table_ids: frozenset[int] | None = None) -> list[Group]:
+        """The groups, of these tables or of all, that a step would now apply."""
+        groups = self.groups if table_ids is None else self.groups_of(table_ids)
+        for group in groups:
+            group.follow_handle()
+        return [group for group in groups if group.has_gradients]
+
+    def discard(self, table_ids: frozenset[int]) -> None:
+        for group in self.groups_of(table_ids):
+            group.clear(discarded=True)
+
+    def snapshots(self) -> list[Snapshot]:
+        return [
+            Snapshot(group.table_ids, group.summed_gradients(), group.counts.merge(), group.samples)
+            for group in self.with_gradients()
+        ]
+
+    def regroup(self, parts: list[frozenset[int]], snapshots: list[Snapshot]) -> None:
+        """Make a new group for each part, on the index's device, and fill it from `snapshots`."""
+        for handle in self.handles:
+            handle.grad = None
+        self.groups = [
+            Group(self._index, part, self.handles[min(part)], self._num_counters) for part in parts
+        ]
+        for old in snapshots:
+            for group in self.groups:
+                if not group.table_ids <= old.table_ids:
+                    continue
+                group.gradients.add_entries(old.gradients, group.table_ids)
+                group.expose()
+                if old.samples is not None:
+                    group.counts.add_entries(old.counts, group.table_ids)
+                    group.samples = old.samples
 
     def forget(self, erased: Tensor) -> None:
         """Drop the entries of erased rows, which other keys may be given next."""
-        if self:
-            self.gradients.forget(erased)
-            self.counts.forget(erased)
+        for group in self.with_gradients():
+            group.gradients.forget(erased)
+            group.counts.forget(erased)
+
+    def hold(self, rows: Tensor) -> Hold:
+        hold = Hold(rows, self._index.generation)
+        self._holds.add(hold)
+        return hold
+
+    def awaited_rows(self) -> Iterator[Tensor]:
+        """The rows that have a pending gradient or count, or await a backward; padded with -1."""
+        for group in self.with_gradients():
+            yield group.gradients.entries()[0]
+            yield group.counts.entries()[0]
+        for hold in self._holds:
+            if hold.generation == self._index.generation:
+                yield hold.rows
+
+    @property
+    def nbytes(self) -> int:
+        return sum(group.gradients.nbytes + group.counts.nbytes for group in self.groups)

@@ -1,8 +1,7 @@
 """Changing where a store's rows lie: on which device, in which tier, under which numbers."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -10,68 +9,90 @@ from torch import Tensor
 from embkit_kernels import backend_for
 
 from .._base.guards import uninterrupted
+from . import relocation
+from .features.changes import Changes
+from .index import KeyIndex
 from .store import Store
+from .sums import Entries
 from .tier import Pass, Tier
 
 
-def _renumbered(store: Store, change: Callable[[], Any]) -> None:
-    """Make a change that moves rows, and carry what is pending over it, by key."""
+class _ByKey:
+    """Pending entries, remembered by key while their rows move."""
+
+    def __init__(self, index: KeyIndex, entries: Entries) -> None:
+        rows, values = entries
+        self._keys, self._table_ids = index.keys_of(rows[rows >= 0])
+        self._values = values[rows >= 0]
+
+    def entries(self, index: KeyIndex) -> Entries:
+        ids, order = index.mixed_ids(self._keys, self._table_ids)
+        return index.find(ids), self._values.to(index.device)[order]
+
+
+@contextlib.contextmanager
+def _renumbering(store: Store) -> Iterator[None]:
+    """Around a change that moves rows: carry what is pending over it."""
     index = store.index
-    held = store.merged()
-    names = [[index.names_of(rows) for rows, _ in sums] for _, *sums in held]
-
-    def found(keys: Tensor, table_ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        ids, order = index.mixed_ids(keys[table_ids >= 0], table_ids[table_ids >= 0])
-        return index.find(ids), values[table_ids >= 0].to(index.device)[order]
-
-    def carry() -> None:
-        for (group, *sums), own in zip(held, names, strict=True):
-            pairs = zip(own, sums, strict=True)
-            carried.append((group, *(found(*name, values) for name, (_, values) in pairs)))
-
+    pending = store.pending
+    held = [
+        (snapshot, _ByKey(index, snapshot.gradients), _ByKey(index, snapshot.counts))
+        for snapshot in pending.snapshots()
+    ]
+    carried = []
     # A change may fail after it has moved rows, and old row numbers must never outlive that.
-    carried: list[Any] = []
-    with contextlib.ExitStack() as afterwards:
-        afterwards.callback(store.regroup, [group.table_ids for group in store.pending], carried)
-        afterwards.callback(carry)
-        afterwards.callback(store.set_seeds, store.seeds)
-        change()
+    try:
+        yield
+    finally:
+        try:
+            for snapshot, gradients, counts in held:
+                moved = {"gradients": gradients.entries(index), "counts": counts.entries(index)}
+                carried.append(snapshot._replace(**moved))  # type: ignore[arg-type]
+        finally:
+            pending.regroup([group.table_ids for group in pending.groups], carried)
 
 
 @uninterrupted
 def move(store: Store, device: torch.device, dtype: torch.dtype) -> None:
-    """Follow `.to()`. A tiered store's rows stay where they are."""
+    """Follow `.to()`. A tiered store's rows stay where they are, and only its passes move."""
     index = store.index
-    place = store.index.device if store.tier else device
-    if (device, dtype) != (store.device, store.vectors.dtype):
-        index.need_whole()
-        backend_for(device)
-    if (place, dtype) != (index.device, store.vectors.dtype):
-        changes = store.changes if dtype == store.vectors.dtype else None  # every vector may round
-        _renumbered(store, lambda: index.move(place, {store.vectors: dtype}, index.folder))
-        store.changes = changes
-        if store.admission:
-            store.admission.move(place)
-    store.tier = store.tier and store.tier._replace(device=device)
+    is_cast = dtype != store.vectors.dtype
+    if is_cast or device != store.device:
+        index.check_whole()
+        backend_for(device)  # It refuses a device that has no kernels.
+    target = index.device if store.tier else device
+    if is_cast or target != index.device:
+        with _renumbering(store):
+            relocation.move(index, target, {store.vectors: dtype}, index.folder)
+        for feature in store.features:
+            feature.move(target)
+    if is_cast and (changes := store.feature(Changes)):
+        changes.forget_checkpoints()  # Every vector may have been rounded.
+    if store.tier:
+        store.tier = store.tier._replace(device=device)
 
 
 @uninterrupted
 def compact(store: Store) -> None:
-    _renumbered(store, store.index.compact)
-    if store.admission:
-        store.admission.compact()
+    with _renumbering(store):
+        relocation.compact(store.index)
+    for feature in store.features:
+        feature.compact()
 
 
 @uninterrupted
 def offload(store: Store, tier: Tier) -> None:
-    _renumbered(store, lambda: store.index.move(torch.device("cpu"), {}, tier.folder))
+    """Move the rows to host memory or to files, from where passes will fetch them."""
+    with _renumbering(store):
+        relocation.move(store.index, torch.device("cpu"), {}, tier.folder)
     store.tier = tier
 
 
 @uninterrupted
 def begin_pass(store: Store, rows: Tensor) -> None:
-    def begin() -> None:
-        awaited = torch.cat([rows[:0], *store.awaited()]).unique()
+    """Bring these rows to the device, and those that have something pending."""
+    awaited = torch.cat([rows[:0], *store.pending.awaited_rows()]).unique()
+    with _renumbering(store):
         current = Pass(store.index, store.device)
         try:
             current.stage(rows)
@@ -80,11 +101,10 @@ def begin_pass(store: Store, rows: Tensor) -> None:
             current.end(changed=False)
             raise
 
-    _renumbered(store, begin)
-
 
 @uninterrupted
-def end_pass(store: Store, version: int) -> None:
-    """`version` is the store's from before the pass."""
-    if (current := store.index.active_pass) is not None:
-        _renumbered(store, lambda: current.end(changed=store.version != version))
+def end_pass(store: Store, version_before: int) -> None:
+    current = store.index.active_pass
+    if current is not None:
+        with _renumbering(store):
+            current.end(changed=store.version != version_before)

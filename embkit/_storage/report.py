@@ -1,9 +1,16 @@
 """What a table's memory is spent on."""
 
 import html
-from collections.abc import Iterable
+
+from .index import KeyIndex
 
 PARTS = ("index", "keys", "vectors", "optimizer", "counters", "workspaces")
+
+
+def index_bytes(index: KeyIndex) -> int:
+    """The hash map itself, and every column that follows it."""
+    hash_map = index.raw.entries.nbytes + index.raw.free.nbytes
+    return hash_map + sum(column.nbytes for column in index.columns)
 
 
 class MemoryReport(dict[str, int]):
@@ -18,8 +25,8 @@ class MemoryReport(dict[str, int]):
     num_keys = 0
 
     @classmethod
-    def _of(cls, sizes: Iterable[float], num_keys: int) -> "MemoryReport":
-        report = cls(zip(PARTS, map(round, sizes), strict=True))
+    def _of(cls, num_keys: int, **sizes: float) -> "MemoryReport":
+        report = cls({part: round(sizes.get(part, 0)) for part in PARTS})
         report.num_keys = num_keys
         return report
 

@@ -1,11 +1,16 @@
-"""The host's upper bound on a count that lives on the device."""
+"""The host's upper bound on the number of keys, a count that lives on the device.
 
+Reading the count would stall: the host would wait until the GPU had caught up. So the host asks
+for a copy after each insert, and until that arrives it assumes that every id was new.
+"""
+
+import math
 from collections import deque
 
 import torch
 from torch import Tensor
 
-RUN_AHEAD = 4  # inserts that the host may have in flight when room is short
+RUN_AHEAD = 4  # How many inserts the host may have in flight when room is short.
 
 
 class Reading:
@@ -42,19 +47,19 @@ class SizeBound:
         self._unconfirmed += at_most
         self._in_flight.append((Reading(counter), at_most))
 
-    def get(self, wanted: float = float("inf")) -> int:
-        """The bound. If it is above `wanted`, wait only for inserts that are well behind.
+    def get(self, wanted: float = math.inf) -> int:
+        """The bound. If it is above `wanted`, wait for the inserts that are well behind.
 
         The device then still has work queued, and the table never grows by more than
         RUN_AHEAD lookups' worth just because the host is ahead.
         """
-        flying = self._in_flight
-        while flying and (
-            flying[0][0].arrived()
-            or (len(flying) > RUN_AHEAD and self._known + self._unconfirmed > wanted)
-        ):
-            reading, at_most = flying[0]
+        while self._in_flight:
+            reading, at_most = self._in_flight[0]
+            too_loose = self._known + self._unconfirmed > wanted
+            worth_waiting = too_loose and len(self._in_flight) > RUN_AHEAD
+            if not (reading.arrived() or worth_waiting):
+                break
             self._known = reading.wait()
             self._unconfirmed -= at_most
-            flying.popleft()
+            self._in_flight.popleft()
         return self._known + self._unconfirmed

@@ -5,7 +5,7 @@ import copy
 import itertools
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,56 +20,12 @@ from .._base.batch import Batch
 from .._base.ranks import Ranks
 from .._checkpoint.loading import load
 from .._checkpoint.saving import save
-from .._data.across import Across
-from .._data.dataset import Dataset, Passes
+from .._data.dataset import Dataset
 from .._nn.bag import HashEmbeddingBag
-from .._nn.module import TableModule, dense_only, ranks_of, stores_in
+from .._nn.module import dense_only, ranks_of, stores_in, tables_in
 from .._nn.trainable import TrainableModule
-from ..metrics import CTRMetrics
-from .tiering import in_passes
-
-
-def _device_of(model: nn.Module) -> torch.device:
-    devices = [store.device for store in stores_in(model)]
-    devices += [child.device for child in model.modules() if isinstance(child, TableModule)]
-    return next(iter([*devices, *(p.device for p in model.parameters())]), torch.device("cpu"))
-
-
-def _check_data(name: str, data: Dataset) -> None:
-    if not isinstance(data, Dataset):
-        raise TypeError(f"{name} must be a Dataset, got {type(data).__name__}")
-    if not data or data._samples.labels is None:
-        raise ValueError(f"{name} has no {'labels' if data else 'samples'}")
-
-
-def _steps(data: Dataset, batch_size: int, ranks: Ranks) -> int | None:
-    check.integer("batch_size", batch_size, 1)
-    return None if isinstance(data, Passes) else math.ceil(len(data) / (batch_size * ranks.size))
-
-
-def _batches(model: nn.Module, data: Dataset, size: int, shuffle: bool) -> Any:
-    """This rank's batches, on the model's device, as a generator that must be closed."""
-    ranks = ranks_of(model)
-    device = _device_of(model)
-    if any(store.tier for store in stores_in(model)):
-        if ranks.size > 1:
-            raise ValueError("model has both tiered and sharded tables; expected one kind")
-        return in_passes(model, data.batches(size, shuffle), device)
-    if ranks.size == 1 or isinstance(data, Across):
-        return data.batches(size, shuffle, device=device)
-    samples = data._samples
-    sketch = samples.size, len(samples.keys), int(samples.keys[:100_000].sum())
-    if len(set(ranks.all_gather_object(sketch))) > 1:
-        raise ValueError(
-            "the ranks were given different data. Give each all of it, and it takes its share; "
-            "or else give data.shuffle_across_ranks()"
-        )
-    seed = (
-        ranks.all_gather_object(int(torch.randint(1 << 62, (), device="cpu")))[0]
-        if shuffle
-        else None
-    )
-    return data.batches(size, shuffle, seed, device=device, rank=ranks.rank, world_size=ranks.size)
+from .batches import batches_for, check_labelled, device_of, logits_and_labels, steps_in
+from .evaluation import evaluate
 
 
 def _replicated(model: nn.Module, ranks: Ranks) -> nn.Module:
@@ -80,48 +36,11 @@ def _replicated(model: nn.Module, ranks: Ranks) -> nn.Module:
     return DistributedDataParallel(model, process_group=ranks.group)
 
 
-def _predict(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Logits and labels. The model sees labels only in training, to count them."""
-    assert batch.labels is not None
-    logits = check.floats(
-        "the model's output", model(batch if model.training else batch._replace(labels=None))
-    )
-    check.shaped("the model's output", logits, batch.labels.shape)
-    return logits.float(), batch.labels
-
-
 def _default_optimizers(model: nn.Module) -> list[torch.optim.Optimizer]:
     optimizers: list[torch.optim.Optimizer] = [optim.Adagrad(model)] if stores_in(model) else []
     if dense := [parameter for parameter in model.parameters() if parameter.requires_grad]:
         optimizers.append(torch.optim.Adam(dense, lr=1e-3))
     return optimizers
-
-
-def evaluate(
-    model: nn.Module, data: Dataset, *, batch_size: int = 8192, progress: bool = False
-) -> dict[str, float]:
-    """`metrics.CTRMetrics` of a model on labelled data. The model is left as it was.
-
-    With sharded tables, ranks share the work as in `fit`, and all get the same result.
-    """
-    _check_data("data", data)
-    ranks = ranks_of(model)
-    metrics = CTRMetrics()
-    steps = _steps(data, batch_size, ranks)
-    batches = _batches(model, data, batch_size, False)
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad(), contextlib.closing(batches):
-            hidden = not progress or ranks.rank > 0
-            for batch in tqdm(batches, "evaluate", steps, leave=False, disable=hidden):
-                logits, labels = _predict(model, batch)
-                metrics.update(logits.sigmoid(), labels)
-    finally:
-        for module, training in modes:  # parents come first
-            module.train(training)
-    ranks = data.ranks if isinstance(data, Across) else ranks
-    return (metrics.all_reduce(ranks.group) if ranks.size > 1 else metrics).compute()
 
 
 def _epoch(
@@ -130,18 +49,17 @@ def _epoch(
     """Take steps. Gives each one's loss, and the samples that it stands for."""
     ranks = ranks_of(model)
     bags = [m for m in model.modules() if isinstance(m, HashEmbeddingBag) and m._store.shards]
-    pairs = (
-        itertools.pairwise(itertools.chain(batches, [None]))
-        if bags
-        else ((b, None) for b in batches)
-    )
+    # Only sharded bags look ahead. A tiered table's next batch may belong to the next pass.
+    pairs: Iterable[tuple[Batch | None, Batch | None]] = zip(batches, itertools.repeat(None))
+    if bags:
+        pairs = itertools.pairwise(itertools.chain(batches, [None]))
     for batch, following in pairs:
         assert batch is not None
         for optimizer in optimizers:
             optimizer.zero_grad()
-        logits, labels = _predict(model, batch)
+        logits, labels = logits_and_labels(model, batch)
         samples: Tensor | int = len(labels)
-        if ranks.size > 1:
+        if ranks.size > 1:  # DDP averages over ranks, so each divides by the mean batch size.
             samples = ranks.all_reduce(labels.new_full((), len(labels))) / ranks.size
         loss = binary_cross_entropy_with_logits(logits, labels, reduction="sum") / samples
         for bag in bags:
@@ -173,6 +91,12 @@ def _snapshots(model: nn.Module) -> Iterator[Callable[[], Callable[[], Any]]]:
         return
     with tempfile.TemporaryDirectory(dir=folders[0], prefix="embkit-") as folder:
         yield on_disk
+
+
+def _reset_counts(model: nn.Module) -> None:
+    for table in tables_in(model):
+        if isinstance(table, TrainableModule):
+            table.reset_counts()
 
 
 def fit(
@@ -209,16 +133,16 @@ def fit(
     Returns:
         For each epoch, `epoch` (from 1), the mean training `loss`, and `valid_auc` and so on.
     """
-    _check_data("train", train)
+    check_labelled("train", train)
     if valid is not None:
-        _check_data("valid", valid)
+        check_labelled("valid", valid)
     if patience is not None and check.integer("patience", patience, 1) and valid is None:
         raise ValueError("patience needs valid, the data that decides when to stop")
     ranks = ranks_of(model)
-    steps = _steps(train, batch_size, ranks)
+    steps = steps_in(train, batch_size, ranks)
     taken = 0
     epochs = check.integer("epochs", epochs, 1)
-    device = _device_of(model)
+    device = device_of(model)
     if optimizers is None:
         optimizers = _default_optimizers(model)
     if not isinstance(optimizers, Sequence) or not optimizers:
@@ -236,11 +160,10 @@ def fit(
     bar = tqdm(desc="fit", total=steps and epochs * steps, disable=hidden)
     with bar, _snapshots(model) as remember:
         for epoch in range(1, epochs + 1):
-            for module in model.modules() if reset_counts and epoch > 1 else ():
-                if isinstance(module, TrainableModule):
-                    module.reset_counts()
+            if reset_counts and epoch > 1:
+                _reset_counts(model)
             totals = torch.zeros(2, dtype=torch.float64, device=device)
-            with contextlib.closing(_batches(model, train, batch_size, True)) as batches:
+            with contextlib.closing(batches_for(model, train, batch_size, True)) as batches:
                 for loss, samples in _epoch(replica, batches, optimizers):
                     totals[0] += loss * samples
                     totals[1] += samples

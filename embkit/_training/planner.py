@@ -1,17 +1,32 @@
 """Predicting a table's memory before it is made."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from .. import optim
 from .._base import checks as check
-from .._storage.ctr_rows import counter_names
-from .._storage.eviction import columns_for
+from .._storage.eviction.base import EvictionPolicy
+from .._storage.features.ages import AGE_DTYPE
+from .._storage.features.counters import COUNT_DTYPE
 from .._storage.index import HIGH_LOAD, LOW_LOAD
-from .._storage.policies import Evict, counters_for
+from .._storage.options import DTYPES, Options
 from .._storage.report import MemoryReport
-from .._storage.store import DTYPES
+from ..optim._base import SparseOptimizer
+
+_SLACK = 1.03  # Columns grow by a sixteenth at a time, so on average half of that is unused.
+
+
+def _state_floats(optimizer: Any, options: Options) -> int:
+    if optimizer is None:
+        return 0
+    if not (isinstance(optimizer, type) and issubclass(optimizer, SparseOptimizer)):
+        name = getattr(optimizer, "__name__", optimizer)
+        check.choice("optimizer", name, [None, *optim.__all__])
+        optimizer = getattr(optim, name)
+    blank = optimizer.__new__(optimizer)  # Widths need no module.
+    return sum(blank._state_widths(options).values())
 
 
 def plan_memory(
@@ -21,7 +36,7 @@ def plan_memory(
     dtype: torch.dtype = torch.float32,
     optimizer: type[torch.optim.Optimizer] | str | None = optim.Adagrad,
     counters: Sequence[str] = (),
-    evict: Evict | None = None,
+    evict: EvictionPolicy | None = None,
     ids_per_step: int = 0,
 ) -> MemoryReport:
     """What `memory_report()` will show for a training table grown to that many keys.
@@ -32,22 +47,28 @@ def plan_memory(
     Args:
         num_keys: on one rank.
         dim, dtype, counters, evict: as for `HashEmbedding`.
-        optimizer: a class of `embkit.optim`, or its name, or None.
+        optimizer: a class of `embkit.optim` or its name, your own `RowOptimizer` class, or None.
         ids_per_step: the ids in a step's lookups, which size the workspaces.
     """
     keys = check.integer("num_keys", num_keys)
-    dim = check.integer("dim", dim, 1, check.MAX_DIM)
+    options = Options(("",), dim, counters=counters, evict=evict)
     check.choice("dtype", dtype, DTYPES)
-    name = getattr(optimizer, "__name__", optimizer)
-    check.choice("optimizer", name, [None, *optim.__all__])
-    widths = getattr(optim, str(name))._STATE.values() if name else ()
-    counts = len(counter_names(counters, counters_for(None, evict)))
-    policy = sum(kind.itemsize for kind in columns_for(evict).values())
-    each = [10, dim * dtype.itemsize, 4 * sum(w or dim for w in widths), 8 * counts + policy]
-    each_id = 4 * dim + 12 + (8 * counts + 4) * bool(counts)
-    sizes = [
-        keys * 8 / ((LOW_LOAD + HIGH_LOAD) / 2),
-        *(keys * size * 1.03 for size in each),  # columns grow by a sixteenth at a time
-        check.integer("ids_per_step", ids_per_step) * each_id * 9 / 8,
-    ]
-    return MemoryReport._of(sizes, keys)
+    count_bytes = COUNT_DTYPE.itemsize * len(options.counters)
+    policy_bytes = 0
+    if evict is not None:
+        policy_bytes = sum(kind.itemsize for kind in evict._COLUMNS.values())
+        policy_bytes += AGE_DTYPE.itemsize if evict._AGES else 0
+    # An id has a gradient, its row number, and two numbers for finding repeats.
+    id_bytes = 4 * dim + 12
+    if options.counters:
+        id_bytes += count_bytes + 4
+    rows = keys * _SLACK
+    return MemoryReport._of(
+        keys,
+        index=keys * 8 / ((LOW_LOAD + HIGH_LOAD) / 2),
+        keys=rows * 10,  # The key, and its table id.
+        vectors=rows * dim * dtype.itemsize,
+        optimizer=rows * 4 * _state_floats(optimizer, options),
+        counters=rows * (count_bytes + policy_bytes),
+        workspaces=check.integer("ids_per_step", ids_per_step) * id_bytes * 9 / 8,
+    )

@@ -16,7 +16,8 @@ from .._base.batch import Batch, SparseBatch
 from .._data.dataset import Dataset
 from .._nn.bag import HashEmbeddingBag
 from .._nn.embedding import HashEmbedding
-from .._nn.module import TableModule, stores_in
+from .._nn.module import stores_in
+from .._nn.trainable import TrainableModule
 from .._storage import placement
 from .._storage.store import Store
 from .._storage.tier import Tier
@@ -45,14 +46,12 @@ def tier(
     if scratch is not None and not Path(scratch).is_dir():
         raise ValueError(f"scratch is {str(scratch)!r}; expected a folder that exists")
     for store in stores:
-        store.index.need_whole()
-        if store.admission or store.eviction or store.shards:
+        store.index.check_whole()
+        if store.options.admit or store.options.evict or store.shards:
             raise ValueError("a tiered table cannot have admit or evict, or be sharded")
+    folder = None if scratch is None else Path(scratch).resolve()
     for store in stores:
-        placement.offload(
-            store,
-            Tier(store.device, None if scratch is None else Path(scratch).resolve(), pass_size),
-        )
+        placement.offload(store, Tier(store.device, folder, pass_size))
     return module
 
 
@@ -75,7 +74,7 @@ def _sparse_parts(data: Any) -> Iterator[SparseBatch | Tensor]:
 def _wanted(module: nn.Module, data: Any, stores: list[Store]) -> dict[Store, Tensor]:
     """The rows that the data names, in each store."""
     marks = {s: torch.zeros(s.index.top + 1, dtype=torch.bool, device="cpu") for s in stores}
-    tables = [m for m in module.modules() if isinstance(m, TableModule) and m._store in marks]
+    tables = [m for m in module.modules() if isinstance(m, TrainableModule) and m._store in marks]
     for part in _sparse_parts(data):
         for table in tables:
             index = table._store.index
@@ -85,7 +84,7 @@ def _wanted(module: nn.Module, data: Any, stores: list[Store]) -> dict[Store, Te
                 if not set(table.slots) <= set(part.slots):
                     continue
                 keys, offsets, _ = part._tensors(index.device)
-                plan = index.plan(table._route(part.slots).slots, frozenset())
+                plan = index.plan(table._layout_for(part.slots).slots, frozenset())
                 ids = Ids(keys, plan, index.num_tables, offsets)
             else:
                 continue
@@ -107,7 +106,7 @@ def stage(module: nn.Module, data: Any) -> Iterator[None]:
     """
     stores = [store for store in stores_in(module) if store.tier is not None]
     for store in stores:
-        store.index.need_whole()
+        store.index.check_whole()
     with contextlib.ExitStack() as stack:
         for store, rows in _wanted(module, data if stores else (), stores).items():
             stack.callback(placement.end_pass, store, store.version)
@@ -121,9 +120,11 @@ def in_passes(module: nn.Module, batches: Iterator[Batch], device: torch.device)
     while True:
         chosen = []
         samples = 0
-        while samples < size and (batch := next(batches, None)) is not None:
+        for batch in batches:
             chosen.append(batch)
             samples += batch.sparse.batch_size
+            if samples >= size:
+                break
         if not chosen:
             return
         with stage(module, chosen):

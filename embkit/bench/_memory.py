@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from embkit_kernels.workspace import Workspace
 
 from .. import optim
 from .._base import checks as check
+from .._base.torch_internals import TorchDispatchMode
 from .._distributed.launch import launch
 from .._nn.embedding import HashEmbedding
-from .._storage.policies import LRU
+from .._storage.eviction.lru import LRU
 from ._contenders import Embkit
 from ._records import Record, environment
 from ._run import BATCHES, one_step, starting_point, summary, timed
@@ -95,6 +95,16 @@ class _Allocated(TorchDispatchMode):
         return result
 
 
+class _NoReuse(Embkit):
+    """Throws its workspaces away after each step."""
+
+    def step(self) -> None:
+        super().step()
+        store = self.bag._store
+        store.index.scratch = Workspace(store.index.device)
+        store.pending.regroup([group.table_ids for group in store.pending.groups], [])
+
+
 def allocations(
     workload: str | Workload = "ragged",
     *,
@@ -102,36 +112,30 @@ def allocations(
     device: torch.device | str | None = None,
     **changes: Any,
 ) -> list[Record]:
-    """Training steps with workspaces reused, as they always are, and with that switched off.
+    """Training steps with workspaces reused, as they always are, and with them thrown away.
 
     Each step's record has `step`, `reuse`, the `allocated_bytes` that it asked torch for, the
     `held_bytes` of workspaces after it, and its `ms` on a later visit to the same batch. The
-    other arguments are as for `run`. No other thread may be training meanwhile.
+    other arguments are as for `run`.
     """
     spec = resolve(workload, changes)
     where = check.resolve_device(device)
-    (vectors, upstream) = starting_point(spec, where)
+    vectors, upstream = starting_point(spec, where)
     random = np.random.default_rng(0)
     batches = [spec._sample(random, where).batch for _ in range(BATCHES)]
-    tables = {reuse: Embkit(spec, vectors) for reuse in (True, False)}
-    records = list[Record]()
-    try:
-        for timing in (False, True):
-            for number in range(2 * check.integer("steps", steps, 1)):
-                step = number // 2
-                reuse = number % 2 == 0
-                Workspace.reuse = reuse
-                action = partial(one_step, tables[reuse], upstream, batches[step % BATCHES])
-                if timing:
-                    records[number]["ms"] = timed(action, where)
-                    continue
-                with _Allocated() as allocated:
-                    action()
-                held = tables[reuse].bag.memory_report()["workspaces"]
-                sizes = {"allocated_bytes": allocated.nbytes, "held_bytes": held}
-                records.append({"step": step + 1, "reuse": reuse} | sizes)
-    finally:
-        Workspace.reuse = True
+    contenders = {True: Embkit(spec, vectors), False: _NoReuse(spec, vectors)}
+    records: list[Record] = []
+    for step in range(check.integer("steps", steps, 1)):
+        for reuse, contender in contenders.items():
+            with _Allocated() as allocated:
+                one_step(contender, upstream, batches[step % BATCHES])
+            held = contender.bag.memory_report()["workspaces"]
+            sizes = {"allocated_bytes": allocated.nbytes, "held_bytes": held}
+            records.append({"step": step + 1, "reuse": reuse} | sizes)
+    # Counting slows every operator down, so time the same steps afterwards.
+    for record in records:
+        batch = batches[(record["step"] - 1) % BATCHES]
+        record["ms"] = timed(partial(one_step, contenders[record["reuse"]], upstream, batch), where)
     return records
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,17 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._base import checks as check
 from .._base.ranks import Ranks
+from .._base.torch_internals import TorchDispatchMode
 from .._distributed.launch import cores, launch
 from .._distributed.sharding import shard
+from .._nn import lookup
 from ..models import _layers
 from ._check import check_answer
 from ._contenders import EPS, LR, Contender, Embkit
 from ._records import Record, environment
 from ._run import BATCHES, one_step, starting_point, summary, timed
+from ._stages import StageTimer
 from ._workloads import Sample, Workload, resolve
 
 MODES = ("strong", "weak", "table")
@@ -110,32 +111,28 @@ class _Model:
         self.tower = nn.parallel.DistributedDataParallel(tower)
         self.optimizer = torch.optim.SGD(tower.parameters(), 1e-4)
 
-    def step(self, batch: Any, lap: Callable[[str], None] = lambda _: None) -> None:
+    def step(self, batch: Any) -> None:
         self.optimizer.zero_grad()
         self.tower(self.tables(batch).flatten(1)).tanh().mean().backward()
         self.optimizer.step()
-        lap("dense")
         self.tables.step()
-        lap("lookup")
 
     def stages(self, batches: Sequence[Any]) -> dict[str, float]:
         """Mean milliseconds by stage, from steps of their own: a GPU must stop after each stage."""
-        spent = dict.fromkeys(STAGES, 0.0)
-        marks = [time.perf_counter()]
         shards = self.tables.bag._store.shards
-        assert shards is not None
-
-        def lap(stage: str) -> None:
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
-            marks.append(time.perf_counter())
-            spent[stage] += (marks[-1] - marks[-2]) * 1e3 / len(batches)
-
-        shards.lap = lap
-        for batch in batches:
-            self.step(batch, lap)
-        shards.lap = None
-        return spent
+        timer = StageTimer(self.device, rest="dense")
+        with (
+            timer.watching("lookup", self.tables, "forward"),
+            timer.watching("lookup", lookup._Pool, "backward"),
+            timer.watching("lookup", self.tables, "step"),
+            timer.watching("routing", shards, "begin_lookup"),
+            timer.watching_transfer("exchange", shards, "start_all_to_all"),
+            timer.watching_transfer("exchange", shards, "start_all_reduce"),
+        ):
+            for batch in batches:
+                self.step(batch)
+            timer.settle()
+        return {stage: timer.seconds[stage] * 1e3 / len(batches) for stage in STAGES}
 
 
 def _measure(spec: Workload, modes: Sequence[str], peer: bool, rounds: int) -> list[Record]:

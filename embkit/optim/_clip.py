@@ -9,6 +9,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from .._base import checks as check
 from .._base.guards import eager
 from .._nn.module import stores_in
+from .._storage.step import summed_gradients
 
 
 @eager
@@ -25,18 +26,16 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
     dense = [p.grad for p in tensors if p.grad is not None]
     norms = [get_total_norm(dense)] if dense or not stores else []
     for store, table_ids in stores.items():
-        gradients = []
-        for group in filter(None, store.pending_for(table_ids)):
-            rows, sums = group.merge()
-            gradients.append(sums if store.averages is None else sums.clone())
-            store.take_means(group, rows, gradients[-1])
-            tensors.append(group.handle)
-        norm = (
-            get_total_norm(gradients) if gradients else torch.zeros((), device=store.index.device)
-        )
-        norms.append(
-            norm if store.shards is None else store.shards.all_reduce(norm.square()).sqrt()
-        )
+        groups = store.pending.with_gradients(table_ids)
+        gradients = [summed_gradients(store, group)[1] for group in groups]
+        tensors += [group.handle for group in groups]
+        if gradients:
+            norm = get_total_norm(gradients)
+        else:
+            norm = torch.zeros((), device=store.index.device)
+        if store.shards is not None:  # Each rank has the gradients of its own rows.
+            norm = store.shards.all_reduce(norm.square()).sqrt()
+        norms.append(norm)
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[-1].device) for norm in norms]))
     clip_grads_with_norm_(tensors, max_norm, total)
     return total

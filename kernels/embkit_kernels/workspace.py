@@ -3,7 +3,6 @@
 import ctypes
 import math
 import mmap
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -30,8 +29,6 @@ def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 class Workspace:
     """Named buffers from torch's allocator, which only grow. One thread and one stream use them."""
 
-    reuse: ClassVar[bool] = True  # off only to measure what reuse saves
-
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._buffers = dict[tuple[str, torch.dtype], Tensor]()
@@ -42,8 +39,7 @@ class Workspace:
         buffer = self._buffers.get((name, dtype))
         if buffer is None or buffer.shape[0] < count:
             buffer = allocate(count + count // 8, dtype, self._device)
-            if self.reuse:
-                self._buffers[name, dtype] = buffer
+            self._buffers[name, dtype] = buffer
         return buffer[:count] if len(shape) == 1 else buffer[:count].view(shape)
 
     @property

@@ -155,7 +155,7 @@ def test_existing_rows_go_to_their_owners(rank_device):
         (table(own).sum() * (rank + 1)).backward()
     assert ranks == 1 or "embkit.shard" in str(caught[0].message)
     optimizer.step()
-    optimizer._members[0].steps += rank
+    optimizer._states[table._store].steps += rank
     ek.shard(table)
     assert optimizer.state_dict()["modules"][0]["steps"] == 1
     kept = 20 if ranks == 1 else 40

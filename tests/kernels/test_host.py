@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import embkit as ek
-from embkit._storage.shards import Shards
+from embkit._distributed.exchange import AllToAllShards
 from tests import reference
 from tests.kernels.tour import around_launches
 
@@ -150,7 +150,7 @@ def test_a_sharded_step_stalls_once(interpreter, monkeypatch):
     counts = set()
     for slots in (1, 9):
         bag, step = make_step(slots, ek.optim.SGD, "cpu")
-        bag._store.shards = Shards(None, 0)
+        bag._store.shards = AllToAllShards(None, 0)
         step()
         with watched(monkeypatch) as (stalls, launches):
             step()

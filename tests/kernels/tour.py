@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import embkit as ek
-from embkit._storage.shards import Shards
+from embkit._distributed.exchange import AllToAllShards
 from embkit_kernels.layout import BY_RANGE
 from tests import reference
 
@@ -83,7 +83,9 @@ def visit_with_counters(dim, share, dtype, options):
 
 def visit_sharded(rule):
     bag = ek.HashEmbeddingBag(["a", "b", "c"], 16, shared={"c": "a"}, cvm=ek.CVM())
-    bag._store.shards = Shards(None, rule, (0, 9) if rule == BY_RANGE else ())  # of one rank
+    bag._store.shards = AllToAllShards(
+        None, rule, (0, 9) if rule == BY_RANGE else ()
+    )  # of one rank
     step, keys = ek.optim.SGD(bag), reference.vocabulary(9) + reference.colliding_keys()[:14]
     batch = reference.random_batch(random.Random(0), ["a", "x", "b", "c"], 15, keys)
     (bag(batch, clicks=torch.ones(15)).sum() + bag.sequence(batch, "c", 3)[0].sum()).backward()
@@ -93,7 +95,7 @@ def visit_sharded(rule):
 
 def visit_with_policies(admit, sharded):
     bag = ek.HashEmbeddingBag(["a", "b"], 4, admit=admit, evict=ek.LRU(10))
-    bag._store.shards = Shards(None, 0) if sharded else None
+    bag._store.shards = AllToAllShards(None, 0) if sharded else None
     step, rng = ek.optim.SGD(bag), random.Random(0)
     for _ in range(2):
         batch = reference.random_batch(rng, ["a", "x", "b"], 15, range(30))

@@ -194,7 +194,7 @@ def test_gradients_piling_up_warn_and_stay_bounded(device):
             out = table(keys)
             assert table.num_keys() == 8  # on a GPU, this also brings the size bound up to date
             out.sum().backward()
-    assert table._store.pending[0].gradients._buffer.size < 40
+    assert table._store.pending.groups[0].gradients._buffer.size < 40
 
 
 def test_training_on_several_ranks_warns(monkeypatch):

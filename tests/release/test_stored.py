@@ -79,6 +79,7 @@ def open_on_ranks(stored):
     return len(opened)
 
 
+@pytest.mark.slow
 def test_sharded_tables_open_and_train_on(stored):
     assert ek.launch(open_on_ranks, 2, stored, device="cpu") == [6, 6]
 

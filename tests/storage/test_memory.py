@@ -8,8 +8,9 @@ import torch
 from torch.testing import assert_close
 
 import embkit as ek
-from embkit._storage import admission, column, index
-from embkit_kernels.workspace import Workspace, allocate
+from embkit._storage import column, index, relocation
+from embkit._storage.features import admission
+from embkit_kernels.workspace import allocate
 from tests import reference
 
 
@@ -95,9 +96,7 @@ def test_a_drifting_stream_holds_its_memory(fast_device):
     assert max(sizes[500:]) <= max(sizes[:100]) and table.num_keys() >= 18_000
 
 
-@pytest.mark.parametrize("reuse", [True, False])
-def test_workspaces_are_reused_unless_switched_off(device, reuse, monkeypatch):
-    monkeypatch.setattr(Workspace, "reuse", reuse)
+def test_workspaces_are_reused(device):
     bag, dense = (
         ek.HashEmbeddingBag(["a"], 4, seed=0, device=device),
         reference.DenseBag(["a"], 4, range(50), 0),
@@ -113,7 +112,7 @@ def test_workspaces_are_reused_unless_switched_off(device, reuse, monkeypatch):
             optimizer.step()
         sizes.append(bag.memory_report()["workspaces"])
     dense.assert_matches(bag)
-    assert len(set(sizes[1:])) == 1 and (sizes[-1] > 0) == reuse
+    assert len(set(sizes[1:])) == 1 and sizes[-1] > 0
 
 
 @pytest.mark.parametrize(
@@ -172,7 +171,7 @@ def test_whichever_allocation_fails_the_table_stays_whole(
             return real(*arguments)
 
         with monkeypatch.context() as patch:
-            for module in (admission, column, index):
+            for module in (admission, column, index, relocation):
                 patch.setattr(module, "zeros", scarce)
             try:
                 if action == "stage":

@@ -1,0 +1,1 @@
+"""What a table can keep beyond its vectors. Each file is one `Feature`: see `base.py`."""

@@ -1,0 +1,90 @@
+"""The seam through which a table gets anything beyond vectors."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._base.ranks import Ranks
+from ..column import Column
+from ..partition import Shards
+from ..pending import Group
+
+State = Mapping[str, Tensor]
+
+
+class StepEnd(NamedTuple):
+    """What features are told when an optimiser's step is over."""
+
+    stepped: frozenset[int]  # The optimiser's tables, or none if it had no gradients.
+    trainable: frozenset[int]  # The store's tables that have `requires_grad` on.
+    ranks: Ranks
+
+
+class Feature:
+    """Keeps columns and state of its own, and is told what happens to rows.
+
+    Every method does nothing by default. Rows are distinct, and may be padded with -1. What is
+    called in every step should not stall a GPU.
+
+    Attributes:
+        columns: what is saved with each key, by its name in a state dict.
+        state_names: the names that `state` uses.
+    """
+
+    columns: Mapping[str, Column] = {}
+    state_names: tuple[str, ...] = ()
+
+    def inserted(self, rows: Tensor) -> None:
+        """These rows are new. Every column is zero there."""
+
+    def written(self, rows: Tensor) -> None:
+        """These rows are being given values, by `set` or a load. Those given will win."""
+
+    def changed(self, rows: Tensor) -> None:
+        """Something that is saved has changed in these rows."""
+
+    def erasing(self, keys: Tensor, table_id: int) -> None:
+        """These keys, if they exist, are about to be erased."""
+
+    def mask_untrained(self, rows: Tensor, values: Tensor) -> None:
+        """Zero the parts of `values`, `[n, dim]`, that these rows must not learn."""
+
+    def check_step(self, group: Group) -> None:
+        """Raise if this group's step cannot be taken. Nothing has changed yet."""
+
+    def rescaled(self, group: Group, rows: Tensor, gradients: Tensor) -> Tensor:
+        """The summed gradients as an optimiser should see them. The given ones must not change."""
+        return gradients
+
+    def counted(self, rows: Tensor, counts: Tensor) -> None:
+        """A step brings these rows so many shows, clicks and conversions."""
+
+    def stepped(self, rows: Tensor, table_ids: frozenset[int]) -> None:
+        """These tables have taken a step, which updated these rows."""
+
+    def end_step(self, end: StepEnd) -> Tensor | None:
+        """The step is complete, so this may run a user's code. Returns any rows to evict."""
+        return None
+
+    def state(self, table_id: int) -> dict[str, Tensor]:
+        """What to save for a table beyond its rows. It must be integers."""
+        return {}
+
+    def check_state(self, saved: State) -> None:
+        """Raise if `load_state` could not take this. It holds other features' entries too."""
+
+    def load_state(self, tables: Mapping[int, Iterable[State]], shards: Shards | None) -> None:
+        """Replace the state of these tables. Each has a part from every rank that saved it."""
+
+    def move(self, device: torch.device) -> None:
+        """Move any memory that is not a column of the store's index."""
+
+    def compact(self) -> None:
+        """Give back what is unused of that memory."""
+
+    @property
+    def nbytes(self) -> int:
+        """The size of that memory."""
+        return 0

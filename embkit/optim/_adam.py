@@ -1,0 +1,36 @@
+"""Adam, on the rows that have a gradient."""
+
+import math
+from typing import Any, ClassVar
+
+from torch import nn
+
+from embkit_kernels import layout
+from embkit_kernels.layout import Update
+
+from ._kernel import KernelOptimizer
+
+
+class Adam(KernelOptimizer):
+    """`torch.optim.SparseAdam`: only touched rows' moments move. Steps are counted by module."""
+
+    _ROW_STATE: ClassVar = {"exp_avg": None, "exp_avg_sq": None}
+
+    def __init__(
+        self,
+        module: nn.Module,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(module, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+
+    def _kernel_settings(self, settings: dict[str, Any], step: int) -> Update:
+        beta1, beta2 = settings["betas"]
+        # Both bias corrections fold into the learning rate.
+        lr = settings["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
+        decay = settings["weight_decay"]
+        eps = settings["eps"]
+        return Update(layout.ADAM, lr, decay, eps, rate1=1 - beta1, rate2=1 - beta2)

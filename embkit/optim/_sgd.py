@@ -1,0 +1,20 @@
+"""Stochastic gradient descent."""
+
+from typing import Any
+
+from torch import nn
+
+from embkit_kernels import layout
+from embkit_kernels.layout import Update
+
+from ._kernel import KernelOptimizer
+
+
+class SGD(KernelOptimizer):
+    """`row -= lr * g`, with no state."""
+
+    def __init__(self, module: nn.Module, lr: float = 0.05, *, weight_decay: float = 0.0) -> None:
+        super().__init__(module, lr=lr, weight_decay=weight_decay)
+
+    def _kernel_settings(self, settings: dict[str, Any], step: int) -> Update:
+        return Update(layout.SGD, settings["lr"], settings["weight_decay"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import operator
 import pickle
 from collections.abc import Iterator
@@ -36,9 +37,11 @@ class Argument:
         return operator.getitem, ([self.value], 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Try plain functions alone. A method would bring its object, which may hold this table.
+        parts = [self.value, *getattr(self.value, "__dict__", {}).values()]
         try:
-            pickle.dumps(self.value)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            pickle.dumps([part for part in parts if inspect.isfunction(part)])
+        except (pickle.PicklingError, AttributeError) as error:
             raise pickle.PicklingError(
                 f"the table's {self.name}= cannot be pickled. Give it an importable function, "
                 f"defined at the top of a module, or store the table with embkit.save: {error}"

@@ -22,7 +22,7 @@ from .._storage.options import Options
 from .._storage.partition import RemoteLookup
 from .cvm import CVM, sample_mask
 from .embedding import HashEmbedding
-from .lookup import Feedback, OutputLayout, begin_remote, lookup
+from .lookup import Feedback, OutputLayout, begin_remote, look_up
 from .slots import Slotted, poolings_of, table_names
 from .trainable import TrainableModule, new_store
 
@@ -143,7 +143,7 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         layout = self._layout_for(batch.slots)
         size = batch.batch_size
         events = self._events(clicks, conversions, (size,))
-        return lookup(
+        return look_up(
             self._store,
             layout,
             self.training,

@@ -17,7 +17,7 @@ from .._storage.features.ctr_rows import CTRRows
 from .._storage.initializer import Init
 from .._storage.options import Options
 from .._storage.store import Store
-from .lookup import Feedback, OutputLayout, lookup
+from .lookup import Feedback, OutputLayout, look_up
 from .trainable import TrainableModule, new_store
 
 
@@ -114,7 +114,7 @@ class HashEmbedding(TrainableModule):
         layout = OutputLayout(((self._table_id, 0, SUM),), 1, self._table_ids)
         events = None if labels is None else self._events(*labels, keys.shape)
         feedback = Feedback(events, len(keys) if keys.ndim else 1)
-        out = lookup(self._store, layout, self.training, flat, mask=mask, feedback=feedback)
+        out = look_up(self._store, layout, self.training, flat, mask=mask, feedback=feedback)
         return out.view(*keys.shape, self.dim)
 
     @eager

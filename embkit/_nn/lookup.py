@@ -76,7 +76,7 @@ class _Lookup(NamedTuple):
 
 def _save(ctx: Any, lookup: _Lookup) -> None:
     # Autograd frees saved tensors after backward, and notices if one was changed in place.
-    # So the batch's tensors go only there.
+    # So the batch's tensors go only there. The plan stands in for the keys, to let them be freed.
     ids = lookup.ids
     ctx.save_for_backward(lookup.rows, ids.offsets, ids.weights, ids.places)
     ctx.lookup = lookup._replace(rows=None, ids=Ids(ids.plan, ids.plan, ids.num_tables))
@@ -243,7 +243,7 @@ def _serve(store: Store, remote: RemoteLookup, learning: frozenset[int]) -> Tens
         return store.training_rows(ids, repeats)
 
 
-def lookup(
+def look_up(
     store: Store,
     layout: OutputLayout,
     training: bool,
@@ -283,10 +283,10 @@ def lookup(
     # Pool them.
     if learning and layout.cvm is not None and layout.cvm.positions > 1:
         ids = ids._replace(places=torch.full_like(keys, -1, dtype=torch.int32))
-    call = _Lookup(
+    lookup = _Lookup(
         store, layout, ids, rows, columns, remote, learning, index.generation, store.version
     )
-    out = _Pool.apply(_ANCHOR, call, feedback) if learning else call.pool()
+    out = _Pool.apply(_ANCHOR, lookup, feedback) if learning else lookup.pool()
     if weights_learn:
-        out = _WeightGradient.apply(out, weights, call)
+        out = _WeightGradient.apply(out, weights, lookup)
     return out if store.out_dtype == torch.float32 else out.to(store.out_dtype)

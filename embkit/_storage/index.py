@@ -94,13 +94,13 @@ class KeyIndex:
         """No row from this one on is in use."""
         return max(self.raw.top, len(self))
 
-    def check_whole(self) -> None:
+    def check_not_staged(self) -> None:
         if self.active_pass is not None:
             raise RuntimeError("this needs the whole table, so it cannot be done inside stage()")
 
     def add_column(self, width: int, dtype: torch.dtype) -> Column:
         """A column that grows, moves and is erased with the rows, for as long as it is held."""
-        self.check_whole()
+        self.check_not_staged()
         column = Column(width, dtype, self.device, self.folder)
         column.grow(min(other.num_rows for other in self.columns))
         self.columns.add(column)
@@ -210,7 +210,7 @@ class KeyIndex:
         self, table_id: int, size: int = CHUNK_ROWS, unless: Column | None = None
     ) -> Iterator[Tensor]:
         """A table's rows, at most `size` at a time, leaving out those marked in `unless`."""
-        self.check_whole()
+        self.check_not_staged()
         found = self.raw.free[:0]
         start = 0
         for slab in self.table_ids.slabs:

@@ -58,7 +58,7 @@ def move(store: Store, device: torch.device, dtype: torch.dtype) -> None:
     index = store.index
     is_cast = dtype != store.vectors.dtype
     if is_cast or device != store.device:
-        index.check_whole()
+        index.check_not_staged()
         backend_for(device)  # It refuses a device that has no kernels.
     target = index.device if store.tier else device
     if is_cast or target != index.device:

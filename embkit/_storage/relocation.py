@@ -15,7 +15,7 @@ _CHUNK_ROWS = 1 << 16
 
 def compact(index: KeyIndex) -> None:
     """Move the last rows into the holes that erased keys left, and free what is then unused."""
-    index.check_whole()
+    index.check_not_staged()
     size = len(index)
     entries = empty_entries(size, index.device)
     used = index.table_ids.head(index.top).view(-1) > 0
@@ -54,7 +54,7 @@ def move(
     folder: Path | None = None,
 ) -> None:
     """Move to a device or to files, and cast columns. Nothing changes until all is copied."""
-    index.check_whole()
+    index.check_not_staged()
     backend_for(device)  # It refuses a device that has no kernels.
     size = len(index)
     stays = (device, folder) == (index.device, index.folder)

@@ -12,6 +12,8 @@ from .features.base import State
 from .index import KeyIndex
 from .partition import Shards, own_rows
 
+_SEGMENT_VALUES = 1 << 22
+
 
 def checked_rows(
     name: str, saved: Mapping[str, Any], widths: Mapping[str, int], distinct: bool = True
@@ -51,16 +53,21 @@ class SavedTable(NamedTuple):
         cls, state: State, columns: Mapping[str, Column], shards: Shards | None
     ) -> "SavedTable":
         """From what `Store.export` gave."""
-        own = own_rows(shards, state)
-        keys = state["keys"][own]
+        num_keys = len(state["keys"][own_rows(shards, state)])
         if shards is not None:
-            shards.check_complete(len(keys), is_whole_table=False)
+            shards.check_complete(num_keys, is_whole_table=False)
+        given = {column: state[name] for name, column in columns.items() if name in state}
+        size = _SEGMENT_VALUES // columns["vectors"].width
 
         def segments() -> Iterator[Segment]:
-            given = [name for name in columns if name in state]
-            yield Segment(keys, {columns[name]: state[name][own] for name in given})
+            # In pieces, so that a copy to another device or dtype needs little memory.
+            for start in range(0, len(state["keys"]), size):
+                piece = slice(start, start + size)
+                keys = state["keys"][piece]
+                own = own_rows(shards, {"keys": keys})
+                yield Segment(keys[own], {c: values[piece][own] for c, values in given.items()})
 
-        return cls(segments, len(keys), int(state["seed"]), [state])
+        return cls(segments, num_keys, int(state["seed"]), [state])
 
 
 class RestorePlan(NamedTuple):
@@ -76,6 +83,8 @@ def plan_restore(index: KeyIndex, tables: Mapping[int, SavedTable]) -> RestorePl
         num_absent = 0
         for keys, values in table.segments():
             if values is not None:
+                for column, value in values.items():
+                    value[:1].to(index.device, column.dtype)  # It raises if there is no data.
                 rows = index.find(index.ids(keys.to(index.device), table_id))
                 stays[rows[rows >= 0]] = True
                 num_absent += int((rows < 0).sum())

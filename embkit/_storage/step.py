@@ -82,9 +82,16 @@ def take_step(
         state.steps += 1
 
     # 4. Evict. A step that was skipped does this too, since its lookups inserted keys.
+    # A user's function may raise here, but every other feature must still finish its step.
+    errors = []
     for store, state in states.items():
         table_ids = state.table_ids if state in stepped else frozenset()
         for feature in store.features:
-            victims = feature.end_step(StepEnd(table_ids, store.trainable, store.ranks))
-            if victims is not None:
-                store.evict(victims)
+            try:
+                victims = feature.end_step(StepEnd(table_ids, store.trainable, store.ranks))
+                if victims is not None:
+                    store.evict(victims)
+            except Exception as error:
+                errors.append(error)
+    if errors:
+        raise errors[0]

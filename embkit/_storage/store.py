@@ -160,7 +160,7 @@ class Store:
         generation = self.index.generation
         for table_id, keys in self.index.keys_by_table(rows):
             self.erase(keys, table_id, tell_features)
-        self.index.generation = generation
+        self.index.generation = generation  # No row that a lookup has saved changed its meaning.
         self.version += 1
 
     def size(self, table_id: int) -> int:
@@ -190,7 +190,7 @@ class Store:
 
     def prepare_restore(self, tables: Mapping[int, SavedTable]) -> RestorePlan:
         """Check saved tables and reserve room for them. No row changes."""
-        self.index.check_whole()
+        self.index.check_not_staged()
         for table in tables.values():
             for state in table.feature_state:
                 for feature in self.features:

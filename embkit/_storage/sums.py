@@ -26,7 +26,7 @@ class _Buffer:
     def release(self, count: int, suspect: bool = False) -> None:
         """Be done with the first entries. `suspect` says that they may have been written to."""
         # Kernels trust padding to be zero still, but scaling by infinity or NaN spoils it.
-        # An entry that has a row number is always written afresh.
+        # So give padding row 0, as a kernel writes afresh every entry that has a row.
         if suspect or version_of(self.values) != self._seen_version:
             self.rows[:count].clamp_(min=0)
             self._seen_version = version_of(self.values)

@@ -46,7 +46,7 @@ def tier(
     if scratch is not None and not Path(scratch).is_dir():
         raise ValueError(f"scratch is {str(scratch)!r}; expected a folder that exists")
     for store in stores:
-        store.index.check_whole()
+        store.index.check_not_staged()
         if store.options.admit or store.options.evict or store.shards:
             raise ValueError("a tiered table cannot have admit or evict, or be sharded")
     folder = None if scratch is None else Path(scratch).resolve()
@@ -106,7 +106,7 @@ def stage(module: nn.Module, data: Any) -> Iterator[None]:
     """
     stores = [store for store in stores_in(module) if store.tier is not None]
     for store in stores:
-        store.index.check_whole()
+        store.index.check_not_staged()
     with contextlib.ExitStack() as stack:
         for store, rows in _wanted(module, data if stores else (), stores).items():
             stack.callback(placement.end_pass, store, store.version)

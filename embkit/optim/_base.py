@@ -1,10 +1,10 @@
 """What all embkit optimisers share: their place among torch's, and their saved state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _compat
 from .._base import checks as check
@@ -16,15 +16,23 @@ from .._storage.saved import checked_rows
 from .._storage.step import Step, take_step
 from .._storage.store import OptimizerState, Store
 
-# Schedulers and GradScaler put these on an optimiser.
-_SET_BY_TORCH = {"step", "_opt_called", "grad_scale", "found_inf"}
-
 
 def _tables_with_state(store: Store, state: OptimizerState) -> dict[str, int]:
     """Table ids by name, if there is anything to save for them."""
     if not state.columns:
         return {}
     return {store.names[table_id]: table_id for table_id in sorted(state.table_ids)}
+
+
+def _saved_rows(
+    store: Store, state: OptimizerState, saved: dict[str, Any]
+) -> Iterator[tuple[Tensor, dict[str, Tensor], Tensor | slice]]:
+    """Insert each saved table's keys. Gives their rows, that table, and this rank's part of it."""
+    for name, table_id in _tables_with_state(store, state).items():
+        table = saved["tables"][name]
+        keys = check.int64s("keys", table["keys"])
+        own = own_rows(store.shards, table | {"keys": keys})
+        yield store.insert(keys[own].to(store.index.device), table_id), table, own
 
 
 class SparseOptimizer(torch.optim.Optimizer):
@@ -43,7 +51,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         self._attach(stores, settings)
 
     def _prepare(self, step: Step) -> Callable[[], None]:
-        """The rule: see `_storage/step.py`."""
+        """Work a step out, or raise, while changing nothing. Returns what applies it."""
         raise NotImplementedError
 
     def _state_widths(self, options: Options) -> dict[str, int]:
@@ -60,7 +68,6 @@ class SparseOptimizer(torch.optim.Optimizer):
                 check.number(name, value)
 
     def _attach(self, stores: Mapping[Store, frozenset[int]], settings: dict[str, Any]) -> None:
-        attributes_before = set(vars(self))
         handles = []
         self._states: dict[Store, OptimizerState] = {}
         for store, table_ids in stores.items():
@@ -73,7 +80,6 @@ class SparseOptimizer(torch.optim.Optimizer):
             store.pending.groups_of(table_ids)  # From now on, these tables' gradients stay apart.
             handles += [store.pending.handles[table_id] for table_id in sorted(table_ids)]
         super().__init__(handles, settings)
-        self._rebuilt_attributes = set(vars(self)) - attributes_before | {"_rebuilt_attributes"}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -93,7 +99,13 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     @eager
     def _take_step(self) -> None:
-        take_step(self._states, self._prepare, getattr(self, "grad_scale", None))
+        try:
+            take_step(self._states, self._prepare, getattr(self, "grad_scale", None))
+        except BaseException:
+            # GradScaler removes these only after a success. Left here, they would count twice.
+            vars(self).pop("grad_scale", None)
+            vars(self).pop("found_inf", None)
+            raise
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the pending gradients and counts."""
@@ -123,7 +135,7 @@ class SparseOptimizer(torch.optim.Optimizer):
             raise ValueError(f"state_dict lacks {lacking}; expected one from {type(self).__name__}")
         self._check_settings({name: settings[name] for name in names})
         for (store, state), saved in zip(self._states.items(), modules, strict=True):
-            store.index.check_whole()
+            store.index.check_not_staged()
             check.integer("the saved steps", saved.get("steps"))
             tables = sorted(saved["tables"])
             expected = sorted(_tables_with_state(store, state))
@@ -137,33 +149,27 @@ class SparseOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Replace the state. Its keys are inserted if absent, so the module may load after."""
         self._check_saved(state_dict)
-        # Fill new columns first, so that a failure leaves the old state in place.
-        loaded = []
-        for (store, state), saved in zip(self._states.items(), state_dict["modules"], strict=True):
+        pairs = list(zip(self._states.items(), state_dict["modules"], strict=True))
+        # Inserting may fail, in a user's initialiser or for want of memory, so it comes first.
+        for (store, state), saved in pairs:
+            for _ in _saved_rows(store, state, saved):
+                pass
+        super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
+        for (store, state), saved in pairs:
             index = store.index
             columns = {n: index.add_column(c.width, c.dtype) for n, c in state.columns.items()}
-            for name, table_id in _tables_with_state(store, state).items():
-                table = saved["tables"][name]
-                keys = check.int64s("keys", table["keys"])
-                own = own_rows(store.shards, table | {"keys": keys})
-                rows = store.insert(keys[own].to(index.device), table_id)
+            for rows, table, own in _saved_rows(store, state, saved):
                 for field, column in columns.items():
                     column.write(rows, table[field][own])
-            loaded.append((state, columns, saved["steps"]))
-        super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
-        for state, columns, steps in loaded:
             state.columns = columns
-            state.steps = steps
+            state.steps = saved["steps"]
 
     def __getstate__(self) -> dict[str, Any]:
-        left_out = self._rebuilt_attributes | _SET_BY_TORCH
         state = {
             "tables": [(store, state.table_ids) for store, state in self._states.items()],
             "defaults": self.defaults,
             "state_dict": self.state_dict(),
-            "attributes": {
-                name: value for name, value in vars(self).items() if name not in left_out
-            },
+            "attributes": {},  # As in torch's optimisers, others are not kept.
         }
         return _compat.versioned(state)
 

@@ -12,7 +12,11 @@ from .._base import checks as check
 from .._base import user_code
 from .._storage.options import Options
 from .._storage.step import Step
+from .._storage.store import Store
 from ._base import SparseOptimizer
+
+# Schedulers and GradScaler put these on an optimiser.
+_SET_BY_TORCH = ("step", "_opt_called", "grad_scale", "found_inf")
 
 
 class RowOptimizer(SparseOptimizer):
@@ -57,15 +61,27 @@ class RowOptimizer(SparseOptimizer):
         """
         raise NotImplementedError
 
+    def _attach(self, stores: Mapping[Store, frozenset[int]], settings: dict[str, Any]) -> None:
+        users_own = set(vars(self))
+        super()._attach(stores, settings)
+        self._not_copied = set(vars(self)) - users_own | {"_not_copied", *_SET_BY_TORCH}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A user's rule may rely on attributes of its own, so a copy has those too."""
+        kept = {name: value for name, value in vars(self).items() if name not in self._not_copied}
+        return super().__getstate__() | {"attributes": kept}
+
     def _state_widths(self, options: Options) -> dict[str, int]:
         if not isinstance(self.row_state, Mapping):
             found = check.describe(self.row_state)
             raise TypeError(f"row_state must be a dict of widths, got {found}")
         widths = {}
         for name, width in self.row_state.items():
-            # Saved state uses these two names itself.
-            if not isinstance(name, str) or name in ("keys", "shard"):
-                raise ValueError(f"row_state has {name!r}; expected a name but not keys or shard")
+            # Saved state uses these names itself.
+            if not isinstance(name, str) or name in ("keys", "shard", "steps"):
+                raise ValueError(
+                    f"row_state has {name!r}; expected a name, but not keys, shard or steps"
+                )
             width = options.dim if width is None else width
             widths[name] = check.integer(f"row_state[{name!r}]", width, 1, check.MAX_DIM)
         return widths

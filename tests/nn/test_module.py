@@ -87,3 +87,11 @@ def test_a_training_model_compiles_with_lookups_as_graph_breaks(fast_device):
         history = ek.fit(wrap(model.to(fast_device)), data, epochs=2, batch_size=64, progress=False)
         losses.append([epoch["loss"] for epoch in history])
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_a_state_dict_with_no_data_changes_nothing():
+    table, other = ek.HashEmbedding(4), ek.HashEmbedding(4)
+    table(torch.tensor([1, 2, 3])), other(torch.tensor([8, 9]))
+    with pytest.raises(NotImplementedError, match="no data"):
+        table.load_state_dict(other.state_dict() | {"vectors": torch.ones(2, 4, device="meta")})
+    assert table.keys().tolist() == [1, 2, 3]

@@ -218,8 +218,29 @@ def test_a_bad_declaration_is_refused(row_state, settings, message):
         kind(ek.HashEmbedding(1), **settings)
 
 
-def test_a_rule_must_be_given_and_ftrl_needs_a_rate():
+def test_a_rule_must_be_given():
     with pytest.raises(TypeError, match="must define update"):
         ek.optim.RowOptimizer(ek.HashEmbedding(1), lr=1)
-    with pytest.raises(ValueError, match="lr must be above 0"):
-        ek.optim.FTRL(ek.HashEmbedding(1), 0)
+
+
+def test_lowering_ftrls_rate_keeps_what_was_learnt():
+    table = ek.HashEmbedding(1, init=0)
+    optimizer = ek.optim.FTRL(table, 0.5)
+    take_step(table, optimizer, [1], -3.0)
+    for lr in (0.05, 0.0):
+        optimizer.param_groups[0]["lr"] = lr
+        table, optimizer = copy.deepcopy((table, optimizer))
+        take_step(table, optimizer, [1], 0.0)
+        assert rows_of(table) == pytest.approx({1: 0.5 * 3 / 4})
+
+
+def test_a_scaled_step_can_be_retried_after_a_failure():
+    table = ek.HashEmbedding(1, init=0)
+    rules = [_raises, lambda v, g, s, _: v.sub_(g)]
+    optimizer = with_rule(lambda *arguments: rules.pop(0)(*arguments))(table)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(table(torch.tensor([1])).sum()).backward()
+    with pytest.raises(ZeroDivisionError):
+        scaler.step(optimizer)
+    scaler.step(optimizer)
+    assert rows_of(table) == {1: -1}

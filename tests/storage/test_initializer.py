@@ -120,3 +120,16 @@ def test_copies_keep_the_function():
         assert twin(key).tolist() == [[7, 7]]
     with pytest.raises(pickle.PicklingError, match=r"init= .* importable function"):
         pickle.dumps(table)
+
+
+class Owner(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = ek.HashEmbedding(2, init=self.first)
+
+    def first(self, keys, uniform):
+        return uniform * 0 + 7
+
+
+def test_a_method_of_the_model_can_be_pickled():
+    assert pickle.loads(pickle.dumps(Owner())).table(torch.tensor([3])).tolist() == [[7, 7]]

@@ -98,3 +98,14 @@ def test_a_lambda_can_be_copied_but_not_pickled():
 def test_the_score_must_be_a_function():
     with pytest.raises(TypeError, match="score must be a function"):
         ek.LowestScore(100, 100)
+
+
+def test_other_tables_finish_their_step_when_a_score_fails():
+    failing, _ = make("cpu", lambda rows: 1 / 0, max_keys=1)
+    other = ek.HashEmbedding(2, rows=ek.CTRRows(embedx_threshold=1))
+    optimizer = ek.optim.SGD(torch.nn.ModuleList([failing, other]))
+    keys = torch.tensor([1, 2, 3])
+    (failing(keys).sum() + other(keys, clicks=torch.ones(3)).sum()).backward()
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step()
+    assert other.state_dict()["has_vector"].all() and other.get(keys).all()

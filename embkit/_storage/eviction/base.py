@@ -1,7 +1,7 @@
 """What all eviction policies share.
 
-A policy holds only its options, so one can serve many tables. What it knows of a table's keys lives
-in that table's `Eviction`, which it is handed in every call.
+A policy is a frozen dataclass of its options, so one can serve many modules. What it knows of a
+store's keys lives in that store's `Eviction`, which it is handed in every call.
 """
 
 from collections.abc import Iterable, Mapping
@@ -20,21 +20,30 @@ from ..pending import Group, Pending
 
 
 class EvictionPolicy:
-    """Override `_victims`, and declare what it needs. Most policies can subclass `KeyLimit`."""
+    """Declare what the policy needs, and override `_victims`.
 
-    _COUNTERS: ClassVar[int] = 0  # 1 for shows, or 2 for shows and clicks.
-    _AGES: ClassVar[bool] = False
-    _COLUMNS: ClassVar[dict[str, torch.dtype]] = {}  # Its own numbers, saved for each key.
-    _SCALARS: ClassVar[tuple[str, ...]] = ()  # Its own integers, saved for each table.
+    To keep a table under `max_keys`, subclass `KeyLimit` instead, and write only `_scores`.
+    """
 
-    def _trained(self, table: "Eviction", rows: Tensor) -> None:
-        """These rows were just updated, or set."""
+    _COUNTERS: ClassVar[int] = 0  # 1 for shows, or 2 with clicks. They are `eviction.counts`.
+    _AGES: ClassVar[bool] = False  # Whether it needs `eviction.ages`.
+    # Its own number for each key, as `eviction.columns[name]`. It is saved, and starts at zero.
+    _COLUMNS: ClassVar[dict[str, torch.dtype]] = {}
+    # The same for one integer a table, as `eviction.scalars[name][table_id]`.
+    _SCALARS: ClassVar[tuple[str, ...]] = ()
 
-    def _counted(self, table: "Eviction", rows: Tensor, counts: Tensor) -> None:
-        """These rows were just given so many more counts."""
+    def _trained(self, eviction: "Eviction", rows: Tensor) -> None:
+        """These rows were just updated, or set. On a GPU they are padded with -1."""
 
-    def _victims(self, table: "Eviction", end: StepEnd) -> Tensor | None:
-        """The rows to evict after a step, chosen from `table.evictable(...)`."""
+    def _counted(self, eviction: "Eviction", rows: Tensor, counts: Tensor) -> None:
+        """These rows, padded likewise, were just given so many more counts."""
+
+    def _victims(self, eviction: "Eviction", end: StepEnd) -> Tensor | None:
+        """The rows to evict: some of `eviction.evictable(...)`.
+
+        This runs after every step, even a skipped one. Listing rows stalls a GPU and reads the
+        whole table, so return None first whenever nothing is due.
+        """
         return None
 
 
@@ -107,34 +116,37 @@ class Eviction(Feature):
 
 
 class Rows:
-    """Some of a table's rows, as a policy judges them. Each attribute reads a fresh copy."""
+    """Some of a table's rows, as a policy judges them. Each attribute reads a fresh copy.
 
-    def __init__(self, table: Eviction, rows: Tensor) -> None:
-        self._table = table
-        self._rows = rows
+    A policy reads its own columns by `eviction.columns[name].read(rows._numbers)`.
+    """
+
+    def __init__(self, eviction: Eviction, rows: Tensor) -> None:
+        self._eviction = eviction
+        self._numbers = rows
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._numbers)
 
     @property
     def keys(self) -> Tensor:
         """int64 `[n]`."""
-        return self._table.index.keys.read(self._rows).view(-1)
+        return self._eviction.index.keys.read(self._numbers).view(-1)
 
     @property
     def vectors(self) -> Tensor:
         """float32 `[n, dim]`."""
-        return self._table.vectors.read(self._rows).float()
+        return self._eviction.vectors.read(self._numbers).float()
 
     @property
     def age(self) -> Tensor:
         """int32 `[n]`: the steps since each key was last trained."""
-        assert self._table.ages is not None, "the policy must set _AGES"
-        return self._table.ages.of(self._rows)
+        assert self._eviction.ages is not None, "the policy must set _AGES"
+        return self._eviction.ages.of(self._numbers)
 
     @property
     def counts(self) -> Tensor:
         """float64 `[n, counters]`: shows, then clicks and conversions if they are kept."""
-        if self._table.counts is None:
+        if self._eviction.counts is None:
             raise AttributeError('rows.counts needs a table made with counters=["show"]')
-        return self._table.counts.read(self._rows)
+        return self._eviction.counts.read(self._numbers)

@@ -31,8 +31,8 @@ class KeyLimit(EvictionPolicy, abc.ABC):
     def _scores(self, rows: Rows) -> Tensor:
         """One number for each row. The lowest go first."""
 
-    def _victims(self, table: Eviction, end: StepEnd) -> Tensor | None:
-        index = table.index
+    def _victims(self, eviction: Eviction, end: StepEnd) -> Tensor | None:
+        index = eviction.index
         # The ranks' limits add up to exactly `max_keys`.
         limit = len(range(end.ranks.rank, self.max_keys, end.ranks.size))
         # The bound comes first because it does not stall.
@@ -40,12 +40,12 @@ class KeyLimit(EvictionPolicy, abc.ABC):
             return None
         # Evict a tenth more than is needed, so that the next steps need not.
         count = len(index) - (limit - limit // 10)
-        rows = table.evictable(end.trainable)
+        rows = eviction.evictable(end.trainable)
         if count >= len(rows):
             return rows
 
-        chunks = rows.split(_CHUNK_VALUES // table.vectors.width)
-        scores = torch.cat([self._scores(Rows(table, chunk)) for chunk in chunks])
+        chunks = rows.split(_CHUNK_VALUES // eviction.vectors.width)
+        scores = torch.cat([self._scores(Rows(eviction, chunk)) for chunk in chunks])
         below, tied = _lowest(count, scores)
         victims = [rows[below]]
         count -= len(victims[-1])

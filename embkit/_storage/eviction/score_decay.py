@@ -54,32 +54,32 @@ class ScoreDecay(EvictionPolicy):
     def _score(self, counts: Tensor) -> Tensor:
         return ctr_score(counts, self.show_coeff, self.clk_coeff)
 
-    def _trained(self, table: Eviction, rows: Tensor) -> None:
-        table.columns["unseen_days"].fill(rows, 0)
+    def _trained(self, eviction: Eviction, rows: Tensor) -> None:
+        eviction.columns["unseen_days"].fill(rows, 0)
 
-    def _counted(self, table: Eviction, rows: Tensor, counts: Tensor) -> None:
-        gains = table.columns["delta_score"]
+    def _counted(self, eviction: Eviction, rows: Tensor, counts: Tensor) -> None:
+        gains = eviction.columns["delta_score"]
         gains.write(rows, gains.read(rows).view(-1) + self._score(counts))
 
-    def _pass_a_day(self, table: Eviction, table_id: int) -> Tensor:
+    def _pass_a_day(self, eviction: Eviction, table_id: int) -> Tensor:
         """Decay one table's counters. Gives the rows to delete."""
-        assert table.counts is not None
-        unseen = table.columns["unseen_days"]
+        assert eviction.counts is not None
+        unseen = eviction.columns["unseen_days"]
         faded = []
-        for rows in table.index.chunks(table_id):
-            counts = table.counts.read(rows).mul_(self.decay)
+        for rows in eviction.index.chunks(table_id):
+            counts = eviction.counts.read(rows).mul_(self.decay)
             days = unseen.read(rows).view(-1) + 1
-            table.counts.write(rows, counts)
+            eviction.counts.write(rows, counts)
             unseen.write(rows, days)
             too_old = days > self.delete_after_days
             faded.append(rows[too_old | (self._score(counts) < self.delete_threshold)])
         rows = torch.cat(faded)
-        return rows[torch.isin(rows, table.evictable([table_id]))]
+        return rows[torch.isin(rows, eviction.evictable([table_id]))]
 
-    def _worth_exporting(self, table: Eviction, rows: Tensor, delta: bool) -> Tensor:
-        assert table.counts is not None
-        wanted = self._score(table.counts.read(rows)) >= self.base_threshold
-        wanted &= table.columns["unseen_days"].read(rows).view(-1) <= self.keep_days
+    def _worth_exporting(self, eviction: Eviction, rows: Tensor, delta: bool) -> Tensor:
+        assert eviction.counts is not None
+        wanted = self._score(eviction.counts.read(rows)) >= self.base_threshold
+        wanted &= eviction.columns["unseen_days"].read(rows).view(-1) <= self.keep_days
         if delta:
-            wanted &= table.columns["delta_score"].read(rows).view(-1) >= self.delta_threshold
+            wanted &= eviction.columns["delta_score"].read(rows).view(-1) >= self.delta_threshold
         return rows[wanted]

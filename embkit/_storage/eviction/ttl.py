@@ -23,12 +23,12 @@ class TTL(EvictionPolicy):
     def __post_init__(self) -> None:
         check.integer("steps", self.steps, 1, (1 << 31) - 1)
 
-    def _victims(self, table: Eviction, end: StepEnd) -> Tensor | None:
-        ages = table.ages
+    def _victims(self, eviction: Eviction, end: StepEnd) -> Tensor | None:
+        ages = eviction.ages
         assert ages is not None
         period = max(1, self.steps // 10)
         due = [each for each in end.stepped & end.trainable if ages.steps[each] % period == 0]
         if not due:
             return None
-        rows = table.evictable(due)
+        rows = eviction.evictable(due)
         return rows[ages.of(rows) >= self.steps]

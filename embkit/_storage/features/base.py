@@ -25,19 +25,32 @@ class StepEnd(NamedTuple):
 class Feature:
     """Keeps columns and state of its own, and is told what happens to rows.
 
-    Every method does nothing by default. Rows are distinct, and may be padded with -1. What is
-    called in every step should not stall a GPU.
+    Every method does nothing by default. A step calls `mask_untrained` in backward, and then
+    `check_step`, `rescaled`, `counted`, `stepped` and `end_step`. These should not stall a GPU.
+
+    Rows are int32. On a GPU they are padded with -1, which a column's `read`, `write` and `fill`
+    pass over. Row numbers change when keys are erased or moved, so keep none beyond a step.
+    Write only to the rows that you are given, since only those go into the next delta.
 
     Attributes:
         columns: what is saved with each key, by its name in a state dict.
         state_names: the names that `state` uses.
+
+    Example:
+        >>> class Updates(Feature):
+        ...     def __init__(self, index):
+        ...         self.columns = {"updates": index.add_column(1, torch.int32)}
+        ...
+        ...     def stepped(self, rows, table_ids):
+        ...         column = self.columns["updates"]
+        ...         column.write(rows, column.read(rows) + 1)
     """
 
     columns: Mapping[str, Column] = {}
     state_names: tuple[str, ...] = ()
 
     def inserted(self, rows: Tensor) -> None:
-        """These rows are new. Every column is zero there."""
+        """These rows are new. They have their vectors, and every other column is zero."""
 
     def written(self, rows: Tensor) -> None:
         """These rows are being given values, by `set` or a load. Those given will win."""
@@ -49,7 +62,10 @@ class Feature:
         """These keys, if they exist, are about to be erased."""
 
     def mask_untrained(self, rows: Tensor, values: Tensor) -> None:
-        """Zero the parts of `values`, `[n, dim]`, that these rows must not learn."""
+        """Zero what these rows must not learn, in their gradients or new vectors `[n, dim]`.
+
+        Here alone, a row may come more than once.
+        """
 
     def check_step(self, group: Group) -> None:
         """Raise if this group's step cannot be taken. Nothing has changed yet."""

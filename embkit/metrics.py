@@ -1,7 +1,7 @@
 """Streaming metrics for click prediction."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,32 +17,63 @@ _NUM_SUMS = 6  # log loss, |p - y|, (p - y)², p, samples, bad samples
 _BAD = "a probability outside [0, 1], a label not 0 or 1, or a negative or infinite weight"
 
 
-def _bucket_error(negative: np.ndarray, positive: np.ndarray) -> float:
+class _Histogram(NamedTuple):
+    """The buckets that hold anything, in order. Of a million, most are usually empty."""
+
+    size: int  # with the empty ones
+    buckets: np.ndarray
+    negative: np.ndarray  # for each of those buckets, the weight of the samples labelled 0
+    positive: np.ndarray
+
+    @classmethod
+    def of(cls, counts: Tensor) -> "_Histogram":
+        negative, positive = counts.view(2, -1).numpy()
+        buckets = np.flatnonzero((negative != 0) | (positive != 0))
+        return cls(len(positive), buckets, negative[buckets], positive[buckets])
+
+
+def _shortest_window(
+    counts: np.ndarray, expected_clicks: np.ndarray
+) -> tuple[int, float, float] | None:
+    """How many of these buckets it takes to measure a rate to 5%; their two totals."""
+    # With much data a window ends early, so look at a few buckets before looking at all.
+    for reach in (500, 2500, len(counts)):
+        samples = counts[:reach].cumsum()
+        expected = expected_clicks[:reach].cumsum()
+        # The relative standard error, sqrt((1 - rate) / expected), is below 0.05.
+        precise = (expected > 0) & (samples - expected < 0.05**2 * samples * expected)
+        if precise.any():
+            last = int(precise.argmax())
+            return last + 1, samples[last], expected[last]
+        if reach >= len(counts):
+            break
+    return None
+
+
+def _bucket_error(histogram: _Histogram) -> float:
     """PaddleBox's calibration error: the mean of |clicks / expected clicks - 1| over windows.
 
     A window takes in buckets until its click rate can be measured to 5%, at some 400 expected
     clicks. It is dropped if its predictions spread over more than 0.01 before that.
     """
-    buckets = len(positive)
+    size, buckets, negative, positive = histogram
     counts = positive + negative
-    expected_clicks = counts * np.arange(buckets) / buckets
-    widest = buckets // 100 + 1
+    expected_clicks = counts * buckets / size
+    widest = size // 100 + 1
     start = 0
     errors = 0.0
     weight = 0.0
-    while start < buckets:
-        samples = counts[start : start + widest].cumsum()
-        expected = expected_clicks[start : start + widest].cumsum()
-        # The relative standard error, sqrt((1 - rate) / expected), is below 0.05.
-        precise = (expected > 0) & (samples - expected < 0.05**2 * samples * expected)
-        if not precise.any():
+    while start < size:
+        first, end = buckets.searchsorted([start, start + widest])
+        window = _shortest_window(counts[first:end], expected_clicks[first:end])
+        if window is None:
             start += widest
             continue
-        last = int(precise.argmax())
-        clicks = positive[start : start + last + 1].sum()
-        errors += abs(clicks / expected[last] - 1) * samples[last]
-        weight += samples[last]
-        start += last + 1
+        length, samples, expected = window
+        clicks = positive[first : first + length].sum()
+        errors += abs(clicks / expected - 1) * samples
+        weight += samples
+        start = buckets[first + length - 1] + 1
     return errors / weight if weight else 0.0
 
 
@@ -209,12 +240,16 @@ class CTRMetrics:
         predicted), `bucket_error` and `samples`; and if there were users, `user_auc` and
         `weighted_user_auc`.
         """
-        empty = CTRMetrics(self._buckets)._totals_on(torch.device("cpu"))
-        totals = empty if self._totals is None else self._totals.cpu()
+        if self._totals is None:
+            totals = CTRMetrics(self._buckets)._totals_on(torch.device("cpu"))
+        else:
+            totals = self._totals.cpu()
         loss, absolute, squared, predicted, samples, bad = totals[:_NUM_SUMS]
         if bad:
             raise ValueError(f"{int(bad)} samples had {_BAD}")
-        negative, positive = totals[_NUM_SUMS:].view(2, -1)
+        histogram = _Histogram.of(totals[_NUM_SUMS:])
+        negative = torch.from_numpy(histogram.negative)
+        positive = torch.from_numpy(histogram.positive)
         clicks = positive.sum()
         others = negative.sum()
         weight = clicks + others
@@ -229,9 +264,7 @@ class CTRMetrics:
             "actual_ctr": clicks / weight,
             "predicted_ctr": predicted / weight,
             "copc": clicks / predicted if predicted else math.nan,
-            "bucket_error": _bucket_error(negative.numpy(), positive.numpy())
-            if has_both
-            else math.nan,
+            "bucket_error": _bucket_error(histogram) if has_both else math.nan,
             "samples": samples,
         }
         if self._samples:

@@ -69,9 +69,11 @@ def test_agrees_with_scikit_learn(fast_device, weighted):
     assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-5)
 
 
-def test_bucket_error_matches_a_walk_over_every_bucket():
+# With more buckets, most are empty, and a window needs hundreds or thousands of the others.
+@pytest.mark.parametrize("buckets", [2000, 1_000_000])
+def test_bucket_error_matches_a_walk_over_every_bucket(buckets):
     p, y, *_ = draw(400_000)
-    buckets, start, recorded = 2000, None, []
+    start, recorded = None, []
     place = (p.double() * buckets).long()
     counts, clicks = place.bincount(minlength=buckets).tolist(), place.bincount(y, buckets).tolist()
     for i in range(buckets):

@@ -14,7 +14,7 @@ import typer
 from .. import bench, datasets, models
 from .._base import checks as check
 from .._training.loop import evaluate, fit
-from ..bench import _records, _serve
+from ..bench import _fit, _records, _serve
 from ..bench._ceilings import ceiling_share, ceilings
 from ..bench._contenders import CONTENDERS
 from ..bench._cvm import CVM_CONTENDERS
@@ -66,7 +66,9 @@ def benchmark(
     workload: Annotated[
         list[str] | None,
         typer.Option(
-            "--workload", "-w", help=f"Repeatable: {', '.join(WORKLOADS)}, reading, memory, dcnv2."
+            "--workload",
+            "-w",
+            help=f"Repeatable: {', '.join(WORKLOADS)}, reading, memory, dcnv2, fit.",
         ),
     ] = None,
     contender: Annotated[
@@ -89,6 +91,7 @@ def benchmark(
         "reading": lambda: reading(rounds),
         "memory": lambda: memory(where),
         "dcnv2": lambda: dcnv2(where, rounds),
+        "fit": lambda: _fit.fitting(where, rounds),
     }
     for name in names:
         check.choice("--workload", name, [*WORKLOADS, *others])

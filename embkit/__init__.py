@@ -1,40 +1,9 @@
 """Collision-free hash embeddings for click-through-rate models in PyTorch."""
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
-
-from . import _compat, datasets, metrics, models, ops, optim
-from ._base.batch import Batch, SparseBatch
-from ._base.keys import to_keys
-from ._checkpoint.exporting import export_by_score
-from ._checkpoint.loading import load
-from ._checkpoint.saving import save, save_delta
-from ._data.dataset import Dataset
-from ._data.reading import read
-from ._data.schema import Schema
-from ._distributed.launch import launch
-from ._distributed.sharded_embedding import ShardedEmbedding
-from ._distributed.sharding import shard
-from ._frozen.freeze import freeze
-from ._frozen.index import StaticHashMap
-from ._nn.bag import HashEmbeddingBag
-from ._nn.cvm import CVM
-from ._nn.embedding import HashEmbedding
-from ._nn.hashmap import HashMap
-from ._storage.eviction.lfu import LFU
-from ._storage.eviction.lowest_score import LowestScore
-from ._storage.eviction.lru import LRU
-from ._storage.eviction.score_decay import ScoreDecay
-from ._storage.eviction.ttl import TTL
-from ._storage.features.admission import MinCount
-from ._storage.features.ctr_rows import CTRRows
-from ._storage.report import MemoryReport
-from ._training.evaluation import evaluate
-from ._training.importance import slot_importance
-from ._training.loop import fit
-from ._training.planner import plan_memory
-from ._training.tiering import stage, tier
-from .optim._clip import clip_grad_norm_
 
 if TYPE_CHECKING:
     from . import bench as bench
@@ -83,10 +52,61 @@ __all__ = [
     "to_keys",
 ]
 
-_compat.install()
+
+def _only_showing_help() -> bool:
+    """Whether this process is the `embkit` command, and was asked for its help."""
+    program, *arguments = sys.argv or [""]
+    if program == "-m":  # Python is still finding the module, whose name is before the arguments.
+        program = sys.orig_argv[-len(sys.argv) :][0].removeprefix("-m")
+    is_the_command = os.path.basename(program) in ("embkit", "embkit.exe")
+    return is_the_command and (not arguments or "--help" in arguments)
+
+
+# Loading a stored program or an old pickle relies on what these imports register, so they are put
+# off only for the command's help, which would wait seconds for torch. A reload never puts them off.
+_deferred: bool = "_deferred" not in globals() and _only_showing_help()
+if TYPE_CHECKING or not _deferred:
+    from . import _compat, datasets, metrics, models, ops, optim
+    from ._base.batch import Batch, SparseBatch
+    from ._base.keys import to_keys
+    from ._checkpoint.exporting import export_by_score
+    from ._checkpoint.loading import load
+    from ._checkpoint.saving import save, save_delta
+    from ._data.dataset import Dataset
+    from ._data.reading import read
+    from ._data.schema import Schema
+    from ._distributed.launch import launch
+    from ._distributed.sharded_embedding import ShardedEmbedding
+    from ._distributed.sharding import shard
+    from ._frozen.freeze import freeze
+    from ._frozen.index import StaticHashMap
+    from ._nn.bag import HashEmbeddingBag
+    from ._nn.cvm import CVM
+    from ._nn.embedding import HashEmbedding
+    from ._nn.hashmap import HashMap
+    from ._storage.eviction.lfu import LFU
+    from ._storage.eviction.lowest_score import LowestScore
+    from ._storage.eviction.lru import LRU
+    from ._storage.eviction.score_decay import ScoreDecay
+    from ._storage.eviction.ttl import TTL
+    from ._storage.features.admission import MinCount
+    from ._storage.features.ctr_rows import CTRRows
+    from ._storage.report import MemoryReport
+    from ._training.evaluation import evaluate
+    from ._training.importance import slot_importance
+    from ._training.loop import fit
+    from ._training.planner import plan_memory
+    from ._training.tiering import stage, tier
+    from .optim._clip import clip_grad_norm_
+
+    _compat.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("bench", "lab"):  # imported on first use: `lab` needs Jupyter's packages
+    # `bench` and `lab` are always imported on first use: `lab` needs Jupyter's packages. The rest
+    # may be wanted by a half-imported module of ours, from which a reload could not import.
+    if name in ("bench", "lab", "datasets", "metrics", "models", "ops", "optim"):
         return importlib.import_module(f"{__name__}.{name}")
+    if _deferred and name in __all__:
+        return getattr(importlib.reload(sys.modules[__name__]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,8 +1,13 @@
-"""The `embkit` command."""
+"""The `embkit` command.
 
+Its help must not wait for torch, so each command imports the library when it runs.
+"""
+
+import logging
 import sys
 
 import typer
+from tqdm.auto import tqdm
 
 from . import bench, model
 
@@ -20,8 +25,23 @@ benchmarks.command()(bench.scale)
 app.add_typer(benchmarks, name="bench")
 
 
+class _Notices(logging.Handler):
+    """Prints a record as one line of standard error, above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(_one_line(record.getMessage()), file=sys.stderr)
+
+
+def _one_line(message: str) -> str:
+    return "embkit: " + " ".join(message.splitlines())
+
+
 def main() -> None:
+    kernels = logging.getLogger("embkit_kernels")  # It says when a kernel is being compiled.
+    kernels.setLevel(logging.INFO)
+    kernels.handlers = [_Notices()]
+    kernels.propagate = False  # or it would print twice once some package gives the root a handler
     try:
         app(prog_name="embkit")
     except (ValueError, OSError, ImportError, MemoryError) as error:
-        sys.exit("embkit: " + " ".join(str(error).splitlines()))
+        sys.exit(_one_line(str(error)))

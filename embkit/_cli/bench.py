@@ -6,33 +6,40 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import torch
 import typer
 
-from .. import bench, datasets, models
-from .._base import checks as check
-from .._training.loop import evaluate, fit
-from ..bench import _fit, _records, _serve
-from ..bench._ceilings import ceiling_share, ceilings
-from ..bench._contenders import CONTENDERS
-from ..bench._cvm import CVM_CONTENDERS
-from ..bench._memory import memory
-from ..bench._model import dcnv2
-from ..bench._reading import reading
-from ..bench._records import Record
-from ..bench._workloads import MAIN, SWEEPS, WORKLOADS
 from .model import trained
 from .options import Device, device_of
 
-_CONTENDERS = list(CONTENDERS | CVM_CONTENDERS)
+if TYPE_CHECKING:
+    import torch
+
+    from ..bench._records import Record
+
+# The library's lists, repeated for the help. A test compares them with what the options accept.
+WORKLOAD_NAMES = (
+    "small, large, ragged, cvm, width-8, width-24, width-64, width-128, flatter, uniform, new-ids, "
+    "big-table, batch-1, batch-8, batch-64, sequence, find, reading, memory, dcnv2, fit"
+)
+CONTENDER_NAMES = (
+    "embkit, embkit-frozen, fbgemm, nn.EmbeddingBag, torchrec-mch, "
+    "torch-batched, torch-tuned, torch-per-slot"
+)
+
 Out = Annotated[Path, typer.Option(help="The folder for the records.")]
 Rounds = Annotated[int, typer.Option(help="Timed turns of 12 batches each.")]
 
 
 def demo(device: Device = None, seed: int = 0) -> None:
     """Train DCNv2 on MovieLens, and print its test AUC."""
+    import torch
+
+    from .. import datasets, models
+    from .._training.loop import evaluate, fit
+    from ..bench import _records
+
     start = time.perf_counter()
     where = device_of(device)
     torch.manual_seed(seed)
@@ -47,9 +54,19 @@ def demo(device: Device = None, seed: int = 0) -> None:
 
 
 def _time_workload(
-    name: str, contenders: list[str] | None, device: torch.device, rounds: int, limits: list[Record]
-) -> list[Record]:
+    name: str,
+    contenders: list[str] | None,
+    device: "torch.device",
+    rounds: int,
+    limits: list["Record"],
+) -> list["Record"]:
     """Time those of the contenders that can run this workload, or all if none of them can."""
+    from .. import bench
+    from ..bench._ceilings import ceiling_share
+    from ..bench._contenders import CONTENDERS
+    from ..bench._cvm import CVM_CONTENDERS
+    from ..bench._workloads import WORKLOADS
+
     known = CVM_CONTENDERS if WORKLOADS[name].cvm else CONTENDERS
     chosen = [each for each in contenders or known if each in known]
     records = bench.run(
@@ -65,15 +82,11 @@ def benchmark(
     context: typer.Context,
     workload: Annotated[
         list[str] | None,
-        typer.Option(
-            "--workload",
-            "-w",
-            help=f"Repeatable: {', '.join(WORKLOADS)}, reading, memory, dcnv2, fit.",
-        ),
+        typer.Option("--workload", "-w", help=f"Repeatable: {WORKLOAD_NAMES}."),
     ] = None,
     contender: Annotated[
         list[str] | None,
-        typer.Option("--contender", "-c", help=f"Repeatable: {', '.join(_CONTENDERS)}."),
+        typer.Option("--contender", "-c", help=f"Repeatable: {CONTENDER_NAMES}."),
     ] = None,
     sweeps: Annotated[bool, typer.Option(help="Also vary width, skew and sizes.")] = False,
     device: Device = None,
@@ -81,8 +94,22 @@ def benchmark(
     out: Out = Path("data/results"),
 ) -> None:
     """Time embkit beside its peers, on small, large, ragged and cvm unless told otherwise."""
-    if context.invoked_subcommand:
+    if context.invoked_subcommand:  # This also runs before a subcommand shows its help.
         return
+
+    import torch
+
+    from .._base import checks as check
+    from ..bench import _records
+    from ..bench._ceilings import ceilings
+    from ..bench._contenders import CONTENDERS
+    from ..bench._cvm import CVM_CONTENDERS
+    from ..bench._fit import fitting
+    from ..bench._memory import memory
+    from ..bench._model import dcnv2
+    from ..bench._reading import reading
+    from ..bench._workloads import MAIN, SWEEPS, WORKLOADS
+
     where = device_of(device)
     names = dict.fromkeys(workload or MAIN)  # in order, without repeats
     if sweeps:
@@ -91,12 +118,12 @@ def benchmark(
         "reading": lambda: reading(rounds),
         "memory": lambda: memory(where),
         "dcnv2": lambda: dcnv2(where, rounds),
-        "fit": lambda: _fit.fitting(where, rounds),
+        "fit": lambda: fitting(where, rounds),
     }
     for name in names:
         check.choice("--workload", name, [*WORKLOADS, *others])
     for name in contender or ():
-        check.choice("--contender", name, _CONTENDERS)
+        check.choice("--contender", name, [*(CONTENDERS | CVM_CONTENDERS)])
     print(f"{_records.hardware(where)}, {torch.get_num_threads()} CPU threads")
     limits = ceilings(where)
     for name in [*names, "ceiling"]:
@@ -124,6 +151,9 @@ def scale(
     out: Out = Path("data/results"),
 ) -> None:
     """Strong and weak scaling of a sharded step, by stage; and its table beside TorchRec's."""
+    from .. import bench
+    from ..bench import _records
+
     records = bench.scale(workload, ranks or (1, 2), device=device, rounds=rounds)
     print("\n".join(_records.lines(records)))
     if records[0]["device"] == "cpu":
@@ -152,6 +182,11 @@ def serve(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Throughput and latency of a frozen model, with a copy on each device."""
+    import torch
+
+    from .. import bench, datasets, models
+    from ..bench import _serve
+
     start = time.perf_counter()
     if folder is None:
         data = datasets.synthetic(20_000)

@@ -3,33 +3,28 @@
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import torch
 import typer
 from tqdm.auto import tqdm
 
-from .._base.ranks import Ranks
-from .._checkpoint.folder import MANIFEST, read_manifest
-from .._checkpoint.loading import load
-from .._checkpoint.saving import save
-from .._data.options import FORMATS
-from .._data.reading import read
-from .._data.schema import Schema
-from .._data.sources import expand
-from .._distributed.sharding import shard
-from .._frozen.freeze import freeze
-from .._training.loop import fit
-from ..metrics import CTRMetrics
-from ..models import DCNv2
 from . import predictions
 from .options import Device, device_of, join_ranks
+
+if TYPE_CHECKING:
+    import torch
+
+    from .._data.schema import Schema
+    from ..models import DCNv2
+
+# The library's list, repeated for the help. A test compares the two.
+FORMATS = "parquet, csv, tsv, criteo, libsvm, libffm, slot:value, value:slot, multislot"
 
 File = Annotated[
     str, typer.Argument(help="A file, folder or quoted glob; or - for standard input.")
 ]
 Folder = Annotated[Path, typer.Argument(help="A checkpoint's folder.")]
-Format = Annotated[str | None, typer.Option(help=f"If it is not recognised: {', '.join(FORMATS)}.")]
+Format = Annotated[str | None, typer.Option(help=f"If it is not recognised: {FORMATS}.")]
 
 
 def _source(file: str) -> Any:
@@ -54,11 +49,15 @@ def _separators(lists: list[str]) -> dict[str, str]:
 
 
 def _print_on_rank_0(message: object) -> None:
+    from .._base.ranks import Ranks
+
     if Ranks().rank == 0:
         print(message, flush=True)
 
 
-def _model(schema: Schema, dim: int, device: torch.device) -> DCNv2:
+def _model(schema: "Schema", dim: int, device: "torch.device") -> "DCNv2":
+    from ..models import DCNv2
+
     num_dense = sum(schema.dense.values())
     return DCNv2(
         schema.sparse,
@@ -72,8 +71,13 @@ def _model(schema: Schema, dim: int, device: torch.device) -> DCNv2:
     )
 
 
-def trained(folder: Path, device: torch.device) -> tuple[Any, Schema]:
+def trained(folder: Path, device: "torch.device") -> tuple[Any, "Schema"]:
     """The frozen model and the schema that `train` saved."""
+    from .._checkpoint.folder import read_manifest
+    from .._checkpoint.loading import load
+    from .._data.schema import Schema
+    from .._frozen.freeze import freeze
+
     metadata = read_manifest(folder)["metadata"]
     if not isinstance(metadata, dict) or not {"model", "schema"} <= set(metadata):
         raise ValueError(f"{folder} has no schema; expected a checkpoint that embkit train wrote")
@@ -118,6 +122,14 @@ def train(
     device: Device = None,
 ) -> None:
     """Train DCNv2 on a click log, and save it with the log's schema. It shards under torchrun."""
+    import torch
+
+    from .._checkpoint.folder import MANIFEST, read_manifest
+    from .._checkpoint.saving import save
+    from .._data.reading import read
+    from .._distributed.sharding import shard
+    from .._training.loop import fit
+
     where = join_ranks(device_of(device), file)
     if out.is_file():
         raise ValueError(f"--out is the file {out}; expected a folder")
@@ -172,6 +184,10 @@ def score(
     device: Device = None,
 ) -> None:
     """Predict a click probability for each sample. No label is needed; with one, AUC is shown."""
+    from .._data.reading import read
+    from .._data.sources import expand
+    from ..metrics import CTRMetrics
+
     where = device_of(device)
     metrics = CTRMetrics()
     if out.exists():
@@ -202,6 +218,9 @@ def score(
 
 def inspect(folder: Folder) -> None:
     """Show a checkpoint's tables, size and schema."""
+    from .._checkpoint.folder import read_manifest
+    from .._data.schema import Schema
+
     content = read_manifest(folder)
     print(f"{'table':<24}{'keys':>14}{'width':>7}  {'dtype':<10}{'bytes':>14}")
     for name, table in content["tables"].items():

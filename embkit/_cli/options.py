@@ -2,19 +2,22 @@
 
 import atexit
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import torch
 import typer
 
-from .._base import checks as check
-from .._base.ranks import in_a_group
+if TYPE_CHECKING:
+    import torch
 
 Device = Annotated[str | None, typer.Option(help="cpu or cuda. By default a GPU if there is one.")]
 
 
-def device_of(name: str | None) -> torch.device:
+def device_of(name: str | None) -> "torch.device":
     """The device that `--device` names. By default, a GPU if there is one."""
+    import torch
+
+    from .._base import checks as check
+
     present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     if torch.cuda.is_available():
         present.append("cuda")
@@ -23,8 +26,12 @@ def device_of(name: str | None) -> torch.device:
     return check.resolve_device(name)
 
 
-def join_ranks(device: torch.device, file: str) -> torch.device:
+def join_ranks(device: "torch.device", file: str) -> "torch.device":
     """Under torchrun, start the process group. Gives this rank's device."""
+    import torch
+
+    from .._base.ranks import in_a_group
+
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return device
     if file == "-":

@@ -1,7 +1,12 @@
 """Every use of torch's private functions, so that a new torch has one file to break."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -32,6 +37,38 @@ def backward_retains_graph() -> bool:
 def is_dispatch_intercepted() -> bool:
     """Whether a dispatch mode, such as a tracer's, wants to see every operator."""
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def hooked_when_needed(step: Callable[..., Any]) -> Callable[..., Any]:
+    """An optimiser's `step`, inside torch's wrapper only while it has hooks or is being profiled.
+
+    That wrapper takes about as long as the rest of a small step.
+    """
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        needed = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.compiler.is_compiling()
+            or torch.autograd._profiler_enabled()
+        )
+        return (hooked if needed else step)(self, *args, **kwargs)
+
+    wrapper.hooked = True  # type: ignore[attr-defined]  # torch then leaves it alone.
+    return wrapper
+
+
+# `module.name` finds these only after a failed search, which is slow for a one-sample lookup.
+def child_of(module: nn.Module, name: str) -> Any:
+    return module._modules[name]
+
+
+def buffers_of(module: nn.Module) -> Any:
+    return module._buffers
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -11,6 +11,7 @@ from embkit_kernels.layout import SUM
 from .._base import checks as check
 from .._base.batch import SparseBatch
 from .._base.guards import eager
+from .._base.torch_internals import buffers_of, child_of
 from .._nn.module import TableModule
 from .._nn.slots import Slotted
 from .._storage.report import MemoryReport
@@ -25,7 +26,7 @@ class FrozenModule(TableModule):
 
     @property
     def device(self) -> torch.device:
-        return self._store.keys.device
+        return buffers_of(child_of(self, "_store"))["keys"].device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -63,9 +64,12 @@ class FrozenModule(TableModule):
     def _pool(
         self, ids: tuple[Any, ...], plan: list[int], shape: list[int], cvm: list[float]
     ) -> Tensor:
-        store = self._store
-        table = [store.keys, store.pilots, store.directory, store.vectors, store.counts]
-        return frozen_lookup(*ids, table, store.dim, plan, shape, cvm).to(store.output.dtype)
+        store = child_of(self, "_store")
+        buffers = buffers_of(store)
+        table = [buffers[name] for name in ("keys", "pilots", "directory", "vectors", "counts")]
+        out = frozen_lookup(*ids, table, store.dim, plan, shape, cvm)
+        dtype = buffers["output"].dtype
+        return out if dtype == torch.float32 else out.to(dtype)
 
     def _unpooled(self, table_id: int, keys: Tensor, mask: Tensor | None) -> Tensor:
         flat, mask = check.keys_and_mask(keys, mask, self.device)
@@ -139,7 +143,8 @@ class FrozenEmbeddingBag(FrozenModule, Slotted):
 
     def forward(self, batch: SparseBatch, **feedback: Tensor | None) -> Tensor:
         """Pool each bag, giving `[B, slots, width]`. Labels are accepted and ignored."""
-        _check_feedback(feedback)
+        if feedback:
+            _check_feedback(feedback)
         keys, offsets, weights = self._tensors(batch)
         plan = self._plan if batch.slots == self.slots else self._plan_for(batch.slots)
         ids = (keys, offsets, None if weights is None else weights.detach(), None)

@@ -3,6 +3,7 @@
 Exported programs name this operator and hold its arguments, so both are a stored format.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,11 +19,17 @@ from .._base.constants import constant
 from .._base.torch_internals import is_dispatch_intercepted
 
 
+@functools.cache
+def _plan_tensor(plan: tuple[int, ...], device: torch.device) -> Tensor:
+    return constant(plan, torch.int32, device).view(-1, PLAN_WIDTH)
+
+
 def _output(
     keys: Tensor, offsets: Tensor | None, plan: Sequence[int], shape: Sequence[int]
 ) -> Tensor:
-    size = keys.shape[0] if offsets is None else (offsets.shape[0] - 1) // (len(plan) // PLAN_WIDTH)
-    return keys.new_empty((size, shape[0], shape[1]), dtype=torch.float32)
+    slots = len(plan) // PLAN_WIDTH
+    batch_size = keys.shape[0] if offsets is None else (offsets.shape[0] - 1) // slots
+    return keys.new_empty(batch_size, shape[0], shape[1], dtype=torch.float32)
 
 
 def _lookup(
@@ -39,13 +46,9 @@ def _lookup(
     """`table` holds a `Frozen`'s tensors, `shape` is the output's for one sample, and `cvm` is
     empty, or a `Cvm` followed by the thresholds."""
     device = keys.device
-    (stored, pilots, directory, vectors, counts) = table
-    ids = Ids(
-        keys,
-        constant(tuple(plan), torch.int32, device).view(-1, PLAN_WIDTH),
-        directory.shape[0],
-        *(offsets, weights, mask),
-    )
+    stored, pilots, directory, vectors, counts = table
+    num_tables = directory.shape[0]
+    ids = Ids(keys, _plan_tensor(tuple(plan), device), num_tables, offsets, weights, mask)
     out = _output(keys, offsets, plan, shape)
     frozen = Frozen(stored, pilots, directory, vectors, dim)
     if not cvm:

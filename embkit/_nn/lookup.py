@@ -112,7 +112,7 @@ def _bag_gradients(
     layout: OutputLayout, ids: Ids, rows: Tensor, upstream: Tensor, feedback: Feedback
 ) -> tuple[BagGradients, BagGradients | None]:
     """The gradients of a backward, and its counts if there are any."""
-    slots, upstream = _without_cvm_heads(layout, upstream.detach())
+    slots, upstream = _without_cvm_heads(layout, upstream)
     # With kept positions, an id that got none had no effect on the output.
     pooled_rows = rows if ids.places is None else torch.where(ids.places >= 0, rows, -1)
     gradients = BagGradients(slots, ids, pooled_rows, masked(upstream, feedback.mask))
@@ -147,6 +147,8 @@ class _Pool(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
         lookup, ids, rows = _saved(ctx)
         store = lookup.store
+        if upstream.requires_grad:
+            upstream = upstream.detach()
         gradients, counts = _bag_gradients(lookup.layout, ids, rows, upstream, ctx.feedback)
         samples = ctx.feedback.samples
         if counts is not None:  # A second backward through the same graph must not count again.
@@ -163,9 +165,14 @@ class _Pool(torch.autograd.Function):
             table_ids = group.table_ids & lookup.learning
             if not table_ids:
                 continue
-            group.add_gradients(*gradients.of_tables(store.index, table_ids), overflow)
-            for feature in store.features:
-                feature.mask_untrained(*group.gradients.entries())
+            own = gradients.of_tables(store.index, table_ids)
+            # Gradients from other ranks lie in memory that the next lookup will reuse.
+            if group.table_ids <= store.pending.fused and lookup.remote is None:
+                group.keep_unsummed(*own)
+            else:
+                group.add_gradients(*own, overflow)
+                for feature in store.features:
+                    feature.mask_untrained(*group.gradients.entries())
             if counts is not None:
                 group.add_counts(*counts.of_tables(store.index, table_ids), samples)
         if not backward_retains_graph():

@@ -62,7 +62,7 @@ class Slotted(TableModule):
         return how.positions * how.block_width(self.dim)
 
     def _tensors(self, batch: SparseBatch) -> tuple[Tensor, Tensor, Tensor | None]:
-        _check_batch(batch, ())
+        _check_batch(batch)
         if batch.weights is not None and self._cvm is not None:
             raise ValueError("the batch has weights, which pooling with cvm does not take")
         return batch._tensors(self.device)
@@ -98,7 +98,8 @@ class Slotted(TableModule):
         """
         check.choice("slot", slot, self._table_id_of)
         max_len = check.integer("max_len", max_len, 1)
-        _check_batch(batch, [slot])
+        _check_batch(batch)
+        _check_slots(batch.slots, [slot])
         keys, offsets, _ = batch._tensors(self.device)
         first = batch.slots.index(slot) * batch.batch_size
         size = batch.batch_size
@@ -121,7 +122,6 @@ def _check_slots(slots: tuple[str, ...], needed: Sequence[str]) -> None:
         raise ValueError(f"batch lacks the slots {missing}; it has {list(slots)}")
 
 
-def _check_batch(batch: Any, needed: Sequence[str]) -> None:
+def _check_batch(batch: Any) -> None:
     if not isinstance(batch, SparseBatch):
         raise TypeError(f"batch must be a SparseBatch, got {type(batch).__name__}")
-    _check_slots(batch.slots, needed)

@@ -22,14 +22,16 @@ def _mapped(size: int) -> Tensor:
     """Bytes straight from the system, which cost nothing until touched and go back when freed."""
     # Huge pages spare most TLB misses. They must be aligned, which takes some slack.
     slack = _HUGE_PAGE if size >= _HUGE_PAGE else 0
-    if slack and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+    # The last page may be huge too if at least half of it is used.
+    huge = (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE if slack else 0
+    if size >= 8 * _HUGE_PAGE and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         # Each growth leaves small objects on glibc's heap, which keep a step's freed tensors there.
         libc.malloc_trim(0)
-    pages = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE)
+    pages = mmap.mmap(-1, max(size, huge) + slack, flags=mmap.MAP_PRIVATE)
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     start = -memory.data_ptr() % _HUGE_PAGE if slack else 0
     with contextlib.suppress(OSError):  # Linux can be built without huge pages.
-        pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+        pages.madvise(mmap.MADV_HUGEPAGE, start, huge)
     return memory[start : start + size]
 
 

@@ -9,15 +9,12 @@ import torch
 from torch import Tensor
 
 from embkit_kernels import backend_for
-from embkit_kernels.layout import MAX_ENTRIES, MAX_ROWS, SUM, Ids, Index
+from embkit_kernels.layout import MAX_ROWS, SUM, Ids, Index
 from embkit_kernels.workspace import Workspace
 
 from .column import Column, zeros
 from .size import SizeBound
 
-# A rebuilt index is at the low load, and is rebuilt at the high one: 13 to 20 bytes a key.
-LOW_LOAD = 0.4
-HIGH_LOAD = 0.6
 CHUNK_ROWS = 1 << 20
 
 Slots = tuple[tuple[int, int, int], ...]
@@ -36,11 +33,6 @@ class BackingTable(Protocol):
     def end(self, changed: bool) -> None: ...
 
 
-def empty_entries(num_keys: int, device: torch.device) -> Tensor:
-    """The hash map's array, with room for that many keys at the low load."""
-    return zeros(min(int(num_keys / LOW_LOAD) + 64, MAX_ENTRIES), torch.int64, device)
-
-
 class KeyIndex:
     """Gives each (table id, key) a row, which it keeps until erased.
 
@@ -49,7 +41,6 @@ class KeyIndex:
         keys, table_ids: whose each row is. The latter holds id + 1, so that 0 marks a free row.
         columns: every column that follows these rows.
         generation: goes up whenever a row number may have changed its meaning.
-        tombstones: entries of erased keys, which probes must step over until the next rebuild.
         folder: where added columns keep their files, if they are not in memory.
     """
 
@@ -63,8 +54,7 @@ class KeyIndex:
         self.columns = weakref.WeakSet([self.keys, self.table_ids])
         self.active_pass: BackingTable | None = None
         self.generation = 0
-        self.tombstones = 0
-        entries = zeros(1, torch.int64, device)
+        entries = backend_for(device).new_entries(device, zeros)
         size = zeros(1, torch.int32, device)
         free = zeros(1, torch.int32, device)
         self.adopt(Index(entries, self.keys.blocks, self.table_ids.blocks, size, free, 0), 0)
@@ -73,7 +63,7 @@ class KeyIndex:
     def adopt(self, raw: Index, size: int) -> None:
         """Start from these tensors, after rows have moved. Whatever was cached is dropped."""
         self.raw = raw._replace(keys=self.keys.blocks, table_ids=self.table_ids.blocks)
-        self.device = raw.entries.device
+        self.device = raw.size.device
         self.kernels = backend_for(self.device)
         self.scratch = Workspace(self.device)
         self.generation += 1
@@ -120,17 +110,9 @@ class KeyIndex:
                 column.grow(needed)
         finally:
             self.raw = self.raw._replace(keys=self.keys.blocks, table_ids=self.table_ids.blocks)
-        if needed + self.tombstones > HIGH_LOAD * len(self.raw.entries):
-            self.rebuild(empty_entries(needed, self.device), rows_in_use)
-        entries_left = int(HIGH_LOAD * len(self.raw.entries)) - self.tombstones
-        self._room = min(entries_left, *(column.num_rows for column in self.columns))
+        self.raw.entries.reserve(self.raw, needed, rows_in_use)
+        self._room = min(self.raw.entries.room, *(column.num_rows for column in self.columns))
         return self.raw
-
-    def rebuild(self, entries: Tensor, num_rows: int) -> None:
-        """Enter the keys of the first rows into an empty array, which leaves no tombstones."""
-        self.raw = self.raw._replace(entries=entries)
-        self.kernels.rebuild(self.raw, num_rows)
-        self.tombstones = 0
 
     def plan(self, slots: Slots, learning: frozenset[int]) -> Tensor:
         """`slots` as kernels read them. Only the `learning` tables get keys and gradients."""
@@ -163,13 +145,13 @@ class KeyIndex:
         self.kernels.find(self.raw, ids, rows)
         return rows
 
-    def insert(self, ids: Ids, fetch: bool = True) -> tuple[Tensor, Tensor]:
-        """Every id's row, and the rows that are new. On a GPU the latter are padded with -1."""
+    def insert(self, ids: Ids, fetch: bool = True) -> tuple[Tensor, Tensor | None]:
+        """Every id's row, and any rows that are new. On a GPU the latter are padded with -1."""
         if self.active_pass is not None and fetch:
             self.active_pass.fetch(ids)
         rows = torch.empty_like(ids.keys, dtype=torch.int32)
-        new = self.kernels.insert(self.raw, ids, rows, self.reserve)
-        if new.shape[0]:
+        new = self.kernels.insert(self.raw, ids, rows, self.reserve, self.scratch)
+        if new is not None:
             self._bound.record(self.raw.size, new.shape[0])
         return rows, new
 
@@ -189,7 +171,7 @@ class KeyIndex:
         self.raw.size.sub_(len(rows))
         self._bound = SizeBound(size - len(rows))
         self._room -= len(rows)
-        self.tombstones += len(rows)
+        self.raw.entries.note_erased(len(rows))
         self.generation += 1
         for column in self.columns:
             column.clear(rows)

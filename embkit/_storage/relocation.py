@@ -6,9 +6,10 @@ from pathlib import Path
 import torch
 
 from embkit_kernels import backend_for
+from embkit_kernels.layout import Index
 
 from .column import Column, zeros
-from .index import KeyIndex, empty_entries
+from .index import KeyIndex
 
 _CHUNK_ROWS = 1 << 16
 
@@ -17,7 +18,7 @@ def compact(index: KeyIndex) -> None:
     """Move the last rows into the holes that erased keys left, and free what is then unused."""
     index.check_not_staged()
     size = len(index)
-    entries = empty_entries(size, index.device)
+    entries = index.raw.entries.emptied(size)
     used = index.table_ids.head(index.top).view(-1) > 0
     holes = (~used[:size]).nonzero().view(-1).int()
     last_rows = used[size:].nonzero().view(-1).int() + size
@@ -36,8 +37,8 @@ def compact(index: KeyIndex) -> None:
             column.clear(holes)
         raise
 
-    index.raw = index.raw._replace(free=index.raw.free[:1].clone(), top=0)
-    index.rebuild(entries, size)
+    index.raw = index.raw._replace(entries=entries, free=index.raw.free[:1].clone(), top=0)
+    index.kernels.rebuild(index.raw, size)
     try:
         for column in index.columns:
             column.clear(last_rows)
@@ -55,7 +56,7 @@ def move(
 ) -> None:
     """Move to a device or to files, and cast columns. Nothing changes until all is copied."""
     index.check_not_staged()
-    backend_for(device)  # It refuses a device that has no kernels.
+    kernels = backend_for(device)
     size = len(index)
     stays = (device, folder) == (index.device, index.folder)
     copies = {}
@@ -64,13 +65,15 @@ def move(
         own_folder = None if column in (index.keys, index.table_ids) else folder
         copies[column] = column.converted(device, casts.get(column, column.dtype), own_folder)
 
-    def moved(tensor: torch.Tensor) -> torch.Tensor:
-        if device == index.device:
-            return tensor
-        return zeros(len(tensor), tensor.dtype, device).copy_(tensor)
-
     raw = index.raw
-    raw = raw._replace(entries=moved(raw.entries), size=moved(raw.size), free=moved(raw.free))
+    if device != index.device:
+        # Each back end has its own kind of hash map, so build a new one from the copied keys.
+        counter, free = (zeros(len(t), t.dtype, device).copy_(t) for t in (raw.size, raw.free))
+        keys = copies[index.keys].blocks
+        table_ids = copies[index.table_ids].blocks
+        raw = Index(kernels.new_entries(device, zeros), keys, table_ids, counter, free, raw.top)
+        raw.entries.reserve(raw, max(size, 1), 0)
+        kernels.rebuild(raw, index.top)
     for column, copy in copies.items():
         column.swap_contents(copy)
     index.folder = folder

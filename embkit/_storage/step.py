@@ -3,25 +3,25 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from embkit_kernels.layout import StochasticRounding
+from embkit_kernels.layout import RowUpdate, StochasticRounding, Update
 
 from .._base.guards import uninterrupted
 from .features.base import StepEnd
-from .pending import Group
+from .group import Group
 from .store import OptimizerState, Store
 from .sums import Entries
 
 
 class Step(NamedTuple):
-    """One group's step, as a rule sees it. Rows are distinct, and on a GPU are padded with -1."""
+    """One group's step, as a rule sees it."""
 
     store: Store
     state: OptimizerState
     group: Group
-    rows: Tensor
-    gradients: Tensor  # float32 [n, dim]; a rule must not change them
+    loss_scale: Tensor | None
 
     @property
     def number(self) -> int:
@@ -32,9 +32,42 @@ class Step(NamedTuple):
     def rounding(self) -> StochasticRounding:
         return StochasticRounding(self.store.index.keys.blocks, self.state.steps)
 
+    def gradients(self) -> Entries:
+        """Distinct rows, padded on a GPU, and their gradients. A rule must not change them."""
+        return summed_gradients(self.store, self.group, self.loss_scale)
 
-Rule = Callable[[Step], Callable[[], None]]
+
+Apply = Callable[[], Tensor | None]
+"""Updates the rows, and returns them. It may return None if the store has no features to tell."""
+
+Rule = Callable[[Step], Apply]
 """Works a step out, or raises, while changing nothing. It returns the function that applies it."""
+
+
+def kernel_update(step: Step, how: Update) -> Apply:
+    """The rule of the built-in optimisers. It is fused whenever nobody has needed the sums."""
+    store = step.store
+    index = store.index
+    state = [column.blocks for column in step.state.columns.values()]
+    update = RowUpdate(store.vectors.blocks, state, how, step.rounding)
+
+    if step.group.unsummed is not None and step.loss_scale is None:
+        ids, rows, upstream = step.group.unsummed.checked()
+
+        def fused() -> Tensor | None:
+            out = torch.empty_like(rows) if store.features else None
+            count = index.kernels.reduce_and_update(ids, rows, upstream, update, out, index.scratch)
+            return None if out is None else out[:count]
+
+        return fused
+
+    rows, gradients = step.gradients()
+
+    def unfused() -> Tensor:
+        index.kernels.update(update, rows, gradients)
+        return rows
+
+    return unfused
 
 
 def summed_gradients(store: Store, group: Group, loss_scale: Tensor | None = None) -> Entries:
@@ -52,16 +85,17 @@ def take_step(
     states: Mapping[Store, OptimizerState], rule: Rule, loss_scale: Tensor | None
 ) -> None:
     """Apply and clear what is pending for one optimiser's tables."""
-    # 1. Sum the gradients, and let whoever may refuse do so while nothing has changed.
+    # 1. Let whoever may refuse do so while nothing has changed. Here a rule sums the gradients,
+    # unless it will do that as it updates.
     updates = []
     for store, state in states.items():
         for group in store.pending.with_gradients(state.table_ids):
             for feature in store.features:
                 feature.check_step(group)
-            step = Step(store, state, group, *summed_gradients(store, group, loss_scale))
+            step = Step(store, state, group, loss_scale)
             updates.append((step, rule(step)))
 
-    for (store, _, group, rows, _), update in updates:
+    for (store, _, group, _), apply in updates:
         # 2. Count. This comes before the update, since a rule may divide by this step's shows.
         if group.counts.count:
             counted_rows, counts = group.counts.merge()
@@ -70,11 +104,12 @@ def take_step(
             store.mark_changed(counted_rows)
 
         # 3. Update the rows, and mark them as changed.
-        update()
-        store.mark_changed(rows)
+        rows = apply()
         store.version += 1
-        for feature in store.features:
-            feature.stepped(rows, group.table_ids & store.trainable)
+        if rows is not None:
+            store.mark_changed(rows)
+            for feature in store.features:
+                feature.stepped(rows, group.table_ids & store.trainable)
         group.clear()
 
     stepped = {step.state for step, _ in updates}

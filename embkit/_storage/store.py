@@ -106,7 +106,7 @@ class Store:
 
     def _insert(self, ids: Ids, initialize: bool = True) -> Tensor:
         rows, new = self.index.insert(ids)
-        if not new.shape[0]:
+        if new is None:
             return rows
         if initialize:
             try:
@@ -213,8 +213,9 @@ class Store:
                 if clear_other_columns:
                     for column in set(index.columns) - {index.keys, index.table_ids}:
                         column.clear(rows[stays])
-        if index.tombstones:  # The room that was reserved counts on their places.
-            index.rebuild(index.raw.entries.zero_(), index.top)
+        index.raw.entries.drop_tombstones(
+            index.raw, index.top
+        )  # The room was counted without them.
         seeds = list(self.initializer.seeds)
         for table_id, table in plan.tables.items():
             for keys, values in table.segments():

@@ -37,7 +37,9 @@ def _replicated(model: nn.Module, ranks: Ranks) -> nn.Module:
 
 
 def _default_optimizers(model: nn.Module) -> list[torch.optim.Optimizer]:
-    optimizers: list[torch.optim.Optimizer] = [optim.Adagrad(model)] if stores_in(model) else []
+    optimizers: list[torch.optim.Optimizer] = (
+        [optim.Adagrad(model, fused=True)] if stores_in(model) else []
+    )
     if dense := [parameter for parameter in model.parameters() if parameter.requires_grad]:
         optimizers.append(torch.optim.Adam(dense, lr=1e-3))
     return optimizers
@@ -121,7 +123,7 @@ def fit(
         model: any module for which `model(batch)` gives logits `[B]`.
         train: labelled samples.
         valid: scored after each epoch. The model ends as it was after the epoch with the best AUC.
-        optimizers: by default `optim.Adagrad` for tables and `torch.optim.Adam` for the rest.
+        optimizers: by default a fused `optim.Adagrad` for tables, and torch's Adam for the rest.
         epochs: the most passes over `train`.
         batch_size: samples a step.
         patience: stop after this many epochs in a row without a better AUC on `valid`.

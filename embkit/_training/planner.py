@@ -10,11 +10,11 @@ from .._base import checks as check
 from .._storage.eviction.base import EvictionPolicy
 from .._storage.features.ages import AGE_DTYPE
 from .._storage.features.counters import COUNT_DTYPE
-from .._storage.index import HIGH_LOAD, LOW_LOAD
 from .._storage.options import DTYPES, Options
 from .._storage.report import MemoryReport
 from ..optim._base import SparseOptimizer
 
+_INDEX_BYTES = 24  # A key's part of the CPU's hash map. A GPU's takes 13 to 20.
 _SLACK = 1.03  # Columns grow by a sixteenth at a time, so on average half of that is unused.
 
 
@@ -41,8 +41,7 @@ def plan_memory(
 ) -> MemoryReport:
     """What `memory_report()` will show for a training table grown to that many keys.
 
-    The index lies within a fifth of its figure, depending on when it last grew. The rest is within
-    a few percent from a million keys up.
+    On a CPU it is within a few percent from a million keys up. A GPU's index is smaller.
 
     Args:
         num_keys: on one rank.
@@ -65,7 +64,7 @@ def plan_memory(
     rows = keys * _SLACK
     return MemoryReport._of(
         keys,
-        index=keys * 8 / ((LOW_LOAD + HIGH_LOAD) / 2),
+        index=keys * _INDEX_BYTES,
         keys=rows * 10,  # The key, and its table id.
         vectors=rows * dim * dtype.itemsize,
         optimizer=rows * 4 * _state_floats(optimizer, options),

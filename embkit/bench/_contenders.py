@@ -53,6 +53,7 @@ class Contender(nn.Module):
 
 class Embkit(Contender):
     name = "embkit"
+    fused = True
 
     def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
         super().__init__(workload, vectors)
@@ -64,9 +65,9 @@ class Embkit(Contender):
         self.rule = workload.optimizer
         self.optimizer: torch.optim.Optimizer
         if self.rule == "sgd":
-            self.optimizer = optim.SGD(self.bag, LR)
+            self.optimizer = optim.SGD(self.bag, LR, fused=self.fused)
         else:
-            self.optimizer = optim.RowwiseAdagrad(self.bag, LR, eps=EPS)
+            self.optimizer = optim.RowwiseAdagrad(self.bag, LR, eps=EPS, fused=self.fused)
 
     def forward(self, prepared: Any) -> Tensor:
         return self.bag(prepared)

@@ -140,7 +140,7 @@ class _Contest:
 
     def embkit(self) -> Callable[[], float]:
         model, adam = self._model()
-        optimizers = [optim.Adagrad(model, LR), adam]
+        optimizers = [optim.Adagrad(model, LR, fused=True), adam]
 
         def run() -> float:
             history = fit(

@@ -95,7 +95,13 @@ class _Allocated(TorchDispatchMode):
         return result
 
 
-class _NoReuse(Embkit):
+class _Unfused(Embkit):
+    """Writes its gradients out, which is what most of the workspaces are for."""
+
+    fused = False
+
+
+class _NoReuse(_Unfused):
     """Throws its workspaces away after each step."""
 
     def step(self) -> None:
@@ -112,7 +118,7 @@ def allocations(
     device: torch.device | str | None = None,
     **changes: Any,
 ) -> list[Record]:
-    """Training steps with workspaces reused, as they always are, and with them thrown away.
+    """Unfused steps with workspaces reused, as they always are, and with them thrown away.
 
     Each step's record has `step`, `reuse`, the `allocated_bytes` that it asked torch for, the
     `held_bytes` of workspaces after it, and its `ms` on a later visit to the same batch. The
@@ -123,7 +129,7 @@ def allocations(
     vectors, upstream = starting_point(spec, where)
     random = np.random.default_rng(0)
     batches = [spec._sample(random, where).batch for _ in range(BATCHES)]
-    contenders = {True: Embkit(spec, vectors), False: _NoReuse(spec, vectors)}
+    contenders = {True: _Unfused(spec, vectors), False: _NoReuse(spec, vectors)}
     records: list[Record] = []
     for step in range(check.integer("steps", steps, 1)):
         for reuse, contender in contenders.items():

@@ -18,6 +18,7 @@ Record = dict[str, Any]
 _FIGURES = (
     "ceiling_share",
     "table_share",
+    "valid_auc",
     "sent_bytes",
     "routing_ms",
     "exchange_ms",

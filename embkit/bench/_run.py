@@ -36,6 +36,7 @@ def timed(action: Callable[[], Any], device: torch.device) -> float:
 def summary(times: Sequence[float]) -> Record:
     low, median, high = np.percentile(times, [20, 50, 80])
     figures = {"median_ms": median, "p20_ms": low, "p80_ms": high, "mean_ms": np.mean(times)}
+    figures["max_ms"] = max(times)
     return {name: float(f"{value:.4g}") for name, value in figures.items()}
 
 

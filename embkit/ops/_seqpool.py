@@ -24,6 +24,15 @@ def _plan(slots: int, device: torch.device) -> Tensor:
     return torch.tensor(fields, dtype=torch.int32, device=device)
 
 
+_cached_options = functools.lru_cache(maxsize=64, typed=True)(CVM)
+
+
+def _checked_options(options: dict[str, Any]) -> CVM:
+    """A model gives the same ones at every step, and checking them all takes a while."""
+    are_plain = all(isinstance(value, int | float | str) for value in options.values())
+    return _cached_options(**options) if are_plain else CVM(**options)
+
+
 class _Seqpool(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -85,7 +94,7 @@ def fused_seqpool_cvm(
         grad_mask: `[B]`. Samples where it is 0 give no gradient and no counts.
         **options: those of `embkit.CVM`.
     """
-    settings = CVM(**options)
+    settings = _checked_options(options)
     device = check.floats("rows", rows).device
     size = check.integer("batch_size", batch_size)
     counters = settings.cvm_offset

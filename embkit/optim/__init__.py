@@ -2,6 +2,9 @@
 
 Each takes a module and covers every table in it. `step()` updates the rows that received a
 gradient, once each, and clears the gradients. `weight_decay` adds `weight_decay * row` to them.
+
+With `fused=True`, `step()` sums the gradients and updates the rows in one pass, which is faster and
+gives the same rows. Until then, do not change in place a tensor that you gave to `backward()`.
 """
 
 from ._adagrad import Adagrad, RowwiseAdagrad

@@ -22,7 +22,9 @@ class _AdagradFamily(KernelOptimizer):
         weight_decay: float = 0.0,
         initial_accumulator_value: float = 0.0,
         eps: float = 1e-10,
+        fused: bool = False,
     ) -> None:
+        self._set_fused(fused)
         super().__init__(
             module,
             lr=lr,

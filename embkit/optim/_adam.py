@@ -24,7 +24,9 @@ class Adam(KernelOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        fused: bool = False,
     ) -> None:
+        self._set_fused(fused)
         super().__init__(module, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
     def _kernel_settings(self, settings: dict[str, Any], step: int) -> Update:

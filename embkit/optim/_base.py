@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from .. import _compat
 from .._base import checks as check
 from .._base.guards import eager
+from .._base.torch_internals import hooked_when_needed
 from .._nn.module import stores_in
 from .._storage.options import Options
 from .._storage.partition import own_rows, shard_entry
 from .._storage.saved import checked_rows
-from .._storage.step import Step, take_step
+from .._storage.step import Apply, Step, take_step
 from .._storage.store import OptimizerState, Store
 
 
@@ -40,6 +41,8 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     _ROW_STATE: ClassVar[dict[str, int | None]] = {}  # Each state's width. None is the table's.
     _MAY_BE_NONE: ClassVar[tuple[str, ...]] = ()  # Settings that need not be given.
+    _CAN_FUSE: ClassVar[bool] = False  # Whether the rule can do without summed gradients.
+    _fused = False  # It is not a setting, so that loading never changes it.
     # With this, GradScaler leaves an overflow to `step`, which can discard the spoilt gradients.
     _step_supports_amp_scaling = True
 
@@ -50,7 +53,12 @@ class SparseOptimizer(torch.optim.Optimizer):
         self._check_settings(settings)
         self._attach(stores, settings)
 
-    def _prepare(self, step: Step) -> Callable[[], None]:
+    def _set_fused(self, fused: bool) -> None:
+        """Call this before `__init__`."""
+        check.choice("fused", fused, (False, True))
+        self._fused = fused
+
+    def _prepare(self, step: Step) -> Apply:
         """Work a step out, or raise, while changing nothing. Returns what applies it."""
         raise NotImplementedError
 
@@ -78,6 +86,11 @@ class SparseOptimizer(torch.optim.Optimizer):
             self._states[store] = OptimizerState(table_ids, columns)
             store.optimizer_states[self._states[store]] = None
             store.pending.groups_of(table_ids)  # From now on, these tables' gradients stay apart.
+            can_fuse = self._CAN_FUSE and not any(f.edits_gradients for f in store.features)
+            if self._fused and can_fuse:
+                store.pending.fused |= table_ids
+            else:
+                store.pending.fused -= table_ids
             handles += [store.pending.handles[table_id] for table_id in sorted(table_ids)]
         super().__init__(handles, settings)
 
@@ -86,6 +99,7 @@ class SparseOptimizer(torch.optim.Optimizer):
             raise ValueError("an embkit optimiser has one group; make another for other settings")
         super().add_param_group(param_group)
 
+    @hooked_when_needed
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the pending gradients and counts, and clear them."""
         loss = None
@@ -169,7 +183,7 @@ class SparseOptimizer(torch.optim.Optimizer):
             "tables": [(store, state.table_ids) for store, state in self._states.items()],
             "defaults": self.defaults,
             "state_dict": self.state_dict(),
-            "attributes": {},  # As in torch's optimisers, others are not kept.
+            "attributes": {"_fused": self._fused},  # As in torch's optimisers, no others are kept.
         }
         return _compat.versioned(state)
 

@@ -1,14 +1,12 @@
 """PaddleBox's Adagrad, which divides a key's gradient by its shows."""
 
-from collections.abc import Callable
-
-from torch import nn
+from torch import Tensor, nn
 
 from embkit_kernels.layout import CtrUpdate
 
 from .._nn.module import stores_in
 from .._storage.options import Options
-from .._storage.step import Step
+from .._storage.step import Apply, Step
 from ._base import SparseOptimizer
 
 
@@ -29,6 +27,7 @@ class CTRAdagrad(SparseOptimizer):
         embedx_lr, embedx_initial_g2sum, embedx_bound: the vectors' own, if they differ.
         batch_size: what the loss was divided by. By default, the samples counted in this step.
         weight_decay: adds `weight_decay * row` to g.
+        fused: accepted as by the other optimisers, but this rule always sums its gradients first.
     """
 
     _MAY_BE_NONE = ("embedx_lr", "embedx_initial_g2sum", "embedx_bound", "batch_size")
@@ -45,7 +44,9 @@ class CTRAdagrad(SparseOptimizer):
         embedx_bound: float | None = None,
         batch_size: int | None = None,
         weight_decay: float = 0.0,
+        fused: bool = False,
     ) -> None:
+        self._set_fused(fused)
         if not all(store.counters for store in stores_in(module)):
             raise ValueError(
                 "CTRAdagrad needs tables with counters: give them cvm, rows or counters"
@@ -68,7 +69,7 @@ class CTRAdagrad(SparseOptimizer):
         """Each embedding in a row has a sum for its weight, and one for its vector."""
         return {"g2sum": 2 * (options.rows.share if options.rows else 1)}
 
-    def _prepare(self, step: Step) -> Callable[[], None]:
+    def _prepare(self, step: Step) -> Apply:
         if step.group.samples is None:
             raise ValueError(
                 "CTRAdagrad divides by shows, but no lookup in this step was given clicks"
@@ -91,8 +92,7 @@ class CTRAdagrad(SparseOptimizer):
             vector_g2sum=for_vectors("initial_g2sum"),
             vector_bound=for_vectors("bound"),
         )
-        rows = step.rows
-        gradients = step.gradients
+        rows, gradients = step.gradients()
         if settings["weight_decay"]:
             gradients = gradients.add(
                 store.vectors.read(rows).float(), alpha=settings["weight_decay"]
@@ -100,11 +100,12 @@ class CTRAdagrad(SparseOptimizer):
         counts = store.columns["counts"]
         shows_before = counts.read(rows)[:, 0]
 
-        def apply() -> None:
+        def apply() -> Tensor:
             # The store has counted this step by now.
             shows = (counts.read(rows)[:, 0] - shows_before).float()
             store.index.kernels.ctr_update(
                 store.vectors.blocks, sums.blocks, rows, gradients, shows, how, step.rounding
             )
+            return rows
 
         return apply

@@ -1,17 +1,17 @@
 """Optimisers written in plain PyTorch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from embkit_kernels import layout
-from embkit_kernels.layout import Update
+from embkit_kernels.layout import RowUpdate, Update
 
 from .._base import checks as check
 from .._base import user_code
 from .._storage.options import Options
-from .._storage.step import Step
+from .._storage.step import Apply, Step
 from .._storage.store import Store
 from ._base import SparseOptimizer
 
@@ -93,13 +93,14 @@ class RowOptimizer(SparseOptimizer):
         if "lr" in settings:
             check.number("lr", settings["lr"])
 
-    def _prepare(self, step: Step) -> Callable[[], None]:
+    def _prepare(self, step: Step) -> Apply:
         # The user's function gets copies, with no padding. They are written back only later.
         store = step.store
-        live = step.rows >= 0
-        rows = step.rows[live]
+        rows, gradients = step.gradients()
+        live = rows >= 0
+        rows = rows[live]
         if not len(rows):
-            return lambda: None
+            return lambda: rows
         columns = step.state.columns
         vectors = store.vectors.read(rows).float()
         state = {name: column.read(rows) for name, column in columns.items()}
@@ -107,7 +108,7 @@ class RowOptimizer(SparseOptimizer):
 
         name = f"{type(self).__name__}.update"
         with user_code.running(name, "No row has changed, and the gradients are still pending."):
-            result: Any = self.update(vectors, step.gradients[live], state, settings)  # type: ignore[func-returns-value]
+            result: Any = self.update(vectors, gradients[live], state, settings)  # type: ignore[func-returns-value]
             if result is not None and result is not vectors:
                 raise TypeError(f"{name} returned a value; expected it to change vectors in place")
             check.floats("vectors", vectors, (len(rows), store.dim), rows.device)
@@ -119,10 +120,11 @@ class RowOptimizer(SparseOptimizer):
         for feature in store.features:
             feature.mask_untrained(rows, vectors)
 
-        def apply() -> None:
+        def apply() -> Tensor:
             _write_vectors(step, rows, vectors)
             for field, column in columns.items():
                 column.write(rows, state[field])
+            return rows
 
         return apply
 
@@ -135,6 +137,5 @@ def _write_vectors(step: Step, rows: Tensor, vectors: Tensor) -> None:
     # 16-bit rows must be rounded stochastically, which the update kernel does. From a row of
     # zeros, SGD with a learning rate of -1 lands exactly on the "gradient".
     column.fill(rows, 0)
-    step.store.index.kernels.update(
-        column.blocks, [], rows, vectors.contiguous(), Update(layout.SGD, -1.0), step.rounding
-    )
+    update = RowUpdate(column.blocks, [], Update(layout.SGD, -1.0), step.rounding)
+    step.store.index.kernels.update(update, rows, vectors.contiguous())

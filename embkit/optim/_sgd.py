@@ -13,7 +13,10 @@ from ._kernel import KernelOptimizer
 class SGD(KernelOptimizer):
     """`row -= lr * g`, with no state."""
 
-    def __init__(self, module: nn.Module, lr: float = 0.05, *, weight_decay: float = 0.0) -> None:
+    def __init__(
+        self, module: nn.Module, lr: float = 0.05, *, weight_decay: float = 0.0, fused: bool = False
+    ) -> None:
+        self._set_fused(fused)
         super().__init__(module, lr=lr, weight_decay=weight_decay)
 
     def _kernel_settings(self, settings: dict[str, Any], step: int) -> Update:

@@ -3,6 +3,7 @@
 Kernels take and fill contiguous tensors and validate nothing. This package is private to embkit.
 """
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Protocol
@@ -11,17 +12,19 @@ import torch
 from torch import Tensor
 
 from .layout import (
+    Allocate,
     Blocks,
     CtrUpdate,
     Cvm,
+    Entries,
     Frozen,
     History,
     Ids,
     Index,
     Partition,
+    RowUpdate,
     StochasticRounding,
     TableRows,
-    Update,
 )
 from .workspace import Workspace
 
@@ -29,13 +32,21 @@ from .workspace import Workspace
 class Backend(Protocol):
     """Rows are int32 throughout, and every kernel passes over row -1."""
 
+    def new_entries(self, device: torch.device, allocate: Allocate) -> Entries:
+        """An empty hash map, which takes its memory from `allocate`."""
+
     def find(self, index: Index, ids: Ids, rows: Tensor) -> None:
         """Fill `rows` with the row of each id, or -1."""
 
     def insert(
-        self, index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]
-    ) -> Tensor:
-        """Like `find`, but give absent ids of learning slots a row. Returns the new rows.
+        self,
+        index: Index,
+        ids: Ids,
+        rows: Tensor,
+        reserve: Callable[[int], Index],
+        scratch: Workspace,
+    ) -> Tensor | None:
+        """Like `find`, but give absent ids of learning slots a row. Returns the new rows, if any.
 
         `reserve(n)` is called before anything changes, and gives an index with room for n more.
         """
@@ -100,16 +111,23 @@ class Backend(Protocol):
     ) -> None:
         """The same sums times `scale`, each written to its row of `out`. Other rows get zeros."""
 
-    def update(
-        self,
-        vectors: Blocks,
-        state: list[Blocks],
-        rows: Tensor,
-        gradients: Tensor,
-        how: Update,
-        rounding: StochasticRounding,
-    ) -> None:
+    def update(self, update: RowUpdate, rows: Tensor, gradients: Tensor) -> None:
         """Apply one optimiser step to distinct rows."""
+
+    def reduce_and_update(
+        self,
+        ids: Ids,
+        rows: Tensor,
+        upstream: Tensor,
+        update: RowUpdate,
+        out_rows: Tensor | None,
+        scratch: Workspace,
+    ) -> int:
+        """`reduce_gradients` and then `update`, without handing out the sums.
+
+        If `out_rows` is given, it starts with the updated rows, among padding and in any order.
+        Returns how many of its entries to use.
+        """
 
     def ctr_update(
         self,
@@ -187,6 +205,12 @@ class Backend(Protocol):
 def backend_for(device: torch.device) -> Backend:
     """Import and return the kernels for a device."""
     choice = os.environ.get("EMBKIT_BACKEND", "")
+    interpreting = choice == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    return _backend(device, choice, interpreting)
+
+
+@functools.cache
+def _backend(device: torch.device, choice: str, interpreting: bool) -> Backend:
     if choice not in ("", "numba", "triton"):
         raise ValueError(f"EMBKIT_BACKEND is {choice!r}; expected 'numba' or 'triton'")
     if device.type not in ("cpu", "cuda"):
@@ -195,7 +219,7 @@ def backend_for(device: torch.device) -> Backend:
         from . import cpu
 
         return cpu
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+    if device.type == "cpu" and not interpreting:
         raise ValueError("EMBKIT_BACKEND=triton needs TRITON_INTERPRET=1 to run on CPU tensors")
     from . import gpu
 

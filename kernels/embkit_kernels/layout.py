@@ -3,7 +3,8 @@
 A *column* holds one fixed-width value a row, in blocks of `BLOCK_ROWS` rows that never move.
 One index serves all of a module's tables, which it knows by their numbers, the *table ids*.
 
-The index is open addressing with linear probing over 64-bit entries, `tag << 32 | reference`:
+The index's hash map belongs to the back end. The CPU's is in `cpu/buckets.py`. The GPU's is open
+addressing with linear probing over 64-bit entries, `tag << 32 | reference`:
 
     hashed = mix(key) + table_id * GOLDEN
     tag    = low 32 bits of hashed
@@ -22,7 +23,8 @@ The *frozen* layout has no probing. Each table has a perfect hash, after PTHash 
 The key is stored if that row holds it. An unused row holds a key that belongs elsewhere.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -81,6 +83,36 @@ class Blocks(NamedTuple):
     dtype: torch.dtype
 
 
+Allocate = Callable[[int, torch.dtype, torch.device], Tensor]
+"""Gives that many zeros, or raises MemoryError."""
+
+
+class Entries(Protocol):
+    """A back end's hash map. It starts empty, and needs a `reserve` before any kernel reads it.
+
+    Where a method takes `num_rows`, no row from that one on is in use.
+    """
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def room(self) -> int:
+        """The number of keys up to which `reserve` has nothing to do."""
+
+    def reserve(self, index: "Index", num_keys: int, num_rows: int) -> None:
+        """Grow to hold that many keys in all. A failed allocation leaves it usable."""
+
+    def emptied(self, num_keys: int) -> "Entries":
+        """A new map with no keys, and just the room for the `num_keys` that this one has."""
+
+    def note_erased(self, count: int) -> None:
+        """Called after `erase`, which leaves it to the caller to count the keys that went."""
+
+    def drop_tombstones(self, index: "Index", num_rows: int) -> None:
+        """Win back the room of erased keys, without allocating."""
+
+
 class Index(NamedTuple):
     """The map from (table id, key) to row.
 
@@ -88,7 +120,7 @@ class Index(NamedTuple):
     `free[top - 1 - ticket]` while `ticket < top`, and the ticket itself after that.
     """
 
-    entries: Tensor  # int64, never full
+    entries: Entries
     keys: Blocks  # int64
     table_ids: Blocks  # int16: table id + 1, or 0 for an unused row
     size: Tensor  # int32 [1]
@@ -159,6 +191,15 @@ class Update(NamedTuple):
     initial: float = 0.0  # added to an Adagrad sum when it is read, so that new state is zero
     rate1: float = 0.0  # 1 - beta1
     rate2: float = 0.0  # 1 - beta2
+
+
+class RowUpdate(NamedTuple):
+    """An `Update`, and the columns that it changes."""
+
+    vectors: Blocks
+    state: list[Blocks]
+    how: Update
+    rounding: StochasticRounding
 
 
 class CtrUpdate(NamedTuple):

@@ -33,14 +33,23 @@ class Workspace:
         self._device = device
         self._buffers = dict[tuple[str, torch.dtype], Tensor]()
 
-    def take(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
-        """Uninitialised memory, valid until the same name is taken again."""
-        count = math.prod(shape)
+    def _buffer(self, name: str, dtype: torch.dtype, count: int) -> Tensor:
         buffer = self._buffers.get((name, dtype))
         if buffer is None or buffer.shape[0] < count:
             buffer = allocate(count + count // 8, dtype, self._device)
             self._buffers[name, dtype] = buffer
-        return buffer[:count] if len(shape) == 1 else buffer[:count].view(shape)
+        return buffer
+
+    def take(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Uninitialised memory, valid until the same name is taken again."""
+        count = math.prod(shape)
+        flat = self._buffer(name, dtype, count)[:count]
+        return flat if len(shape) == 1 else flat.view(shape)
+
+    def at_least(self, name: str, nbytes: int) -> tuple[int, int]:
+        """The same for a CPU kernel, as an address and a size, which spares making a view."""
+        buffer = self._buffer(name, torch.uint8, nbytes)
+        return buffer.data_ptr(), buffer.shape[0]
 
     @property
     def nbytes(self) -> int:

@@ -1,4 +1,4 @@
-"""A user's optimiser, score and initialiser in a sharded table."""
+"""A user's optimiser, score and initialiser, and fused steps, in a sharded table."""
 
 import pytest
 import torch
@@ -60,3 +60,13 @@ def test_an_initialiser_that_fails_on_one_rank_raises_on_all(rank_device):
     assert table(keys[:13]).view(-1).tolist() == list(range(13))
     fixed = ek.ShardedEmbedding(9, 1, init=init, device=rank_device)
     assert fixed.all_get_embedding().view(-1).tolist() == list(range(9))
+
+
+@pytest.mark.parametrize("clip", [None, 0.05])
+def test_fused_ranks_equal_one_unfused_process(rank_device, clip):
+    batches = list(ranks.joined_batches(place()[1]))
+    expected = ranks.build(rank_device, ek.optim.Adagrad)
+    ranks.train_whole(*expected, batches, rank_device, clip=clip)
+    model, optimizers = ranks.build(rank_device, lambda m: ek.optim.Adagrad(m, fused=True))
+    ranks.train_shares(ek.shard(model), optimizers, batches, rank_device, clip=clip)
+    ranks.assert_same(model, expected[0], **TOLERANCE)

@@ -28,7 +28,7 @@ def visit(dim, dtype, optimizer, max_ids):
     rng, keys = random.Random(dim), reference.vocabulary(20) + reference.colliding_keys()[:14]
     options = {"shared": {"c": "a"}, "pooling": {"b": "mean"}, "dtype": dtype, "capacity": 0}
     bag = ek.HashEmbeddingBag(["a", "b", "c"], dim, **options)
-    step, table = optimizer(bag), bag.table("a")
+    step, table = optimizer(bag, fused=True), bag.table("a")
     for weighted in (False, True):
         batch = reference.random_batch(
             rng, ["a", "b", "x", "c"], 40 // max_ids + 1, keys, max_ids, weighted

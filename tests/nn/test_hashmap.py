@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import embkit as ek
-from embkit._storage import index as index_module
+from embkit._storage import relocation
 from embkit._storage import size as size_module
 from tests import reference
 
@@ -41,6 +41,52 @@ def test_follows_a_dict_when_tags_collide(device):
     follow_a_dict(ek.HashMap(64, device), device, random.Random(1), keys, 40, 40)
 
 
+@pytest.mark.parametrize("top", [0, reference.M64 - (1 << 36)])
+def test_follows_a_dict_when_every_key_has_the_same_bucket(top):
+    """On a CPU they fill one part alone, in a run that passes its end if it starts at the top."""
+    hashes = [(top + i - 0x9E3779B97F4A7C15) & reference.M64 for i in range(300)]
+    cpu = torch.device("cpu")
+    follow_a_dict(ek.HashMap(0), cpu, random.Random(2), reference.keys_hashing_to(hashes), 60, 200)
+
+
+def test_new_keys_get_rows_in_their_order_at_any_thread_count():
+    keys = torch.randint(40_000, (100_000,)) << 40
+    expected = {key: row for row, key in enumerate(dict.fromkeys(keys.tolist()))}
+    before = torch.get_num_threads()
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            assert ek.HashMap(0).insert(keys).tolist() == [expected[key] for key in keys.tolist()]
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_the_cpus_map_grows_a_part_at_a_time():
+    table, largest = ek.HashMap(0), 0
+    for keys in torch.arange(600_000).split(2000):
+        before = table._index.raw.entries.nbytes
+        table.insert(keys)
+        after = table._index.raw.entries.nbytes
+        if len(table) > 200_000:
+            assert 22 < after / len(table) < 27
+            largest = max(largest, after / before)
+    assert 1 < largest < 1.08
+
+
+def test_a_move_between_back_ends_keeps_every_row(interpreter, monkeypatch):
+    """A second name for the CPU stands in for a GPU."""
+    keys = torch.tensor(reference.vocabulary(90))
+    table = ek.HashMap(0)
+    expected = table.insert(keys)
+    table.erase(keys[::3])
+    expected[::3] = -1
+    for backend in ("numba", "triton"):
+        monkeypatch.setenv("EMBKIT_BACKEND", backend)
+        relocation.move(table._index, torch.device("cpu", 0), {})
+        assert torch.equal(table.find(keys), expected)
+    assert table.insert(keys).sort().values.tolist() == list(range(90))
+
+
 def test_follows_a_dict_through_many_blocks_and_threads(fast_device):
     keys = reference.vocabulary(150_000)
     follow_a_dict(ek.HashMap(0, fast_device), fast_device, random.Random(0), keys, 60, 60_000)
@@ -60,7 +106,7 @@ def test_churn_does_not_grow_the_index():
         table.insert(torch.arange(start, start + 500))
         table.erase(torch.arange(start - 500, start))
     assert len(table) == 500
-    assert len(table._index.raw.entries) < 3000
+    assert table._index.raw.entries.nbytes < 16 * 3000  # A place takes 16 bytes.
 
 
 def test_a_failed_allocation_changes_nothing(device, monkeypatch):
@@ -71,7 +117,7 @@ def test_a_failed_allocation_changes_nothing(device, monkeypatch):
         raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(index_module, "zeros", full)
+        patch.setattr(table._index.raw.entries, "_allocate", full)
         table.insert(keys)
     assert len(table) == 20
     assert torch.equal(table.insert(keys)[:20], rows)
@@ -98,4 +144,4 @@ def test_a_host_far_ahead_of_the_device_waits_only_for_old_inserts(interpreter, 
         table.insert(torch.arange(64))
     assert len(table) == 64
     assert lags and min(lags) >= size_module.RUN_AHEAD
-    assert len(table._index.raw.entries) <= 64 * (size_module.RUN_AHEAD + 2) / 0.4 + 64
+    assert len(table._index.raw.entries.array) <= 64 * (size_module.RUN_AHEAD + 2) / 0.4 + 64

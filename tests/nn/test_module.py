@@ -73,10 +73,10 @@ def test_loading_what_is_already_there_reserves_nothing(device):
     table = ek.HashEmbedding(2, capacity=0, device=device)
     optimizer = ek.optim.Adagrad(table)
     table(torch.arange(200, device=device))
-    before = len(table._store.index.raw.entries)
+    before = table._store.index.raw.entries.nbytes
     table.load_state_dict(table.state_dict())
     optimizer.load_state_dict(optimizer.state_dict())
-    assert len(table._store.index.raw.entries) == before
+    assert table._store.index.raw.entries.nbytes == before
 
 
 def test_a_training_model_compiles_with_lookups_as_graph_breaks(fast_device):

@@ -166,13 +166,15 @@ def test_whichever_allocation_fails_the_table_stays_whole(
             ek.tier(table)
 
         def scarce(*arguments, left=left):
-            if next(left, None) is None:
+            # A new hash map keeps this function, so it must relent once the patches are gone.
+            if column.zeros is not real and next(left, None) is None:
                 raise MemoryError
             return real(*arguments)
 
         with monkeypatch.context() as patch:
             for module in (admission, column, index, relocation):
                 patch.setattr(module, "zeros", scarce)
+            patch.setattr(table._store.index.raw.entries, "_allocate", scarce)
             try:
                 if action == "stage":
                     with ek.stage(table, keys):

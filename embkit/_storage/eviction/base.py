@@ -14,9 +14,10 @@ from ..._base import checks as check
 from ..column import Column
 from ..features.ages import Ages
 from ..features.base import Feature, State, StepEnd
+from ..group import Group
 from ..index import KeyIndex
 from ..partition import Shards
-from ..pending import Group, Pending
+from ..pending import Pending
 
 
 class EvictionPolicy:

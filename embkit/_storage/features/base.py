@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..._base.ranks import Ranks
 from ..column import Column
+from ..group import Group
 from ..partition import Shards
-from ..pending import Group
 
 State = Mapping[str, Tensor]
 
@@ -35,6 +35,7 @@ class Feature:
     Attributes:
         columns: what is saved with each key, by its name in a state dict.
         state_names: the names that `state` uses.
+        edits_gradients: whether it has `mask_untrained` or `rescaled`, which rule out a fused step.
 
     Example:
         >>> class Updates(Feature):
@@ -48,6 +49,7 @@ class Feature:
 
     columns: Mapping[str, Column] = {}
     state_names: tuple[str, ...] = ()
+    edits_gradients = False
 
     def inserted(self, rows: Tensor) -> None:
         """These rows are new. They have their vectors, and every other column is zero."""

@@ -43,6 +43,8 @@ class CTRRows:
 class EarnedVectors(Feature):
     """What a key has yet to earn is stored as zeros, so lookups need not know of it."""
 
+    edits_gradients = True
+
     def __init__(
         self, options: CTRRows, index: KeyIndex, initializer: Initializer, counts: Column
     ) -> None:

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from ..group import Group
 from ..index import KeyIndex
-from ..pending import Group
 from .base import Feature
 
 
 class MeanGradients(Feature):
+    edits_gradients = True
+
     def __init__(self, index: KeyIndex) -> None:
         self._occurrences = index.add_column(1, torch.float32)
 

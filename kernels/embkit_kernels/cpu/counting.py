@@ -4,7 +4,7 @@ from numba import int32, int64, uint64
 from torch import Tensor
 
 from ..layout import GOLDEN, TABLE_ID, Blocks, Ids
-from .hashmap import mix
+from .buckets import mix
 from .ids import RawIds, is_masked, planned, raw_ids, slot_end
 from .memory import cell, pointer, prefetch
 from .runtime import AHEAD, Kernel, address, task_range, tasks_for

@@ -13,14 +13,26 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import float32, float64, int32, int64, uint64
+from numba import float32, float64, int32, int64
 from torch import Tensor
 
 from .. import layout
 from ..layout import COLUMN, FLOOR, TABLE_ID, TRUNCATE, Cvm, Frozen, Ids, TableRows
+from .buckets import CHUNK
 from .frozen import NOT_FROZEN, RawFrozen, frozen_chunk, raw_frozen
 from .ids import RawIds, bag_range_of_task, bag_start, planned, raw_ids
-from .memory import Pointer, cell, copy_bytes, from_bits, pointer, prefetch, prefetch_span, to_bits
+from .memory import (
+    Pointer,
+    cell,
+    copy_bytes,
+    from_bits,
+    larger,
+    pointer,
+    prefetch,
+    prefetch_span,
+    smaller,
+    to_bits,
+)
 from .runtime import AHEAD, Kernel, address, helper, tasks_for
 from .simd import (
     Kind,
@@ -41,7 +53,7 @@ from .simd import (
     zeros,
 )
 
-_BLOCKS = 256  # output blocks in a chunk
+_BLOCKS = 64  # Output blocks in a chunk. So few keep its rows and sums in the L1 cache.
 
 
 class _Source(NamedTuple):
@@ -64,12 +76,12 @@ def _stage(kind: Kind, row: int, how: Cvm, counts: Pointer, vector: int) -> None
 
 @helper
 def _read(kind: Kind, source: _Source, rows: Pointer, count: int, how: Cvm, matrix: int) -> None:
-    for i in range(-min(AHEAD, count), count):
-        ahead = max(rows[min(i + min(AHEAD, count), count - 1)], 0)
+    for i in range(-smaller(AHEAD, count), count):
+        ahead = larger(rows[smaller(i + smaller(AHEAD, count), count - 1)], 0)
         prefetch(cell(source.counts, ahead, source.stride))
         prefetch_span(cell(source.vectors, ahead, row_bytes(kind)), row_bytes(kind))
         if i >= 0:
-            counts = pointer(cell(source.counts, max(rows[i], 0), source.stride), float64)
+            counts = pointer(cell(source.counts, larger(rows[i], 0), source.stride), float64)
             vector = cell(source.vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else 0
             _stage(kind, matrix + i * (4 * how.counters + float_bytes(kind)), how, counts, vector)
 
@@ -112,14 +124,14 @@ def _place(ids: RawIds, bags: range, count: int, how: Cvm, keep: Pointer, steps:
         steps[i] = 0
     if how.positions == 1:
         for bag in range(bags.start + 1, bags.stop):
-            steps[min(max(bag_start(ids, bag) - start, 0), count)] += 1
+            steps[smaller(larger(bag_start(ids, bag) - start, 0), count)] += 1
         return
     i = 0
     for bag in bags:
         taken = 0
-        end = min(bag_start(ids, bag + 1) - start, count)
+        end = smaller(bag_start(ids, bag + 1) - start, count)
         while i < end:
-            position = min(taken, how.positions - 1)
+            position = smaller(taken, how.positions - 1)
             if (how.close_up and not keep[i]) or (taken > position and not how.spill):
                 position = -1
                 keep[i] = 0
@@ -139,7 +151,7 @@ def _sum(wide: Kind, rows: tuple, how: Cvm, keep: Pointer, steps: Pointer, sums:
     pooled = doubled(zeros(wide))
     for i in range(count):
         vector = load(wide, at)
-        for line in range(0, min(float_bytes(wide), 512), 64):
+        for line in range(0, smaller(float_bytes(wide), 512), 64):
             prefetch(at + onward + line)
         if how.rounding == TRUNCATE:
             vector = with_front(trunc(vector * how.ratio + 0.5), vector, how.counters)
@@ -241,7 +253,7 @@ def _cvm_pool(
     how = Cvm(*options)
     block_bytes = 4 * (layout.HEAD_WIDTHS[how.head] - how.skip) + float_bytes(kind)
     stride = columns * how.positions * block_bytes
-    at_once = max(1, _BLOCKS // how.positions)
+    at_once = larger(1, _BLOCKS // how.positions)
     most = at_once * how.positions
     size = 4 * how.counters + float_bytes(kind)
     # Scratch for each block (sum, target, pad, logarithms) and each row (found, keep, step, copy).
@@ -251,13 +263,13 @@ def _cvm_pool(
     first, last = bag_range_of_task(ids, task, tasks)
     while first < last:  # being carried round this loop keeps both arrays alive
         slot, sample = divmod(first, ids.batch_size)
-        bags = range(first, min(last, first + min(at_once, ids.batch_size - sample)))
+        bags = range(first, smaller(last, first + smaller(at_once, ids.batch_size - sample)))
         plan = planned(ids, slot)
         start = bag_start(ids, first)
         first = bags.stop
         if plan[TABLE_ID] < 0:
             continue
-        count = max(bag_start(ids, bags.stop) - start, 0)
+        count = larger(bag_start(ids, bags.stop) - start, 0)
         in_place = source.matrix != 0 and (ids.length - start - count) * size >= float_bytes(wide)
         needed = count * (16 if in_place else 16 + size) + float_bytes(wide) + 4
         if len(by_row) < needed:
@@ -277,10 +289,11 @@ def _cvm_pool(
                 prefetch(origin + j * stride + (position + 1) * block_bytes - 1)
         matrix = source.matrix + start * size if in_place else rows + 16 * count + 4
         if frozen.keys:
-            keys = pointer(ids.keys + 8 * start, int64)
-            frozen_chunk(
-                frozen, keys, count, plan[TABLE_ID], pointer(rows, uint64), row_bytes(kind)
-            )
+            for done in range(0, count, CHUNK):
+                keys = pointer(ids.keys + 8 * (start + done), int64)
+                found = pointer(rows + 8 * done, int64)
+                some = smaller(CHUNK, count - done)
+                frozen_chunk(frozen, keys, some, plan[TABLE_ID], found, row_bytes(kind))
             _read_frozen(kind, frozen, source.stride, pointer(rows, int64), count, how, matrix)
         elif source.rows:
             _read(kind, source, pointer(source.rows + 4 * start, int32), count, how, matrix)
@@ -319,7 +332,7 @@ def _cvm_spread(
     for slot in range(first // ids.batch_size, -(-last // ids.batch_size)):
         base = slot * ids.batch_size
         column = planned(ids, slot)[COLUMN]
-        for bag in range(max(first, base), min(last, base + ids.batch_size)):
+        for bag in range(larger(first, base), smaller(last, base + ids.batch_size)):
             source = upstream + (bag - base) * stride + column * how.positions * block_bytes
             prefetch_span(source + AHEAD * stride, block_bytes)
             own = pointer(counts + 4 * (bag - base) * how.counters, float32)

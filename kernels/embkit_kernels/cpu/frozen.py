@@ -13,9 +13,9 @@ from torch import Tensor
 
 from .. import layout
 from ..layout import DIRECTORY_WIDTH, GOLDEN, MIX_1, TABLE_ID, Frozen, Ids
-from .hashmap import CHUNK, mix
+from .buckets import CHUNK, mix
 from .ids import RawIds, planned, raw_ids
-from .memory import Pointer, pointer, prefetch, prefetch_span
+from .memory import Pointer, larger, pointer, prefetch, prefetch_span, smaller, stack
 from .runtime import Kernel, address, helper, task_range, tasks_for
 
 
@@ -57,7 +57,7 @@ def _place(hashed: int, pilot: int, capacity: int) -> int:
 def frozen_chunk(
     table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, row_bytes: int
 ) -> None:
-    """Fill unsigned `rows` with each key's row or -1, and prefetch that many bytes of it."""
+    """Fill int64 `rows` for up to CHUNK keys, or with -1, and prefetch that much of each row."""
     own = pointer(table.directory + 8 * DIRECTORY_WIDTH * table_id, int64)
     stored = pointer(table.keys, int64)
     first = own[layout.FIRST]
@@ -66,27 +66,29 @@ def frozen_chunk(
     salt = own[layout.SALT]
     pilots = table.pilots + 2 * own[layout.FIRST_PILOT]
     empty = -int64(own[layout.STORED] == 0)
+    for i in range(count):  # Alone, this loop becomes SIMD instructions.
+        rows[i] = int64(mix(keys[i] + salt))
+    # Each loop prefetches for the next, so that memory is busy while the core computes.
     for i in range(count):
-        rows[i] = mix(keys[i] + salt)
-        prefetch(pilots + 2 * _below(rows[i], buckets))
+        prefetch(pilots + 2 * _below(uint64(rows[i]), buckets))
     for i in range(count):
-        row = first + _place(rows[i], pointer(pilots, int16)[_below(rows[i], buckets)], capacity)
-        prefetch(table.keys + 8 * row)
-        prefetch_span(table.vectors + row * row_bytes, row_bytes)
-        rows[i] = row
+        hashed = uint64(rows[i])
+        rows[i] = first + _place(hashed, pointer(pilots, int16)[_below(hashed, buckets)], capacity)
+        prefetch(table.keys + 8 * rows[i])
     for i in range(count):
-        rows[i] = int64(rows[i]) | empty | -int64(stored[rows[i]] != keys[i])
+        prefetch_span(table.vectors + rows[i] * row_bytes, row_bytes)
+        rows[i] |= empty | -int64(stored[rows[i]] != keys[i])
 
 
 @Kernel
 def _frozen_find(task: int, tasks: int, fixed: tuple, lookup: tuple, out: int) -> None:
     table = RawFrozen(*fixed)
     ids = RawIds(*lookup)
-    found = np.empty(CHUNK, np.uint64)
+    found = stack(int64, CHUNK)
     first, last = task_range(task, tasks, ids.length)
     for start in range(first, last, CHUNK):
         keys = pointer(ids.keys + 8 * start, int64)
-        count = min(CHUNK, last - start)
+        count = smaller(CHUNK, last - start)
         frozen_chunk(table, keys, count, planned(ids, 0)[TABLE_ID], found, 0)
         for i in range(count):
             pointer(out, int32)[start + i] = int64(found[i])
@@ -102,7 +104,7 @@ def _build(task: int, tasks: int, given: int, sizes: tuple, chosen: int, out: in
         starts[_below(mix(keys[i] + salt), buckets)] += 1
     largest = 0
     for bucket in range(buckets):
-        largest = max(largest, starts[bucket])
+        largest = larger(largest, starts[bucket])
     if largest > 64:  # keys chosen against this salt
         return False
     for bucket in range(buckets):

@@ -7,7 +7,6 @@ number. Each sum is taken in input order, so the result does not depend on the t
 
 import array
 
-import torch
 from numba import float32, int32, int64, uint64
 from torch import Tensor
 
@@ -24,7 +23,7 @@ from .ids import (
     task_of,
     weight,
 )
-from .memory import cell, no_unrolling, pointer, prefetch_span
+from .memory import cell, larger, no_unrolling, pointer, prefetch_span, smaller
 from .numbering import number_distinct, table_for
 from .runtime import AHEAD, Kernel, helper, tasks_for
 from .simd import (
@@ -110,7 +109,7 @@ def _sum_gradients(
             source = upstream + plan[COLUMN] * size
             pooling = plan[POOLING]
             for bag in range(slot * ids.batch_size, (slot + 1) * ids.batch_size):
-                end = min(bag_start(ids, bag + 1), limit)
+                end = smaller(bag_start(ids, bag + 1), limit)
                 prefetch_span(source + _BAGS_AHEAD * columns * size, size)
                 gradient = load_exact(kind, source) * (bag_scale(pooling, end - i) * scale)
                 while plain and i < end:
@@ -161,7 +160,9 @@ def _weight_gradients(
         source = upstream + (sample * columns + plan[COLUMN]) * float_bytes(kind)
         gradient = load(kind, source) * bag_scale(plan[POOLING], end - start)
         for i in range(start, end):
-            prefetch_span(cell(vectors, max(rows[min(i + AHEAD, ids.length - 1)], 0), size), size)
+            prefetch_span(
+                cell(vectors, larger(rows[smaller(i + AHEAD, ids.length - 1)], 0), size), size
+            )
             if rows[i] >= 0:
                 vector = load_row(kind, cell(vectors, rows[i], size))
                 pointer(out, float32)[i] = total(vector * gradient)
@@ -176,9 +177,9 @@ def reduce_gradients(
     if not length:
         return 0
     # Each id's number, then each table's distinct rows.
-    work = scratch.take("numbering", torch.int32, 2 * length)
+    work, _ = scratch.at_least("for each id", 8 * length)
     counts = array.array("q", bytes(8 * ids.num_tables))
-    numbering = (work.data_ptr(), work.data_ptr() + 4 * length, counts.buffer_info()[0])
+    numbering = (work, work + 4 * length, counts.buffer_info()[0])
     _number_rows(min(tasks_for(length), ids.num_tables), lookup, rows.data_ptr(), *numbering)
     _sum_gradients(
         tasks_for(length, width),

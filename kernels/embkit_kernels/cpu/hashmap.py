@@ -1,317 +1,184 @@
-"""The index: find, insert, erase and rebuild.
+"""The index: find, insert, erase and rebuild. `buckets.py` has the hash map itself.
 
-A lookup touches two cache lines, an entry and the row's key. Ids go through in chunks, one stage
-at a time, so that both are prefetched. Inserting is a parallel find and a serial pass over the
-misses, which gives rows in arrival order: frequent keys end up close together.
+Inserting finds on all threads, and lists the misses. One thread then gives the distinct ones rows
+in the order that they arrived, so frequent keys end up close together and the result does not
+depend on the thread count. Last, all threads add them to the map.
 """
 
 import array
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
-import numpy as np
-from llvmlite import ir
+import torch
 from numba import int16, int32, int64, uint64
-from numba.extending import intrinsic
 from torch import Tensor
 
-from ..layout import EMPTY, ERASED, FIRST_ROW, GOLDEN, LEARNS, MIX_1, MIX_2, TABLE_ID, Ids, Index
+from ..layout import LEARNS, TABLE_ID, Ids, Index
+from ..workspace import Workspace
+from .buckets import CHUNK, Entries, find_chunk, hash_of
 from .ids import RawIds, is_masked, planned, raw_ids, slot_end
-from .memory import Pointer, cell, claim, pointer, prefetch
-from .runtime import AHEAD, Kernel, helper, task_range, tasks_for
-from .simd import splat
+from .memory import cell, pointer, smaller, stack
+from .rows import read_rows
+from .runtime import Kernel, task_range, tasks_for
 
-CHUNK = 512
-WINDOW = 4  # entries compared at once, as a mispredicted probe costs more than the rest of a lookup
-_LOW = 0xFFFFFFFF
+_REBUILD_ROWS = 1 << 20
 
 
-class RawIndex(NamedTuple):
-    """`Index` as addresses."""
-
-    entries: int
-    capacity: int
-    keys: int
-    table_ids: int
-    size: int
-    free: int
-    top: int
-
-
-NO_INDEX = (0,) * len(RawIndex._fields)
-
-
-def raw_index(index: Index) -> tuple[int, ...]:
-    return (
-        index.entries.data_ptr(),
-        index.entries.shape[0],
-        index.keys.addresses.data_ptr(),
-        index.table_ids.addresses.data_ptr(),
-        index.size.data_ptr(),
-        index.free.data_ptr(),
-        index.top,
-    )
-
-
-@helper
-def mix(value: int) -> int:
-    bits = uint64(value)
-    bits = (bits ^ (bits >> uint64(30))) * uint64(MIX_1)
-    bits = (bits ^ (bits >> uint64(27))) * uint64(MIX_2)
-    return bits ^ (bits >> uint64(31))
-
-
-@helper
-def _hash(key: int, table_id: int) -> int:
-    return mix(key) + uint64(table_id) * uint64(GOLDEN)
-
-
-@helper
-def _home(index: RawIndex, hashed: int) -> int:
-    return int64((hashed >> uint64(32)) * uint64(index.capacity) >> uint64(32))
-
-
-@helper
-def _next(index: RawIndex, at: int) -> int:
-    return at + 1 if at + 1 < index.capacity else 0
-
-
-@helper
-def _entry(hashed: int, row: int) -> int:
-    return int64(hashed << uint64(32)) | (row + FIRST_ROW)
-
-
-@helper
-def stored_key(index: RawIndex, row: int) -> Pointer:
-    return pointer(cell(index.keys, row, 8), int64)
-
-
-@helper
-def stored_table_id(index: RawIndex, row: int) -> Pointer:
-    return pointer(cell(index.table_ids, row, 2), int16)
-
-
-@helper
-def _scan(index: RawIndex, hashed: int, at: int) -> tuple[int, int]:
-    """Walk to the next entry that is empty or has this tag. Gives its place and row."""
-    while True:
-        entry = pointer(index.entries, int64)[at]
-        if (uint64(entry) >> uint64(32) == hashed & uint64(_LOW)) | (entry == EMPTY):
-            return at, (entry & _LOW) - FIRST_ROW
-        at = _next(index, at)
-
-
-@intrinsic
-def _scan_window(typing: Any, address: Any, hashed: Any) -> Any:
-    """`_scan` over WINDOW entries with no branch: how many to pass over, or WINDOW for all."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word = ir.IntType(64)
-        half = ir.IntType(32)
-        entries = ir.VectorType(word, WINDOW)
-        shift = splat(builder, word(32), WINDOW)
-        window = builder.load(builder.inttoptr(args[0], entries.as_pointer()), align=8)
-        wanted = splat(builder, builder.and_(args[1], word(_LOW)), WINDOW)
-        tagged = builder.icmp_unsigned("==", builder.lshr(window, shift), wanted)
-        stops = builder.or_(tagged, builder.icmp_unsigned("==", window, entries(None)))
-        bits = builder.zext(builder.bitcast(stops, ir.IntType(WINDOW)), half)
-        return builder.zext(
-            builder.cttz(builder.or_(bits, half(1 << WINDOW)), ir.IntType(1)(1)), word
-        )
-
-    return int64(int64, uint64), generate
-
-
-@helper
-def _prefetch_window(index: RawIndex, hashed: int) -> None:
-    start = index.entries + 8 * _home(index, hashed)
-    prefetch(start)
-    prefetch(start + 8 * (WINDOW - 1))
-
-
-@helper
-def _probe(index: RawIndex, key: int, hashed: int) -> tuple[int, int]:
-    """The key's place and row; or the empty place that ends its run, and -1."""
-    at = _home(index, hashed)
-    while True:
-        at, row = _scan(index, hashed, at)
-        if row == EMPTY - FIRST_ROW:
-            return at, -1
-        if row >= 0 and stored_key(index, row)[0] == key:
-            return at, row
-        at = _next(index, at)
-
-
-@helper
-def find_chunk(
-    index: RawIndex, keys: Pointer, count: int, table_id: int, hashes: Pointer, rows: Pointer
-) -> None:
-    """Find up to CHUNK keys of one table. `hashes` is scratch."""
-    for i in range(count):
-        hashes[i] = _hash(keys[i], table_id)
-    for i in range(min(count, 2 * AHEAD)):
-        _prefetch_window(index, hashes[i])
-    for i in range(count):
-        if i + 2 * AHEAD < count:
-            _prefetch_window(index, hashes[i + 2 * AHEAD])
-        at = _home(index, hashes[i])
-        passed = WINDOW
-        if at + WINDOW <= index.capacity:
-            passed = _scan_window(index.entries + 8 * at, hashes[i])
-        if passed < WINDOW:
-            row = (pointer(index.entries, int64)[at + passed] & _LOW) - FIRST_ROW
-        else:
-            row = _scan(index, hashes[i], at)[1]
-        prefetch(cell(index.keys, max(row, 0), 8))
-        rows[i] = row
-    for i in range(count):
-        row = rows[i]
-        if row == EMPTY - FIRST_ROW:
-            rows[i] = -1
-        elif row < 0 or stored_key(index, row)[0] != keys[i]:  # another key had the same tag
-            rows[i] = _probe(index, keys[i], hashes[i])[1]
+def entries_of(index: Index) -> Entries:
+    return index.entries  # type: ignore[return-value]
 
 
 @Kernel
-def _find(task: int, tasks: int, raw: tuple, lookup: tuple, out: int, missing: int) -> None:
-    index = RawIndex(*raw)
+def _find(task: int, tasks: int, directory: int, lookup: tuple, out: int, misses: tuple) -> None:
+    """If asked, a task lists its misses as `tag << 32 | position`, from its first id's place."""
     ids = RawIds(*lookup)
-    hashes = np.empty(CHUNK, np.uint64)
-    chosen = np.empty(CHUNK, np.int64)
-    places = np.empty(CHUNK, np.int32)
-    found = np.empty(CHUNK, np.int32)
     start, stop = task_range(task, tasks, ids.length)
-    absent = 0
+    listed = pointer(misses[0] + 8 * start, int64)
+    num_misses = 0
     for slot in range(ids.slots):
         plan = planned(ids, slot)
-        end = min(slot_end(ids, slot), stop)
+        end = smaller(slot_end(ids, slot), stop)
         while start < end:
-            count = min(CHUNK, end - start)
+            count = smaller(CHUNK, end - start)
             rows = pointer(out + 4 * start, int32)
             keys = pointer(ids.keys + 8 * start, int64)
-            if plan[TABLE_ID] >= 0 and not ids.mask:
-                find_chunk(index, keys, count, plan[TABLE_ID], hashes, rows)
-                for i in range(count * plan[LEARNS]):
-                    absent += rows[i] < 0
-            else:
-                wanted = 0
+            if plan[TABLE_ID] < 0:
                 for i in range(count):
                     rows[i] = -1
-                    chosen[wanted] = keys[i]
-                    places[wanted] = i
-                    wanted += (plan[TABLE_ID] >= 0) & (not is_masked(ids, start + i))
-                find_chunk(index, chosen, wanted, plan[TABLE_ID], hashes, found)
-                for j in range(wanted):
-                    rows[places[j]] = found[j]
-                    absent += plan[LEARNS] * (found[j] < 0)
+                start += count
+                continue
+
+            # Pass over masked ids, so that they cost no cache miss.
+            unmasked = stack(int64, CHUNK)
+            wanted = count
+            if ids.mask:
+                wanted = 0
+                for i in range(count):
+                    unmasked[wanted] = keys[i]
+                    wanted += not is_masked(ids, start + i)
+            find_chunk(directory, unmasked if ids.mask else keys, wanted, plan[TABLE_ID], rows)
+            for i in range(count - 1 if ids.mask else -1, -1, -1):
+                wanted -= not is_masked(ids, start + i)
+                rows[i] = -1 if is_masked(ids, start + i) else rows[wanted]
+
+            any_absent = 0
+            for i in range(count if misses[0] and plan[LEARNS] else 0):
+                any_absent |= rows[i]
+            for i in range(count if any_absent < 0 else 0):
+                listed[num_misses] = (plan[TABLE_ID] + 1) << 32 | (start + i)
+                num_misses += (rows[i] < 0) & (not is_masked(ids, start + i))
             start += count
-    if missing:
-        pointer(missing, int64)[task] = absent
-
-
-@helper
-def _add(index: RawIndex, at: int, key: int, table_id: int, hashed: int) -> int:
-    size = pointer(index.size, int32)
-    ticket = size[0]
-    size[0] = ticket + 1
-    row = pointer(index.free, int32)[index.top - 1 - ticket] if ticket < index.top else ticket
-    stored_key(index, row)[0] = key
-    stored_table_id(index, row)[0] = table_id + 1
-    pointer(index.entries, int64)[at] = _entry(hashed, row)
-    return row
+    if misses[0]:
+        pointer(misses[1], int64)[task] = num_misses
 
 
 @Kernel
-def _insert_missing(task: int, tasks: int, raw: tuple, lookup: tuple, out: int, new: int) -> int:
-    index = RawIndex(*raw)
+def _number_misses(
+    task: int, tasks: int, lookup: tuple, misses: tuple, finders: int, work: tuple, outs: tuple
+) -> int:
+    """List the distinct missing keys, and leave each miss's place in that list as its row.
+
+    The finders' lists of misses are joined into one on the way.
+    """
     ids = RawIds(*lookup)
-    keys = pointer(ids.keys, int64)
+    listed = pointer(misses[0], int64)
+    seen = pointer(work[0], int32)  # A scratch hash map of places in the list, plus one.
+    last_cell = work[1] - 1
+    keys = pointer(outs[0], int64)
+    tags = pointer(outs[1], int16)
+    rows = pointer(outs[2], int32)
+    num_joined = 0
+    count = 0
+    for finder in range(finders):
+        first, _ = task_range(finder, finders, ids.length)
+        for j in range(first, first + pointer(misses[1], int64)[finder]):
+            position = listed[j] & 0xFFFFFFFF
+            key = pointer(ids.keys, int64)[position]
+            tag = listed[j] >> 32
+            at = int64(hash_of(key, tag) >> uint64(16)) & last_cell
+            while seen[at] and (keys[seen[at] - 1] != key or tags[seen[at] - 1] != tag):
+                at = (at + 1) & last_cell
+            if not seen[at]:
+                keys[count] = key
+                tags[count] = tag
+                count += 1
+                seen[at] = count
+            rows[position] = seen[at] - 1
+            listed[num_joined] = position
+            num_joined += 1
+    return count
+
+
+@Kernel
+def _give_rows(
+    task: int, tasks: int, index: tuple, new_keys: tuple, count: int, misses: tuple, out: int
+) -> None:
+    stored_keys, stored_tags, size, free, top = index
+    new = pointer(new_keys[2], int32)
+    for number in range(count):
+        ticket = pointer(size, int32)[0] + number
+        row = pointer(free, int32)[top - 1 - ticket] if ticket < top else ticket
+        pointer(cell(stored_keys, row, 8), int64)[0] = pointer(new_keys[0], int64)[number]
+        pointer(cell(stored_tags, row, 2), int16)[0] = pointer(new_keys[1], int16)[number]
+        new[number] = row
+    pointer(size, int32)[0] += count
     rows = pointer(out, int32)
-    misses = np.empty(CHUNK, np.int64)
-    start = added = 0
-    for slot in range(ids.slots):
-        plan = planned(ids, slot)
-        end = slot_end(ids, slot)
-        table_id = plan[TABLE_ID]
-        while start < end and table_id >= 0 and plan[LEARNS]:
-            count = 0
-            while start < end and count < CHUNK:
-                misses[count] = start
-                count += (rows[start] < 0) & (not is_masked(ids, start))
-                start += 1
-            for j in range(-AHEAD, count):
-                if j + AHEAD < count:
-                    prefetch(
-                        index.entries + 8 * _home(index, _hash(keys[misses[j + AHEAD]], table_id))
-                    )
-                if j >= 0:
-                    i = misses[j]
-                    hashed = _hash(keys[i], table_id)
-                    at, row = _probe(index, keys[i], hashed)
-                    if row < 0:
-                        row = _add(index, at, keys[i], table_id, hashed)
-                        pointer(new, int32)[added] = row
-                        added += 1
-                    rows[i] = row
-        start = max(start, end)
-    return added
-
-
-@Kernel
-def _erase(task: int, tasks: int, raw: tuple, lookup: tuple, out: int) -> None:
-    index = RawIndex(*raw)
-    ids = RawIds(*lookup)
-    keys = pointer(ids.keys, int64)
-    table_id = planned(ids, 0)[TABLE_ID]
-    for i in range(ids.length):
-        ahead = keys[min(i + AHEAD, ids.length - 1)]
-        prefetch(index.entries + 8 * _home(index, _hash(ahead, table_id)))
-        at, row = _probe(index, keys[i], _hash(keys[i], table_id))
-        if row >= 0:
-            pointer(index.entries, int64)[at] = ERASED
-        pointer(out, int32)[i] = row
-
-
-@helper
-def _row_hash(index: RawIndex, row: int) -> int:
-    return _hash(stored_key(index, row)[0], stored_table_id(index, row)[0] - 1)
-
-
-@Kernel
-def _rebuild(task: int, tasks: int, raw: tuple, num_rows: int) -> None:
-    index = RawIndex(*raw)
-    # Tasks take chunks in turn, so the oldest rows, often the hottest, land nearest their homes.
-    for start in range(task * CHUNK, num_rows, tasks * CHUNK):
-        for row in range(start, min(start + CHUNK, num_rows)):
-            prefetch(index.entries + 8 * _home(index, _row_hash(index, row)))
-        for row in range(start, min(start + CHUNK, num_rows)):
-            if stored_table_id(index, row)[0]:
-                hashed = _row_hash(index, row)
-                at = _home(index, hashed)
-                entry = _entry(hashed, row)
-                while pointer(index.entries, int64)[at] or not claim(index.entries + 8 * at, entry):
-                    at = _next(index, at)
+    for j in range(misses[1]):
+        position = pointer(misses[0], int64)[j]
+        rows[position] = new[rows[position]]
 
 
 def find(index: Index, ids: Ids, rows: Tensor) -> None:
-    _find(tasks_for(rows.shape[0]), raw_index(index), raw_ids(ids), rows.data_ptr(), 0)
+    directory = entries_of(index).directory
+    _find(tasks_for(rows.shape[0]), directory, raw_ids(ids), rows.data_ptr(), (0, 0))
 
 
-def insert(index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]) -> Tensor:
-    tasks = tasks_for(rows.shape[0])
+def insert(
+    index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index], scratch: Workspace
+) -> Tensor | None:
+    entries = entries_of(index)
+    length = rows.shape[0]
+    tasks = tasks_for(length)
     lookup = raw_ids(ids)
-    missing = array.array("q", bytes(8 * tasks))
-    _find(tasks, raw_index(index), lookup, rows.data_ptr(), missing.buffer_info()[0])
-    new = rows.new_empty(sum(missing))
-    if not new.shape[0]:
-        return new
-    index = reserve(new.shape[0])
-    return new[: _insert_missing(1, raw_index(index), lookup, rows.data_ptr(), new.data_ptr())]
+    listed, _ = scratch.at_least("for each id", 8 * length + 8)
+    counts = array.array("q", bytes(8 * tasks))
+    misses = (listed, counts.buffer_info()[0])
+    _find(tasks, entries.directory, lookup, rows.data_ptr(), misses)
+    num_misses = sum(counts)
+    if not num_misses:
+        return None
+
+    seen = rows.new_zeros(2 << num_misses.bit_length())
+    keys = ids.keys.new_empty(num_misses)
+    tags = rows.new_empty(num_misses, dtype=torch.int16)
+    outs = (keys.data_ptr(), tags.data_ptr(), rows.data_ptr())
+    count = _number_misses(1, lookup, misses, tasks, (seen.data_ptr(), len(seen)), outs)
+    keys = keys[:count]
+    new = rows.new_empty(count)
+    sizes = entries.make_room(keys, tags)
+    index = reserve(count)
+
+    # Nothing from here on can fail.
+    columns = (index.keys.addresses.data_ptr(), index.table_ids.addresses.data_ptr())
+    raw = (*columns, index.size.data_ptr(), index.free.data_ptr(), index.top)
+    new_keys = (keys.data_ptr(), tags.data_ptr(), new.data_ptr())
+    _give_rows(1, raw, new_keys, count, (listed, num_misses), rows.data_ptr())
+    entries.add(keys, tags, new, sizes)
+    return new
 
 
 def erase(index: Index, ids: Ids, rows: Tensor) -> None:
-    _erase(1, raw_index(index), raw_ids(ids), rows.data_ptr())
+    entries_of(index).remove(ids.keys, int(ids.plan[0, TABLE_ID]), rows)
 
 
 def rebuild(index: Index, num_rows: int) -> None:
-    _rebuild(tasks_for(num_rows), raw_index(index), num_rows)
+    entries = entries_of(index)
+    for start in range(0, num_rows, _REBUILD_ROWS):
+        stop = min(start + _REBUILD_ROWS, num_rows)
+        rows = torch.arange(start, stop, dtype=torch.int32, device="cpu")
+        tags = torch.empty_like(rows, dtype=torch.int16)
+        read_rows(index.table_ids, rows, tags)
+        rows = rows[tags > 0]
+        tags = tags[tags > 0]
+        keys = torch.empty_like(rows, dtype=torch.int64)
+        read_rows(index.keys, rows, keys)
+        entries.add(keys, tags, rows, entries.make_room(keys, tags))

@@ -7,8 +7,8 @@ import numpy as np
 from numba import float32, int32, int64, uint8
 
 from ..layout import LEARNS, MEAN, PLAN_WIDTH, SUM, TABLE_ID, Ids
-from .memory import Pointer, pointer
-from .runtime import address, helper
+from .memory import Pointer, larger, pointer, smaller
+from .runtime import helper
 
 
 class RawIds(NamedTuple):
@@ -28,17 +28,20 @@ class RawIds(NamedTuple):
 
 def raw_ids(ids: Ids) -> tuple[int, ...]:
     """The fields of `RawIds` as a plain tuple, which Numba takes from Python fastest."""
+    keys, plan, num_tables, offsets, weights, mask, places = ids
+    length = keys.shape[0]
+    slots = plan.shape[0]
     return (
-        ids.keys.data_ptr(),
-        ids.plan.data_ptr(),
-        address(ids.offsets),
-        address(ids.weights),
-        address(ids.mask),
-        address(ids.places),
-        ids.keys.shape[0],
-        ids.plan.shape[0],
-        ids.batch_size,
-        ids.num_tables,
+        keys.data_ptr(),
+        plan.data_ptr(),
+        0 if offsets is None else offsets.data_ptr(),
+        0 if weights is None else weights.data_ptr(),
+        0 if mask is None else mask.data_ptr(),
+        0 if places is None else places.data_ptr(),
+        length,
+        slots,
+        length if offsets is None else (offsets.shape[0] - 1) // slots,
+        num_tables,
     )
 
 
@@ -52,12 +55,23 @@ def planned(ids: RawIds, slot: int) -> Pointer:
 def bag_start(ids: RawIds, bag: int) -> int:
     if ids.offsets == 0:
         return bag
-    return min(max(pointer(ids.offsets, int64)[bag], 0), ids.length)
+    return smaller(larger(pointer(ids.offsets, int64)[bag], 0), ids.length)
 
 
 @helper
 def slot_end(ids: RawIds, slot: int) -> int:
     return ids.length if slot == ids.slots - 1 else bag_start(ids, (slot + 1) * ids.batch_size)
+
+
+@helper
+def one_id_each(ids: RawIds, first_bag: int, num_bags: int, start: int, stop: int) -> bool:
+    """Whether these bags hold the ids from `start` to `stop`, one each, as a one-hot slot's do."""
+    if stop - start != num_bags:
+        return False
+    differences = 0
+    for j in range(num_bags + 1 if ids.offsets else 0):
+        differences |= pointer(ids.offsets, int64)[first_bag + j] ^ (start + j)
+    return differences == 0
 
 
 @helper
@@ -107,7 +121,7 @@ def group_by_table(ids: RawIds) -> tuple[Pointer, Pointer, Pointer, Pointer]:
     for table_id in range(ids.num_tables):
         first[table_id] = -1
     for slot in range(ids.slots):
-        bounds[slot + 1] = max(bounds[slot], slot_end(ids, slot))
+        bounds[slot + 1] = larger(bounds[slot], slot_end(ids, slot))
     for slot in range(ids.slots - 1, -1, -1):
         table_id = planned(ids, slot)[TABLE_ID]
         if table_id >= 0 and planned(ids, slot)[LEARNS]:

@@ -60,15 +60,42 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
-def claim(typing: Any, address: Any, value: Any) -> Any:
-    """Atomically replace a 64-bit zero with `value`. Says whether it did."""
+def fetch_and_add(typing: Any, address: Any, amount: Any) -> Any:
+    """Atomically add to an int64, and give what it was before."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         target = builder.inttoptr(args[0], args[1].type.as_pointer())
-        result = builder.cmpxchg(target, args[1].type(0), args[1], "monotonic", "monotonic")
-        return builder.extract_value(result, 1)
+        return builder.atomic_rmw("add", target, args[1], "monotonic")
 
-    return types.boolean(types.int64, types.int64), generate
+    return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def stack(typing: Any, dtype: Any, count: Any) -> Any:
+    """Uninitialised values on the stack, which last until this function returns."""
+    result = types.CPointer(dtype.instance_type)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        element = context.get_data_type(dtype.instance_type)
+        return cgutils.alloca_once(builder, element, size=count.literal_value)
+
+    return result(dtype, count), generate
+
+
+def _chooser(comparison: str) -> Any:
+    @intrinsic
+    def choose(typing: Any, first: Any, second: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.select(builder.icmp_signed(comparison, *args), *args)
+
+        return types.int64(types.int64, types.int64), generate
+
+    return choose
+
+
+# `min` and `max` of two integers. Numba compiles its own anew for each pair of types.
+smaller = _chooser("<")
+larger = _chooser(">")
 
 
 @intrinsic
@@ -84,7 +111,7 @@ def from_bits(typing: Any, bits: Any) -> Any:
 @helper
 def prefetch_span(address: int, count: int) -> None:
     """Prefetch the start of a row. The hardware follows on from there in a wide one."""
-    for offset in range(0, min(count, 8 * CACHE_LINE), CACHE_LINE):
+    for offset in range(0, smaller(count, 8 * CACHE_LINE), CACHE_LINE):
         prefetch(address + offset)
     if count % CACHE_LINE and CACHE_LINE % count:  # such rows straddle lines
         prefetch(address + count - 1)

@@ -5,7 +5,7 @@ from numba import int32, int64, uint16, uint64
 
 from ..layout import GOLDEN
 from .ids import RawIds, is_masked
-from .memory import Pointer, pointer
+from .memory import Pointer, larger, pointer, smaller
 from .runtime import helper
 
 
@@ -13,7 +13,7 @@ from .runtime import helper
 def _table_bits(count: int) -> int:
     """The log size of a table for so many values: an eighth full while small, and half at most."""
     bits = 1
-    while 1 << bits < max(2 * count, min(8 * count, 1 << 16)):
+    while 1 << bits < larger(2 * count, smaller(8 * count, 1 << 16)):
         bits += 1
     return bits
 
@@ -23,7 +23,7 @@ def table_for(starts: Pointer) -> Pointer:
     """Memory for the scratch map of any one table."""
     largest = 0
     for table_id in range(len(starts) - 1):
-        largest = max(largest, starts[table_id + 1] - starts[table_id])
+        largest = larger(largest, starts[table_id + 1] - starts[table_id])
     return np.empty(1 << _table_bits(largest), np.int32)
 
 

@@ -17,11 +17,21 @@ from ..layout import (
     SGD,
     Blocks,
     CtrUpdate,
+    RowUpdate,
     StochasticRounding,
-    Update,
 )
-from .hashmap import mix
-from .memory import Pointer, cell, from_bits, pointer, prefetch, prefetch_span, to_bits
+from .buckets import mix
+from .memory import (
+    Pointer,
+    cell,
+    from_bits,
+    larger,
+    pointer,
+    prefetch,
+    prefetch_span,
+    smaller,
+    to_bits,
+)
 from .runtime import AHEAD, Kernel, helper, task_range, tasks_for
 from .simd import (
     Kind,
@@ -70,25 +80,16 @@ def _store_vector(kind: Kind, place: int, vector: Any, row: int, rounding: tuple
         store_row(kind, place, vector)
 
 
-@Kernel
-def _update(
-    task: int,
-    tasks: int,
-    kind: Kind,
-    columns: tuple,
-    chosen: int,
-    count: int,
-    gradients: int,
-    rule: int,
-    settings: tuple,
-    rounding: tuple,
+@helper
+def update_rows(
+    kind: Kind, update: tuple, rows: Pointer, start: int, stop: int, gradients: int
 ) -> None:
-    vectors, first, second = columns
+    """Update `rows[start:stop]`. `update` is from `raw_update`."""
+    (vectors, first, second), rule, settings, rounding = update
     lr, weight_decay, eps, initial, rate1, rate2 = settings
-    rows = pointer(chosen, int32)
     size = float_bytes(kind)
-    for i in range(*task_range(task, tasks, count)):
-        ahead = max(rows[min(i + AHEAD, count - 1)], 0)
+    for i in range(start - AHEAD, stop):
+        ahead = larger(rows[i + AHEAD], 0) if i + AHEAD < stop else 0
         _prefetch_vector(kind, vectors, ahead, rounding)
         if rule == ROWWISE_ADAGRAD:
             prefetch(cell(first, ahead, 4))
@@ -98,7 +99,7 @@ def _update(
             prefetch_span(cell(second, ahead, size), size)
 
         prefetch_span(gradients + (i + AHEAD) * size, size)
-        row = rows[i]
+        row = rows[i] if i >= start else -1
         if row < 0:
             continue
         place = cell(vectors, row, row_bytes(kind))
@@ -125,6 +126,14 @@ def _update(
         _store_vector(kind, place, vector - step * lr, row, rounding)
 
 
+@Kernel
+def _update(
+    task: int, tasks: int, kind: Kind, update: tuple, rows: int, count: int, gradients: int
+) -> None:
+    start, stop = task_range(task, tasks, count)
+    update_rows(kind, update, pointer(rows, int32), start, stop, gradients)
+
+
 @helper
 def _ctr_block(values: Pointer, steps: Pointer, block: range, old: float, settings: tuple) -> float:
     """Update part of a row, and return its new sum."""
@@ -135,7 +144,7 @@ def _ctr_block(values: Pointer, steps: Pointer, block: range, old: float, settin
         value = values[j] + rate * steps[j]
         values[j] = bound if value > bound else -bound if value < -bound else value
         squares += steps[j] * steps[j]
-    return old + squares / float32(max(len(block), 1))
+    return old + squares / float32(larger(len(block), 1))
 
 
 @Kernel
@@ -161,7 +170,7 @@ def _ctr_update(
     values = pointer(staged, float32)
     steps = pointer(stepped, float32)
     for i in range(*task_range(task, tasks, count)):
-        ahead = max(rows[min(i + AHEAD, count - 1)], 0)
+        ahead = larger(rows[smaller(i + AHEAD, count - 1)], 0)
         _prefetch_vector(kind, vectors, ahead, rounding)
         prefetch(cell(sums, ahead, 8 * blocks))
         if rows[i] < 0 or not shows[i] > 0:
@@ -201,23 +210,19 @@ def ctr_update(
     )
 
 
-def update(
-    vectors: Blocks,
-    state: list[Blocks],
-    rows: Tensor,
-    gradients: Tensor,
-    how: Update,
-    rounding: StochasticRounding,
-) -> None:
+def raw_update(update: RowUpdate) -> tuple:
+    vectors, state, how, rounding = update
     columns = [column.addresses.data_ptr() for column in (vectors, *state)]
+    return (*columns, 0, 0)[:3], how.rule, how[1:], _raw(rounding, vectors)
+
+
+def update(update: RowUpdate, rows: Tensor, gradients: Tensor) -> None:
+    vectors = update.vectors
     _update(
         tasks_for(rows.shape[0], vectors.width),
         kind_of(vectors.width, vectors.dtype),
-        (*columns, 0, 0)[:3],
+        raw_update(update),
         rows.data_ptr(),
         rows.shape[0],
         gradients.data_ptr(),
-        how.rule,
-        how[1:],
-        _raw(rounding, vectors),
     )

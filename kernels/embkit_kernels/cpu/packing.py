@@ -4,7 +4,7 @@ has no Triton twin. It uses one thread, to run in the background beside training
 from numba import int32, int64
 from torch import Tensor
 
-from .memory import pointer, prefetch_span
+from .memory import pointer, prefetch_span, smaller
 from .runtime import Kernel, address
 
 _TILE = 16  # rows at a time, so that each column's output is written in whole cache lines
@@ -23,10 +23,10 @@ def _pack(task: int, tasks: int, source: tuple, picked: int, shape: tuple, out: 
     out_weights = pointer(out[2], int32)
     cursors = pointer(out[3], int64)
     for first in range(0, count, _TILE):
-        for j in range(first + _TILE, min(first + 2 * _TILE, count)):
+        for j in range(first + _TILE, smaller(first + 2 * _TILE, count)):
             prefetch_span(source[1] + 4 * columns * chosen[j], 4 * columns)
         for column in range(columns):
-            for j in range(first, min(first + _TILE, count)):
+            for j in range(first, smaller(first + _TILE, count)):
                 offsets[column * count + j + 1] = lengths[chosen[j] * columns + column]
     total = offsets[0] = 0
     for bag in range(1, columns * count + 1):
@@ -35,10 +35,10 @@ def _pack(task: int, tasks: int, source: tuple, picked: int, shape: tuple, out: 
     for j in range(count):
         cursors[j] = starts[chosen[j]]
     for first in range(0, count, _TILE):
-        for j in range(first + _TILE, min(first + 2 * _TILE, count)):
+        for j in range(first + _TILE, smaller(first + 2 * _TILE, count)):
             prefetch_span(source[2] + 8 * cursors[j], 8 * (starts[chosen[j] + 1] - cursors[j]))
         for column in range(columns):
-            for j in range(first, min(first + _TILE, count)):
+            for j in range(first, smaller(first + _TILE, count)):
                 at = cursors[j]
                 to = offsets[column * count + j]
                 end = offsets[column * count + j + 1]

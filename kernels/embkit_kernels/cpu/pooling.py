@@ -6,16 +6,25 @@ sums each bag in registers. Bytes moved: one row an id and one output row a bag.
 
 from typing import Any
 
-import numpy as np
 from numba import float32, int32, int64
 from torch import Tensor
 
 from ..layout import COLUMN, POOLING, TABLE_ID, Blocks, Frozen, Ids, Index
-from .frozen import NOT_FROZEN, RawFrozen, frozen_chunk, raw_frozen
-from .hashmap import CHUNK, NO_INDEX, RawIndex, find_chunk, raw_index
-from .ids import RawIds, bag_range_of_task, bag_scale, bag_start, is_masked, planned, raw_ids
-from .memory import Pointer, cell, no_unrolling, pointer, prefetch_span
-from .runtime import Kernel, address, helper, tasks_for
+from .buckets import CHUNK, find_chunk
+from .frozen import RawFrozen, frozen_chunk, raw_frozen
+from .hashmap import entries_of
+from .ids import (
+    RawIds,
+    bag_range_of_task,
+    bag_scale,
+    bag_start,
+    is_masked,
+    one_id_each,
+    planned,
+    raw_ids,
+)
+from .memory import Pointer, cell, larger, no_unrolling, pointer, prefetch_span, smaller, stack
+from .runtime import Kernel, helper, tasks_for
 from .simd import (
     Kind,
     float_bytes,
@@ -32,113 +41,132 @@ _OUTPUTS_AHEAD = 24
 
 
 @helper
-def _locate(
-    kind: Kind, vectors: int, rows: Pointer, count: int, places: Pointer, blank: int
-) -> None:
-    """Turn rows into addresses, and prefetch them."""
+def _locate(kind: Kind, vectors: int, rows: Pointer, count: int, places: Pointer) -> None:
+    """Turn rows into addresses, and prefetch them. An absent row's address is 0."""
     for i in range(count):
-        places[i] = cell(vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else blank
+        places[i] = cell(vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else 0
         prefetch_span(places[i], row_bytes(kind))
 
 
+# Each of these three fills `places` with the address of the row of each id from `start` on.
 @helper
-def _sum(kind: Kind, pooled: Any, places: Pointer, span: range, weights: int, blank: int) -> Any:
+def _locate_known(kind: Kind, source: tuple, ids: RawIds, chunk: tuple, places: Pointer) -> None:
+    vectors, rows = source
+    start, count, _ = chunk
+    _locate(kind, vectors, pointer(rows + 4 * start, int32), count, places)
+
+
+@helper
+def _locate_by_key(kind: Kind, source: tuple, ids: RawIds, chunk: tuple, places: Pointer) -> None:
+    vectors, directory = source
+    start, count, table_id = chunk
+    rows = stack(int32, CHUNK)
+    find_chunk(directory, pointer(ids.keys + 8 * start, int64), count, table_id, rows)
+    _locate(kind, vectors, rows, count, places)
+
+
+@helper
+def _locate_frozen(kind: Kind, source: tuple, ids: RawIds, chunk: tuple, places: Pointer) -> None:
+    table = RawFrozen(*source)
+    start, count, table_id = chunk
+    keys = pointer(ids.keys + 8 * start, int64)
+    frozen_chunk(table, keys, count, table_id, places, row_bytes(kind))
+    for i in range(count):
+        places[i] = table.vectors + places[i] * row_bytes(kind) if places[i] >= 0 else 0
+
+
+@helper
+def _sum(kind: Kind, pooled: Any, places: Pointer, span: tuple, weights: int, blank: int) -> Any:
     """The unweighted loop has no branch, and is worth keeping to a handful of instructions."""
-    if weights:
-        for j in span:
-            if places[j] != blank:
-                pooled = pooled + load_row(kind, places[j]) * pointer(weights, float32)[j]
-        return pooled
-    j = span.start
-    while j < span.stop:
+    j, stop = span
+    while weights and j < stop:
+        if places[j] != blank:  # An absent key adds nothing, even with an infinite weight.
+            pooled = pooled + load_row(kind, places[j]) * pointer(weights, float32)[j]
+        j += 1
+    while j < stop:
         pooled = pooled + load_row(kind, places[j])
-        j = j + 1
+        j += 1
         no_unrolling()
     return pooled
 
 
-@Kernel
 def _pool(
-    task: int,
-    tasks: int,
-    kind: Kind,
-    raw: tuple,
-    vectors: int,
-    fixed: tuple,
-    lookup: tuple,
-    known: int,
-    out: int,
-    columns: int,
+    task: int, tasks: int, kind: Kind, source: tuple, lookup: tuple, out: int, columns: int
 ) -> None:
-    index = RawIndex(*raw)
-    frozen = RawFrozen(*fixed)
     ids = RawIds(*lookup)
-    hashes = np.empty(CHUNK, np.uint64)
-    found = np.empty(CHUNK, np.int32)
-    addresses = np.empty(CHUNK, np.int64)
-    blank = scratch(kind)  # an absent row reads blank
+    places = stack(int64, CHUNK)
+    blank = scratch(kind)  # An absent or masked id reads this row of zeros.
     store_double(kind, blank, zeros(kind))
     first, last = bag_range_of_task(ids, task, tasks)
-    stride = columns * float_bytes(kind)
+    size = float_bytes(kind)
+    stride = columns * size
     for slot in range(first // ids.batch_size, -(-last // ids.batch_size)):
         plan = planned(ids, slot)
-        base = slot * ids.batch_size
         if plan[TABLE_ID] < 0:
             continue
-        bag = max(first, base)
-        high = min(last, base + ids.batch_size)
         pooling = plan[POOLING]
-        target = out + (bag - base) * stride + plan[COLUMN] * float_bytes(kind)
-        begun = i = bag_start(ids, bag)
-        limit = max(bag_start(ids, high), i)
+        bag = larger(first, slot * ids.batch_size)
+        last_bag = smaller(last, (slot + 1) * ids.batch_size)
+        target = out + (bag - slot * ids.batch_size) * stride + plan[COLUMN] * size
+        i = bag_begin = bag_start(ids, bag)
+        stop = larger(bag_start(ids, last_bag), i)
+        nothing_to_sum = not ids.weights and one_id_each(ids, bag, last_bag - bag, i, stop)
         pooled = zeros(kind)
-        while bag < high:
+        while bag < last_bag:
             start = i
-            count = min(CHUNK, limit - i)
-            places = pointer(int64(addresses.ctypes.data), int64)
-            keys = pointer(ids.keys + 8 * start, int64)
-            if frozen.keys:
-                frozen_chunk(frozen, keys, count, plan[TABLE_ID], hashes, row_bytes(kind))
-                for j in range(count):
-                    row = int64(hashes[j])
-                    places[j] = frozen.vectors + row * row_bytes(kind) if row >= 0 else blank
-            elif known:
-                _locate(kind, vectors, pointer(known + 4 * start, int32), count, places, blank)
-            else:
-                find_chunk(index, keys, count, plan[TABLE_ID], hashes, found)
-                _locate(kind, vectors, found, count, places, blank)
+            count = smaller(CHUNK, stop - i)
+            locate(kind, source, ids, (start, count, plan[TABLE_ID]), places)  # type: ignore[name-defined]  # noqa: F821
             for j in range(count if ids.mask else 0):
-                places[j] = blank if is_masked(ids, start + j) else places[j]
+                places[j] = 0 if is_masked(ids, start + j) else places[j]
+            for j in range(count):
+                places[j] = places[j] if places[j] else blank
+
+            if nothing_to_sum:
+                for j in range(count):
+                    prefetch_span(target + _OUTPUTS_AHEAD * stride, size)
+                    store(kind, target, zeros(kind) + load_row(kind, places[j]))
+                    target += stride
+                i += count
+                bag += count
+                continue
 
             weights = ids.weights + 4 * start if ids.weights else 0
-            while bag < high:
-                end = max(min(bag_start(ids, bag + 1), limit), i)
-                span = range(i - start, min(end - start, count))
+            while bag < last_bag:
+                end = larger(smaller(bag_start(ids, bag + 1), stop), i)
+                span = (i - start, smaller(end - start, count))
                 pooled = _sum(kind, pooled, places, span, weights, blank)
-                i = start + span.stop
-                if i < end:  # the bag goes on in the next chunk
+                i = start + span[1]
+                if i < end:  # The bag goes on in the next chunk.
                     break
-                prefetch_span(target + _OUTPUTS_AHEAD * stride, float_bytes(kind))
-                store(kind, target, pooled * bag_scale(pooling, end - begun))
+                prefetch_span(target + _OUTPUTS_AHEAD * stride, size)
+                store(kind, target, pooled * bag_scale(pooling, end - bag_begin))
                 pooled = zeros(kind)
-                begun = end
-                bag = bag + 1
-                target = target + stride
-            addresses[0] = 0  # a use, which keeps the array alive behind `places`
+                bag_begin = end
+                bag += 1
+                target += stride
 
 
-def _launch(kind: Kind, source: tuple, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
-    if out.numel():
-        tasks = tasks_for(max(ids.keys.shape[0], out.shape[0] * out.shape[1]), out.shape[2])
-        _pool(tasks, kind, *source, raw_ids(ids), address(rows), out.data_ptr(), out.shape[1])
+# A kernel for each source of rows, so that a program compiles only those that it uses.
+_pool_known = Kernel(_pool, locate=_locate_known)
+_pool_by_key = Kernel(_pool, locate=_locate_by_key)
+_pool_frozen = Kernel(_pool, locate=_locate_frozen)
+
+
+def _launch(kernel: Kernel, kind: Kind, source: tuple, ids: Ids, out: Tensor) -> None:
+    batch_size, columns, width = out.shape
+    if batch_size:
+        tasks = tasks_for(max(ids.keys.shape[0], batch_size * columns), width)
+        kernel(tasks, kind, source, raw_ids(ids), out.data_ptr(), columns)
 
 
 def pool(index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
-    source = (raw_index(index), vectors.addresses.data_ptr(), NOT_FROZEN)
-    _launch(kind_of(vectors.width, vectors.dtype), source, ids, rows, out)
+    kind = kind_of(vectors.width, vectors.dtype)
+    blocks = vectors.addresses.data_ptr()
+    if rows is None:
+        _launch(_pool_by_key, kind, (blocks, entries_of(index).directory), ids, out)
+    else:
+        _launch(_pool_known, kind, (blocks, rows.data_ptr()), ids, out)
 
 
 def frozen_pool(table: Frozen, ids: Ids, out: Tensor) -> None:
-    _launch(
-        kind_of(table.width, table.vectors.dtype), (NO_INDEX, 0, raw_frozen(table)), ids, None, out
-    )
+    _launch(_pool_frozen, kind_of(table.width, table.vectors.dtype), raw_frozen(table), ids, out)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..layout import BY_HASH, BY_REMAINDER, OWNER_SALT, TABLE_ID, Ids, Partition
 from ..workspace import Workspace
-from .hashmap import mix
+from .buckets import mix
 from .ids import RawIds, group_by_table, planned, raw_ids, task_of
 from .memory import pointer
 from .numbering import number_distinct, table_for

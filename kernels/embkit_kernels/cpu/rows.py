@@ -1,13 +1,13 @@
 """Initialising and copying rows."""
 
-from numba import float32, int32, int64, uint8, uint64
+from numba import float32, int16, int32, int64, uint8, uint64
 from torch import Tensor
 
 from ..layout import GOLDEN, Blocks, Index
-from .hashmap import RawIndex, mix, raw_index, stored_key, stored_table_id
-from .memory import cell, copy_bytes, pointer, prefetch_span
+from .buckets import mix
+from .memory import cell, copy_bytes, larger, pointer, prefetch_span, smaller
 from .runtime import AHEAD, Kernel, helper, task_range, tasks_for
-from .simd import Kind, kind_of, load, load_row, row_bytes, scratch, store, store_row
+from .simd import Kind, float_bytes, kind_of, load, load_row, row_bytes, scratch, store, store_row
 
 
 @Kernel
@@ -15,7 +15,7 @@ def _init_rows(
     task: int,
     tasks: int,
     kind: Kind,
-    raw: tuple,
+    names: tuple,
     vectors: int,
     new: int,
     count: int,
@@ -23,17 +23,19 @@ def _init_rows(
     scale: float,
     part: tuple,
 ) -> None:
-    index = RawIndex(*raw)
+    stored_keys, stored_tags = names
     staged = scratch(kind)
     values = pointer(staged, float32)
     for i in range(*task_range(task, tasks, count)):
         row = pointer(new, int32)[i]
         if row < 0:
             continue
-        seed = pointer(seeds, int64)[stored_table_id(index, row)[0] - 1]
-        stream = mix(stored_key(index, row)[0] ^ seed)
+        seed = pointer(seeds, int64)[pointer(cell(stored_tags, row, 2), int16)[0] - 1]
+        stream = mix(pointer(cell(stored_keys, row, 8), int64)[0] ^ seed)
         place = cell(vectors, row, row_bytes(kind))
-        store(kind, staged, load_row(kind, place))
+        # A first read of a fresh page would cost a page fault of its own.
+        if part[1] - part[0] < float_bytes(kind) // 4:
+            store(kind, staged, load_row(kind, place))
         for column in range(part[0], part[1]):
             bits = int32(mix(stream + uint64(column + 1) * uint64(GOLDEN)) >> uint64(40))
             values[column] = float32(2 * bits + 1 - (1 << 24)) * float32(scale / (1 << 24))
@@ -65,7 +67,7 @@ def _copy_rows(
 ) -> None:
     rows = pointer(chosen, int32)
     for i in range(*task_range(task, tasks, count)):
-        prefetch_span(cell(blocks, max(rows[min(i + AHEAD, count - 1)], 0), size), size)
+        prefetch_span(cell(blocks, larger(rows[smaller(i + AHEAD, count - 1)], 0), size), size)
         prefetch_span(dense + (i + AHEAD) * size, size)
         if rows[i] >= 0 and write:
             _move(cell(blocks, rows[i], size), dense + i * size, size)
@@ -82,7 +84,7 @@ def init_rows(
     _init_rows(
         tasks_for(rows.shape[0], vectors.width),
         kind_of(vectors.width, vectors.dtype),
-        raw_index(index),
+        (index.keys.addresses.data_ptr(), index.table_ids.addresses.data_ptr()),
         vectors.addresses.data_ptr(),
         rows.data_ptr(),
         rows.shape[0],

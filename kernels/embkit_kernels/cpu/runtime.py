@@ -5,10 +5,10 @@ arrive as addresses: that is several times cheaper than NumPy views, and spares 
 counting references on shared arrays.
 """
 
-import contextlib
 import functools
 import hashlib
-import threading
+import logging
+import re
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -16,89 +16,113 @@ from typing import Any
 
 import numba
 import torch
+from numba.core import event
 from torch import Tensor
 
-_OPTIONS = {"nogil": True, "error_model": "numpy"}
-_MIN_WORK = 4096  # ids for which waking another thread pays
-AHEAD = 96  # ids to prefetch ahead: most are hot, and dozens of misses must be in flight
+from .threads import on_threads, start_pool
 
-helper = numba.njit(forceinline=True, **_OPTIONS)
-"""Compiles a function that only kernels call."""
+# Wrappers for C callers are never used, and would take a good part of the time to compile.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_MIN_WORK = 4096  # The number of ids for which waking another thread pays.
+AHEAD = 96  # How many ids to prefetch ahead. Most are hot, and dozens of misses must be in flight.
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compiles a function that only kernels call. It takes every signed integer as int64."""
+    compiled = numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    choose_version = compiled.get_call_template
+
+    def widened(kind: Any) -> Any:
+        return numba.int64 if isinstance(kind, numba.types.Integer) and kind.signed else kind
+
+    # Numba would compile it again for each width of integer, and even for each constant.
+    compiled.get_call_template = lambda kinds, named: choose_version([*map(widened, kinds)], named)
+    return compiled
 
 
 @functools.cache
-def _source_digest() -> str:
-    here = Path(__file__).parent
-    files = [*sorted(here.glob("*.py")), here.parent / "layout.py"]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:10]
+def _digest(path: Path) -> str:
+    """Changes when this file does, or any file of ours that it imports."""
+    source = path.read_text()
+    imports = re.findall(r"^from (\.+)(\w*) import (\w*)", source, re.MULTILINE)
+    for dots, module, name in imports:
+        source += _digest(path.parents[len(dots) - 1] / f"{module or name}.py")
+    return hashlib.sha256(source.encode()).hexdigest()[:10]
 
 
-def _compile(function: Any, name: str, scope: dict[str, Any], parallel: bool) -> Any:
-    # Numba files its cache by name and watches one source file. With the digest in the name,
-    # a change to a helper in another file cannot leave stale machine code behind.
+def _compile(function: Any, name: str, scope: dict[str, Any]) -> Any:
     copy = types.FunctionType(function.__code__, scope)
-    copy.__qualname__ = f"{name}_{_source_digest()}"
-    return numba.njit(copy, cache=True, parallel=parallel, **_OPTIONS)
+    copy.__qualname__ = name  # Numba files its cache under this.
+    return numba.njit(copy, cache=True, **_OPTIONS)
 
 
-def _every_task(tasks: int, arguments: tuple[Any, ...]) -> None:
-    boxed = [arguments]  # a parallel loop cannot capture nested tuples, but can a list of them
-    for task in numba.prange(tasks):
-        body(numba.int64(task), tasks, *boxed[0])  # type: ignore[name-defined]  # noqa: F821
+def _every_task(tasks: int, arguments: tuple[Any, ...]) -> int:
+    return on_threads(body, tasks, arguments)  # type: ignore[name-defined]  # noqa: F821
 
 
 @functools.cache
-def _start_threads() -> contextlib.AbstractContextManager[Any]:
-    """Start Numba's pool, and return what a parallel launch must hold."""
-    threads = torch.get_num_threads()
-    numba.get_num_threads()
-    if torch.get_num_threads() != threads:  # the two can share one OpenMP runtime
-        torch.set_num_threads(threads)
-    reentrant = numba.threading_layer() != "workqueue"
-    return contextlib.nullcontext() if reentrant else threading.Lock()
+def _say_compiling() -> None:
+    logging.getLogger("embkit_kernels").info(
+        "compiling kernels for this machine. That takes some seconds, and later runs reuse them"
+    )
+
+
+class _Announcer(event.Listener):
+    """Numba tells this when it compiles, but not when it loads from its cache."""
+
+    def on_start(self, _: Any) -> None:
+        _say_compiling()
+
+    def on_end(self, _: Any) -> None:
+        pass
 
 
 class Kernel:
-    """Decorates a body. `kernel(tasks, *arguments)` runs the tasks, each on its own thread."""
+    """Decorates a body. `kernel(tasks, *arguments)` runs the tasks, each on its own thread.
 
-    def __init__(self, body: Callable[..., Any]) -> None:
+    With one task, it returns what the body does. `helpers` are compiled in under those names, so
+    that one body can make several kernels.
+    """
+
+    def __init__(self, body: Callable[..., Any], **helpers: Any) -> None:
         self._body = body
-        self._versions = dict[int, tuple[Any, Any]]()
+        self._helpers = helpers
         self._has_kind = "kind" in body.__annotations__
+        self._versions: dict[int, tuple[Any, Any]] = {}
 
     def _version(self, kind: Any) -> tuple[Any, Any]:
+        # Numba watches only a kernel's own file. With the digest in its name, a change to a
+        # helper elsewhere cannot leave stale machine code behind.
+        name = f"{self._body.__name__}_{_digest(Path(self._body.__code__.co_filename))}"
+        name += "".join(each.__name__ for each in self._helpers.values())
         # Each kind has cache files of its own. Two processes that add different kinds to one
         # cache index at the same moment can each be handed the other's machine code.
-        name = self._body.__name__
         if self._has_kind:
             name += f"_{kind.dtype.names[0]}_{kind.itemsize}"
-        serial = _compile(self._body, name, self._body.__globals__, parallel=False)
-        return serial, _compile(
-            _every_task, f"{name}_parallel", {**globals(), "body": serial}, parallel=True
-        )
+        serial = _compile(self._body, name, self._body.__globals__ | self._helpers)
+        return serial, _compile(_every_task, f"{name}_parallel", {**globals(), "body": serial})
 
     def __call__(self, tasks: int, *arguments: Any) -> Any:
-        key = id(arguments[0]) if self._has_kind else 0  # kinds are made once, and never freed
-        if (version := self._versions.get(key)) is None:
-            version = self._versions.setdefault(key, self._version(arguments[0]))
+        key = id(arguments[0]) if self._has_kind else 0  # Kinds are made once, and never freed.
+        version = self._versions.get(key)
+        if version is None:
+            self._versions.setdefault(key, self._version(arguments[0]))
+            with event.install_listener("numba:compile", _Announcer()):
+                return self(tasks, *arguments)
         serial, parallel = version
         if tasks == 1:
             return serial(0, 1, *arguments)
-        with _start_threads():
-            before = numba.get_num_threads()
-            if before == tasks:
-                return parallel(tasks, arguments)
-            numba.set_num_threads(tasks)
-            try:
-                return parallel(tasks, arguments)
-            finally:
-                numba.set_num_threads(before)
+        with start_pool():
+            if not parallel(tasks, arguments):
+                raise MemoryError(f"a thread of {self._body.__name__} ran out of memory")
 
 
 def tasks_for(ids: int, width: int = 1) -> int:
     """How many threads to give that many ids, within torch's setting."""
     worthwhile = ids * (1 + width // 32) // _MIN_WORK
-    return max(1, min(worthwhile, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+    if worthwhile < 2:
+        return 1
+    return min(worthwhile, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
 def address(tensor: Tensor | None) -> int:

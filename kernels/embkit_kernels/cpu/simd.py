@@ -17,7 +17,7 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from ..layout import dtype_name, int8_row_bytes
 
@@ -260,20 +260,24 @@ def total(typing: Any, row: Any) -> Any:
 def _define(symbol: Any, instruction: str) -> None:
     """Define `row <symbol> other`, where the other is a row or a number."""
 
-    @intrinsic
-    def apply(typing: Any, left: Any, right: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            other = args[1]
-            if right != left:
-                parts = [splat(builder, other, length) for length in left.lengths]
-                other = cgutils.make_anonymous_struct(builder, parts)
-            return _each(builder, getattr(builder, instruction), args[0], other)
+    @type_callable(symbol)
+    def result_type(context: Any) -> Any:
+        def typer(left: Any, right: Any) -> Any:
+            fits = right == left or isinstance(right, types.Number)
+            return left if isinstance(left, _Row) and fits else None
 
-        return left(left, left if right == left else left.element), generate
+        return typer
 
-    @overload(symbol, jit_options={"forceinline": True}, strict=False)
-    def choose(left: Any, right: Any) -> Any:
-        return (lambda left, right: apply(left, right)) if isinstance(left, _Row) else None
+    @lower_builtin(symbol, _Row, _Row)
+    @lower_builtin(symbol, _Row, types.Number)
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        left, right = signature.args
+        other = args[1]
+        if right != left:
+            number = context.cast(builder, other, right, left.element)
+            parts = [splat(builder, number, length) for length in left.lengths]
+            other = cgutils.make_anonymous_struct(builder, parts)
+        return _each(builder, getattr(builder, instruction), args[0], other)
 
 
 _define(operator.add, "fadd")

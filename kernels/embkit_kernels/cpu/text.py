@@ -9,6 +9,9 @@ BLANK, KEY, DOUBTFUL = range(3)  # the last may be a rounded float, for the call
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n")
 _MISSING = tuple(int.from_bytes(word.encode(), "big") for word in MISSING)
 
+# `ord` inside a kernel would have Numba compile its support for text.
+_MINUS, _ZERO, _NINE, _POINT, _PLUS, _LETTER_E = b"-09.+e"
+
 # The primes of the XXH64 specification.
 _P1 = 0x9E3779B185EBCA87
 _P2 = 0xC2B2AE3D27D4EB4F
@@ -79,20 +82,20 @@ def _is_missing(text: Pointer, size: int) -> bool:
 @helper
 def _whole(text: Pointer, size: int) -> tuple[bool, int]:
     """Whether text is a whole number that fits 64 bits, and its bits."""
-    at = first = int64(text[0] == ord("-"))
+    at = first = int64(text[0] == _MINUS)
     value = uint64(0)
     limit = uint64(1 << 63) if first else ~uint64(0)
-    while at < size and ord("0") <= text[at] <= ord("9"):
-        digit = uint64(text[at] - ord("0"))
+    while at < size and _ZERO <= text[at] <= _NINE:
+        digit = uint64(text[at] - _ZERO)
         if at > 17 and value > (limit - digit) // uint64(10):
             return False, value
         value = value * uint64(10) + digit
         at = at + 1
     if at == first:
         return False, value
-    if at < size and text[at] == ord("."):
+    if at < size and text[at] == _POINT:
         at += 1
-        while at < size and text[at] == ord("0"):
+        while at < size and text[at] == _ZERO:
             at += 1
     return at == size, uint64(0) - value if first else value
 
@@ -119,9 +122,9 @@ def _text_keys(
             continue
         others = signs = exponents = 0
         for j in range(size):  # counted with no branch, as hexadecimal ids are unpredictable
-            others += text[j] > ord("9")
-            signs += (text[j] == ord(".")) | (text[j] == ord("+"))
-            exponents += text[j] | 32 == ord("e")
+            others += text[j] > _NINE
+            signs += (text[j] == _POINT) | (text[j] == _PLUS)
+            exponents += text[j] | 32 == _LETTER_E
         is_whole, value = (False, uint64(0)) if others else _whole(text, size)
         keys[i] = value if is_whole else _xxh64(at, size)
         state[i] = KEY + ((signs > 0) & (exponents == 1) & (others == 1))

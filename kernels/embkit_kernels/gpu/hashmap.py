@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .. import layout
 from ..layout import Ids, Index
+from ..workspace import Workspace
 from .ids import LEARNS, TABLE_ID, any_lane, lanes, planned, search, unmasked
 from .memory import cells
 from .runtime import WARP, kernel, launch, programs
@@ -241,10 +242,14 @@ def _rebuild_kernel(
         at = advance(at, live, capacity)
 
 
+def array_of(index: Index) -> Tensor:
+    return index.entries.array  # type: ignore[attr-defined]
+
+
 def _probe_arguments(index: Index, ids: Ids) -> tuple:
     """The leading arguments of every kernel that looks ids up."""
     return (
-        *(index.entries, index.entries.shape[0], index.keys.addresses),
+        *(array_of(index), array_of(index).shape[0], index.keys.addresses),
         *(ids.keys, ids.plan, ids.offsets, ids.mask),
         *(ids.keys.shape[0], ids.plan.shape[0], ids.batch_size),
     )
@@ -255,7 +260,9 @@ def find(index: Index, ids: Ids, rows: Tensor) -> None:
     launch(_find_kernel, grid, *_probe_arguments(index, ids), rows, ERASE=False, num_warps=1)
 
 
-def insert(index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]) -> Tensor:
+def insert(
+    index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index], scratch: Workspace
+) -> Tensor:
     length = rows.shape[0]
     links = torch.empty_like(rows, dtype=torch.int64)
     new = torch.empty_like(rows)
@@ -268,7 +275,7 @@ def insert(index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index]
         num_warps=1,
     )
     grid = (programs(length, 512),)
-    launch(_publish_kernel, grid, index.entries, links, rows, new, length, COUNT=512, num_warps=4)
+    launch(_publish_kernel, grid, array_of(index), links, rows, new, length, COUNT=512, num_warps=4)
     return new
 
 
@@ -281,7 +288,12 @@ def rebuild(index: Index, num_rows: int) -> None:
     launch(
         _rebuild_kernel,
         (programs(num_rows, WARP),),
-        *(index.entries, index.entries.shape[0], index.keys.addresses, index.table_ids.addresses),
+        *(
+            array_of(index),
+            array_of(index).shape[0],
+            index.keys.addresses,
+            index.table_ids.addresses,
+        ),
         num_rows,
         num_warps=1,
     )

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import layout
-from ..layout import Blocks, CtrUpdate, StochasticRounding, Update, dtype_name
+from ..layout import Blocks, CtrUpdate, RowUpdate, StochasticRounding, dtype_name
 from .hashmap import GOLDEN, mix
 from .ids import lanes
 from .memory import cells, load_rows, row_cells, store_rows
@@ -229,14 +229,8 @@ def ctr_update(
     )
 
 
-def update(
-    vectors: Blocks,
-    state: list[Blocks],
-    rows: Tensor,
-    gradients: Tensor,
-    how: Update,
-    rounding: StochasticRounding,
-) -> None:
+def update(update: RowUpdate, rows: Tensor, gradients: Tensor) -> None:
+    vectors, state, how, rounding = update
     # The tile has at least an element for each thread, so no two threads hold the same one.
     each, columns = tile(vectors.width, 1024, 256)
     first, second = (*(column.addresses for column in state), None, None)[:2]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..layout import Blocks, Frozen, Ids, Index, dtype_name
 from .frozen import frozen_rows
-from .hashmap import probe
+from .hashmap import array_of, probe
 from .ids import COLUMN, POOLING, TABLE_ID, any_lane, bag_range, bag_scale, planned, unmasked
 from .memory import frozen_cells, load_tile, row_cells
 from .runtime import WARP, kernel, launch, programs, tile
@@ -145,7 +145,7 @@ def _launch(finder: tuple, vectors: Blocks, ids: Ids, rows: Tensor | None, out: 
 
 
 def pool(index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
-    finder = (index.keys.addresses, index.entries, index.entries.shape[0], None, None)
+    finder = (index.keys.addresses, array_of(index), array_of(index).shape[0], None, None)
     _launch(finder, vectors, ids, rows, out)
 
 

@@ -1,0 +1,369 @@
+"""The CPU's hash map from (table id, key) to row, in which a key is found with one cache miss.
+
+A *bucket* is one cache line, and holds up to four keys beside their rows:
+
+    | 4 keys, int64 | 4 tags, int16 | 4 rows + 1, int32 | 0, int32 | overflow, int32 |
+
+A tag is the table id + 1, or 0 for a free place. The fixed 0 is a fifth row, which an absent key
+reads as -1 with no branch. A key whose home bucket is full goes to the next
+that is not, and adds one to the `overflow` of each that it passed. A search goes on only where that
+count is not zero, so erasing leaves no tombstone. Meta's F14 map works the same way.
+
+The top bits of a key's hash choose one of 16 *parts*, each an array of buckets of its own. A part
+grows alone, so no step pauses to rebuild the whole map, and a thread that adds keys takes whole
+parts, so it needs no atomics.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import int16, int32, int64, uint8, uint64
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
+from torch import Tensor
+
+from ..layout import GOLDEN, MIX_1, MIX_2, Allocate, Index
+from .memory import CACHE_LINE, Pointer, pointer, prefetch, smaller, stack
+from .runtime import AHEAD, Kernel, helper, task_range, tasks_for
+from .simd import splat
+
+CHUNK = 2048  # Ids go through a kernel's stages this many at a time.
+_KEYS_AHEAD = 256
+_ROUNDS = 12
+_PAST_THE_END = -1  # The overflow count of an extra bucket that closes each part.
+PLACES = 4
+PARTS = 16
+_PART_SHIFT = 60
+_TAGS, _ROWS, _OVERFLOW = 32, 40, 60  # Where these start in a bucket.
+
+# A part grows by half when it passes this load. The parts' sizes are staggered, so they grow at
+# different times and the whole map stays near a load of 0.66, which is 24 bytes a key.
+HIGH_LOAD = 0.8
+GROWTH = 1.5
+_MARGIN = 4  # Standard deviations, by which chance may give a part more than its share of keys.
+
+
+@helper
+def mix(value: int) -> int:
+    bits = uint64(value)
+    bits = (bits ^ (bits >> uint64(30))) * uint64(MIX_1)
+    bits = (bits ^ (bits >> uint64(27))) * uint64(MIX_2)
+    return bits ^ (bits >> uint64(31))
+
+
+@helper
+def hash_of(key: int, tag: int) -> int:
+    return mix(key) + uint64(tag) * uint64(GOLDEN)
+
+
+@helper
+def part_of(hashed: int) -> int:
+    return int64(hashed >> uint64(_PART_SHIFT))
+
+
+@helper
+def _part(directory: int, hashed: int) -> Pointer:
+    """The address of a part's buckets, and their number."""
+    return pointer(directory + 16 * part_of(hashed), int64)
+
+
+@helper
+def _home(part: Pointer, hashed: int) -> int:
+    fraction = (hashed >> uint64(_PART_SHIFT - 32)) & uint64(0xFFFFFFFF)
+    return part[0] + CACHE_LINE * int64(fraction * uint64(part[1]) >> uint64(32))
+
+
+@helper
+def _fetch_home(directory: int, hashed: int) -> int:
+    home = _home(_part(directory, hashed), hashed)
+    prefetch(home)
+    return home
+
+
+@helper
+def _next(part: Pointer, bucket: int) -> int:
+    bucket += CACHE_LINE
+    return bucket if bucket < part[0] + CACHE_LINE * part[1] else part[0]
+
+
+@intrinsic
+def _place_of(typing: Any, bucket: Any, key: Any, tag: Any) -> Any:
+    """The first place that has this key and tag, or else PLACES. All four are compared at once."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def equal(offset: int, value: Any) -> Any:
+            start = builder.add(args[0], args[0].type(offset))
+            values = ir.VectorType(value.type, PLACES)
+            stored = builder.load(builder.inttoptr(start, values.as_pointer()), align=8)
+            return builder.icmp_unsigned("==", stored, splat(builder, value, PLACES))
+
+        both = builder.and_(equal(0, args[1]), equal(_TAGS, builder.trunc(args[2], ir.IntType(16))))
+        bits = builder.zext(builder.bitcast(both, ir.IntType(PLACES)), args[0].type)
+        return builder.cttz(builder.or_(bits, bits.type(1 << PLACES)), ir.IntType(1)(1))
+
+    return int64(int64, int64, int64), generate
+
+
+@helper
+def _row(bucket: int, place: int) -> int:
+    return pointer(bucket + _ROWS, int32)[place] - 1
+
+
+@helper
+def _overflowed(bucket: int) -> bool:
+    return pointer(bucket + _OVERFLOW, int32)[0] != 0
+
+
+@helper
+def _search(directory: int, key: int, tag: int) -> tuple[int, int]:
+    """A key's bucket and place. The place is PLACES if the key is absent."""
+    hashed = hash_of(key, tag)
+    part = _part(directory, hashed)
+    bucket = _home(part, hashed)
+    left = part[1]  # In a tiny part, every bucket may have overflowed.
+    while True:
+        place = _place_of(bucket, key, tag)
+        left -= 1
+        if place < PLACES or not _overflowed(bucket) or not left:
+            return bucket, place
+        bucket = _next(part, bucket)
+
+
+@helper
+def find_chunk(directory: int, keys: Pointer, count: int, table_id: int, rows: Pointer) -> None:
+    """Fill `rows` for up to CHUNK keys of one table, with -1 for an absent key."""
+    tag = table_id + 1
+    homes = stack(int64, CHUNK)
+    for i in range(count):  # Alone, this loop becomes SIMD instructions.
+        homes[i] = hash_of(keys[i], tag)
+    # No branch depends on what is found, since a mispredicted one costs more than a whole key.
+    ahead = smaller(count, _KEYS_AHEAD)
+    for i in range(ahead):
+        homes[i] = _fetch_home(directory, uint64(homes[i]))
+    for i in range(count - ahead):
+        homes[i + ahead] = _fetch_home(directory, uint64(homes[i + ahead]))
+        rows[i] = _row(homes[i], _place_of(homes[i], keys[i], tag))
+    for i in range(count - ahead, count):
+        rows[i] = _row(homes[i], _place_of(homes[i], keys[i], tag))
+
+    # A few keys lie beyond their home. Gather them, by a bit for each key that was not found.
+    displaced = stack(int64, CHUNK)
+    num_displaced = 0
+    for start in range(0, count, 64):
+        not_found = 0
+        for j in range(smaller(64, count - start)):
+            not_found |= int64(rows[start + j] < 0) << j
+        while not_found:
+            i = start + trailing_zeros(not_found)
+            not_found &= not_found - 1
+            prefetch(homes[i] + CACHE_LINE * _overflowed(homes[i]))
+            displaced[num_displaced] = i
+            num_displaced += _overflowed(homes[i])
+    # Each round moves them on by one bucket, so that they wait for memory together.
+    for _ in range(_ROUNDS):
+        num_left = 0
+        for j in range(num_displaced):
+            i = displaced[j]
+            bucket = homes[i] + CACHE_LINE
+            if pointer(bucket + _OVERFLOW, int32)[0] == _PAST_THE_END:
+                bucket = _part(directory, hash_of(keys[i], tag))[0]
+            homes[i] = bucket
+            rows[i] = _row(bucket, _place_of(bucket, keys[i], tag))
+            goes_on = (rows[i] < 0) & _overflowed(bucket)
+            prefetch(bucket + CACHE_LINE * goes_on)
+            prefetch(bucket + 2 * CACHE_LINE * goes_on)
+            displaced[num_left] = i
+            num_left += goes_on
+        num_displaced = num_left
+    for j in range(num_displaced):
+        bucket, place = _search(directory, keys[displaced[j]], tag)
+        rows[displaced[j]] = _row(bucket, place)
+
+
+@helper
+def _write(bucket: int, place: int, key: int, tag: int, row: int) -> None:
+    pointer(bucket, int64)[place] = key
+    pointer(bucket + _TAGS, int16)[place] = tag
+    pointer(bucket + _ROWS, int32)[place] = row + 1
+
+
+@Kernel
+def _add(task: int, tasks: int, directory: int, given: tuple, count: int) -> None:
+    """Add absent keys. Every task reads them all, and picks out those of its own parts."""
+    keys = pointer(given[0], int64)
+    tags = pointer(given[1], int16)
+    rows = pointer(given[2], int32)
+    first_part, last_part = task_range(task, tasks, PARTS)
+    hashes = stack(uint64, CHUNK)
+    waiting = stack(int64, CHUNK)
+    buckets = stack(int64, CHUNK)
+    for start in range(0, count, CHUNK):
+        size = smaller(CHUNK, count - start)
+        for i in range(size):
+            hashes[i] = hash_of(keys[start + i], tags[start + i])
+        num_waiting = 0
+        for i in range(size):
+            waiting[num_waiting] = i
+            num_waiting += (first_part <= part_of(hashes[i])) & (part_of(hashes[i]) < last_part)
+        for j in range(num_waiting):
+            buckets[j] = _fetch_home(directory, hashes[waiting[j]])
+
+        # In each round, a key takes a free place, or else waits while its next bucket is fetched.
+        while num_waiting:
+            num_left = 0
+            for j in range(num_waiting):
+                i = waiting[j]
+                place = _place_of(buckets[j], 0, 0)  # A free place is all zeros.
+                if place < PLACES:
+                    _write(buckets[j], place, keys[start + i], tags[start + i], rows[start + i])
+                    continue
+                pointer(buckets[j] + _OVERFLOW, int32)[0] += 1
+                buckets[num_left] = _next(_part(directory, hashes[i]), buckets[j])
+                prefetch(buckets[num_left])
+                waiting[num_left] = i
+                num_left += 1
+            num_waiting = num_left
+
+
+@Kernel
+def _rehash(task: int, tasks: int, old: int, num_old: int, new: int, used: int) -> None:
+    """Fill an empty part from its old buckets. `used` is a zeroed byte for each new bucket.
+
+    Keys keep their order from one size to the next, so this reads and writes in sequence.
+    """
+    part = pointer(new, int64)
+    keys = stack(int64, CHUNK)
+    tags = stack(int64, CHUNK)
+    rows = stack(int64, CHUNK)
+    hashes = stack(uint64, CHUNK)
+    for start in range(0, num_old, CHUNK // PLACES):
+        count = 0
+        for number in range(start, smaller(start + CHUNK // PLACES, num_old)):
+            bucket = old + CACHE_LINE * number
+            for place in range(PLACES):
+                keys[count] = pointer(bucket, int64)[place]
+                tags[count] = pointer(bucket + _TAGS, int16)[place]
+                rows[count] = _row(bucket, place)
+                count += tags[count] != 0
+        for i in range(count):
+            hashes[i] = hash_of(keys[i], tags[i])
+        for i in range(count):
+            bucket = _home(part, hashes[i])
+            places_used = pointer(used + (bucket - part[0]) // CACHE_LINE, uint8)
+            while places_used[0] == PLACES:
+                pointer(bucket + _OVERFLOW, int32)[0] += 1
+                bucket = _next(part, bucket)
+                places_used = pointer(used + (bucket - part[0]) // CACHE_LINE, uint8)
+            _write(bucket, places_used[0], keys[i], tags[i], rows[i])
+            places_used[0] += 1
+
+
+@Kernel
+def _count_by_part(task: int, tasks: int, keys: int, tags: int, count: int, out: int) -> None:
+    for i in range(count):
+        hashed = hash_of(pointer(keys, int64)[i], pointer(tags, int16)[i])
+        pointer(out, int64)[part_of(hashed)] += 1
+
+
+@Kernel
+def _remove(
+    task: int, tasks: int, directory: int, given: int, count: int, tag: int, outs: tuple
+) -> None:
+    keys = pointer(given, int64)
+    rows = pointer(outs[0], int32)
+    sizes = pointer(outs[1], int64)
+    for i in range(count):
+        if i + AHEAD < count:
+            hashed = hash_of(keys[i + AHEAD], tag)
+            prefetch(_home(_part(directory, hashed), hashed))
+        bucket, place = _search(directory, keys[i], tag)
+        rows[i] = _row(bucket, place)
+        if place == PLACES:
+            continue
+        pointer(bucket, int64)[place] = 0
+        pointer(bucket + _TAGS, int16)[place] = 0
+        hashed = hash_of(keys[i], tag)
+        sizes[part_of(hashed)] -= 1
+        part = _part(directory, hashed)
+        passed = _home(part, hashed)
+        while passed != bucket:
+            pointer(passed + _OVERFLOW, int32)[0] -= 1
+            passed = _next(part, passed)
+
+
+def _buckets_for(num_keys: int, part: int) -> int:
+    """The smallest of a part's own series of sizes that holds that many keys."""
+    least = max(num_keys / (PLACES * HIGH_LOAD), 1)
+    offset = part / PARTS
+    return math.ceil(GROWTH ** (math.ceil(math.log(least, GROWTH) - offset) + offset))
+
+
+class Entries:
+    """The parts, as `embkit_kernels.layout.Entries` describes them."""
+
+    def __init__(self, device: torch.device, allocate: Allocate) -> None:
+        self._allocate = allocate
+        self._parts = [torch.empty(0, device="cpu")] * PARTS
+        self._directory = np.zeros((PARTS, 2), np.int64)
+        self.directory = self._directory.ctypes.data
+        self._sizes = np.zeros(PARTS, np.int64)
+        self._limits = np.full(PARTS, -1)  # How many keys each part takes before it grows.
+        self.room = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts)
+
+    def _fit(self, sizes: np.ndarray) -> None:
+        """Grow the parts that are too small for these numbers of keys, one at a time."""
+        for part in np.flatnonzero(sizes > self._limits).tolist():
+            num_buckets = _buckets_for(sizes[part], part)
+            buckets = self._allocate(16 * (num_buckets + 1), torch.int32, torch.device("cpu"))
+            if self._sizes[part]:
+                buckets.zero_()  # All threads take the page faults, which is most of the pause.
+            buckets[-1] = _PAST_THE_END
+            used = np.zeros(num_buckets, np.uint8)
+            old, num_old = self._directory[part].tolist()
+            self._directory[part] = buckets.data_ptr(), num_buckets
+            if self._sizes[part]:
+                _rehash(1, old, num_old, self.directory + 16 * part, used.ctypes.data)
+            self._parts[part] = buckets
+            self._limits[part] = num_buckets * PLACES * HIGH_LOAD
+            least = int(self._limits.min())
+            self.room = PARTS * int(least - _MARGIN * math.sqrt(least)) if least > 0 else 0
+
+    def reserve(self, index: Index, num_keys: int, num_rows: int) -> None:
+        # Which parts the keys will go to is not known, so give each its share and a margin.
+        share = math.ceil(num_keys / PARTS)
+        self._fit(np.full(PARTS, share + math.ceil(_MARGIN * math.sqrt(share))))
+
+    def emptied(self, num_keys: int) -> "Entries":
+        other = Entries(torch.device("cpu"), self._allocate)
+        other._fit(self._sizes)
+        return other
+
+    def note_erased(self, count: int) -> None:
+        """Erased keys leave nothing behind."""
+
+    def drop_tombstones(self, index: Index, num_rows: int) -> None:
+        """There are none."""
+
+    def make_room(self, keys: Tensor, tags: Tensor) -> np.ndarray:
+        """Grow for these absent keys. Gives what the parts' sizes will be, for `add`."""
+        sizes = self._sizes.copy()
+        _count_by_part(1, keys.data_ptr(), tags.data_ptr(), keys.shape[0], sizes.ctypes.data)
+        self._fit(sizes)
+        return sizes
+
+    def add(self, keys: Tensor, tags: Tensor, rows: Tensor, sizes: np.ndarray) -> None:
+        count = keys.shape[0]
+        given = (keys.data_ptr(), tags.data_ptr(), rows.data_ptr())
+        _add(min(tasks_for(count), PARTS), self.directory, given, count)
+        self._sizes = sizes
+
+    def remove(self, keys: Tensor, table_id: int, rows: Tensor) -> None:
+        outs = (rows.data_ptr(), self._sizes.ctypes.data)
+        _remove(1, self.directory, keys.data_ptr(), keys.shape[0], table_id + 1, outs)

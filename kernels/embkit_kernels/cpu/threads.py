@@ -1,0 +1,80 @@
+"""Running a compiled function on several threads.
+
+This calls Numba's thread pool directly. A `prange` loop would use the same pool, but takes a second
+to compile for each kernel, and longer to launch.
+"""
+
+import contextlib
+import functools
+import threading
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_WORD = ir.IntType(64)
+_ADDRESS = cgutils.voidptr_t
+
+
+@functools.cache
+def start_pool() -> contextlib.AbstractContextManager[Any]:
+    """Start Numba's threads, and return what a parallel launch must hold."""
+    threads = torch.get_num_threads()
+    numba.get_num_threads()
+    if torch.get_num_threads() != threads:  # The two can share one OpenMP runtime.
+        torch.set_num_threads(threads)
+    reentrant = numba.threading_layer() != "workqueue"
+    return contextlib.nullcontext() if reentrant else threading.Lock()
+
+
+def _define_worker(context: Any, module: Any, compiled: Any, shared_type: Any) -> Any:
+    """The function that the pool calls on each thread, with the signature of a NumPy ufunc's loop.
+
+    The pool thinks that it is splitting an array of bytes at address 0. So a thread's "address"
+    is the number of its first task, and its "length" is how many tasks it has.
+    """
+    signature = ir.FunctionType(ir.VoidType(), [_WORD.as_pointer()] * 3 + [shared_type])
+    worker = ir.Function(module, signature, module.get_unique_name("worker"))
+    worker.linkage = "internal"
+    builder = ir.IRBuilder(worker.append_basic_block())
+    address, length, _, shared = worker.args
+    first = builder.load(address)
+    tasks, arguments = (builder.load(cgutils.gep_inbounds(builder, shared, 0, i)) for i in (0, 1))
+    with cgutils.for_range(builder, builder.load(length)) as loop:
+        values = [builder.add(first, loop.index), tasks, *cgutils.unpack_tuple(builder, arguments)]
+        status, _ = context.call_internal_no_propagate(
+            builder, compiled.fndesc, compiled.signature, values
+        )
+        with builder.if_then(status.is_error):
+            builder.store(_WORD(0), cgutils.gep_inbounds(builder, shared, 0, 2))
+    builder.ret_void()
+    return worker
+
+
+@intrinsic
+def on_threads(typing: Any, body: Any, tasks: Any, arguments: Any) -> Any:
+    """Call `body(task, tasks, *arguments)` for each task, at once. Gives 0 if any raised."""
+    inputs = (types.int64, types.int64, *arguments.types)
+    body.dispatcher.compile(inputs)
+    compiled = body.dispatcher.overloads[inputs]
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        context.add_linking_libs([compiled.library])
+        fields = cgutils.make_anonymous_struct(builder, [args[1], args[2], _WORD(1)])
+        shared = cgutils.alloca_once_value(builder, fields)
+        worker = _define_worker(context, builder.module, compiled, shared.type)
+        address, length, stride = (
+            cgutils.alloca_once_value(builder, value) for value in (_WORD(0), args[1], _WORD(1))
+        )
+        kind = ir.FunctionType(ir.VoidType(), [_ADDRESS] * 5 + [_WORD] * 3)
+        parallel_for = cgutils.get_or_insert_function(builder.module, kind, "numba_parallel_for")
+        pointers = [builder.bitcast(p, _ADDRESS) for p in (worker, address, length, stride, shared)]
+        # There is no inner dimension, and one array.
+        builder.call(parallel_for, [*pointers, _WORD(0), _WORD(1), args[1]])
+        return builder.load(cgutils.gep_inbounds(builder, shared, 0, 2))
+
+    return types.int64(body, types.int64, arguments), generate

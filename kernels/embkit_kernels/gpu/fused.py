@@ -1,0 +1,25 @@
+"""Reducing and updating in one call. On a GPU the sums still pass through memory."""
+
+import torch
+from torch import Tensor
+
+from ..layout import Ids, RowUpdate
+from ..workspace import Workspace
+from .gradients import reduce_gradients
+from .optim import update as update_rows
+
+
+def reduce_and_update(
+    ids: Ids,
+    rows: Tensor,
+    upstream: Tensor,
+    update: RowUpdate,
+    out_rows: Tensor | None,
+    scratch: Workspace,
+) -> int:
+    # Rows of 0 tell the reduction that nothing in the scratch memory is known to be zero.
+    distinct = (torch.empty_like(rows) if out_rows is None else out_rows).zero_()
+    sums = scratch.take("summed gradients", torch.float32, rows.shape[0], upstream.shape[2])
+    count = reduce_gradients(ids, rows, upstream, distinct, sums, scratch)
+    update_rows(update, distinct[:count], sums[:count])
+    return count

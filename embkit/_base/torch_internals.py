@@ -30,6 +30,18 @@ def backward_pass_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def after_backward(action: Callable[[], None]) -> None:
+    """Call this when the running `backward()` ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def has_alias(tensor: Tensor) -> bool:
+    """Whether another tensor lies in the same memory, apart from the one that this is a view of."""
+    storage = tensor.untyped_storage()
+    expected = 2 if tensor._base is None else 3  # The tensor, `storage`, and perhaps that base.
+    return torch._C._storage_Use_Count(storage._cdata) > expected
+
+
 def backward_retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 

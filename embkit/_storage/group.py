@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from embkit_kernels.layout import Ids
 
 from .._base import checks as check
-from .._base.torch_internals import backward_pass_id, version_of
+from .._base.torch_internals import after_backward, backward_pass_id, has_alias, version_of
 from .index import KeyIndex
 from .sums import Entries, RowSums
 
@@ -19,27 +19,22 @@ _UNASSIGNED: Any = object()
 class Unsummed(NamedTuple):
     """One backward's gradients, kept as they came so that a fused step can sum and apply them.
 
-    They are not copied, so this notices when their owner changes them.
+    `upstream` is not copied, so this notices when its owner changes it.
     """
 
     ids: Ids
     rows: Tensor
     upstream: Tensor
-    fingerprint: tuple[Any, ...]
+    version: int
 
     def checked(self) -> tuple[Ids, Tensor, Tensor]:
-        if _fingerprint(self.ids, self.upstream) != self.fingerprint:
+        if version_of(self.upstream) != self.version or _is_shared_with_numpy(self.upstream):
             raise RuntimeError(
-                "with fused=True, the gradient given to backward() and the batch's offsets are "
-                "read by step(), but one was changed in place or handed to NumPy before that. "
-                "Call zero_grad(), and from now on step first, pass a copy, or use fused=False"
+                "with fused=True, the gradient given to backward() is read by step(), but it was "
+                "changed in place or handed to NumPy before that. Call zero_grad(), and from now "
+                "on step first, pass a copy, or use fused=False"
             )
         return self.ids, self.rows, self.upstream
-
-
-def _fingerprint(ids: Ids, upstream: Tensor) -> tuple[Any, ...]:
-    offsets = None if ids.offsets is None else version_of(ids.offsets)
-    return version_of(upstream), offsets, _is_shared_with_numpy(upstream)
 
 
 def _is_shared_with_numpy(tensor: Tensor) -> bool:
@@ -51,7 +46,7 @@ class Handle(nn.Parameter):
     """Stands for a group's rows among an optimiser's parameters.
 
     `GradScaler` and clipping look for gradients in the `.grad` of those. Here it is the sums by
-    row, which are worked out only when someone asks.
+    row, which for a fused step are worked out only if someone asks.
     """
 
     group: Any = None  # A weak reference, as the group holds its handle.
@@ -65,6 +60,20 @@ class Handle(nn.Parameter):
     def grad(self, value: Tensor | None) -> None:
         if group := self.group and self.group():
             group.assign(value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    # A copy belongs to no group, so it is an ordinary tensor.
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        gradient = self.grad
+        copy = self.detach().clone()
+        copy.grad = None if gradient is None else gradient.clone()
+        return copy
 
 
 class Group:
@@ -96,7 +105,7 @@ class Group:
         self.has_gradients = False
         self.unsummed: Unsummed | None = None
         self.samples: int | None = None
-        self._shown: Tensor | None = None  # What `handle.grad` last gave out.
+        self._shown: Tensor | None = None  # The sums, as `handle.grad` shows them.
         self._assigned = _UNASSIGNED  # What a user has set `handle.grad` to since.
         self._overflow: Tensor | None = None  # NaN if any rank's gradient was not finite, or 0.
 
@@ -109,8 +118,7 @@ class Group:
         if overflow is not None:
             self._overflow = overflow if self._overflow is None else self._overflow + overflow
         self.gradients.add(ids, rows, upstream)
-        self.has_gradients = True
-        self._shown = None
+        self.show()
 
     def keep_unsummed(self, ids: Ids, rows: Tensor, upstream: Tensor) -> None:
         """As `add_gradients`, but leave the summing to the step if that is safe."""
@@ -118,16 +126,26 @@ class Group:
         if self.has_gradients or upstream.is_inference() or _is_shared_with_numpy(upstream):
             self.add_gradients(ids, rows, upstream, None)
             return
-        if ids.weights is not None:  # They may be a parameter, which is stepped before the table.
-            ids = ids._replace(weights=ids.weights.detach().clone())
-        self.unsummed = Unsummed(ids, rows, upstream, _fingerprint(ids, upstream))
+        # Copy these, which are small. A loader may reuse the one, and a step may change the other.
+        offsets, weights = (
+            None if each is None else each.detach().clone() for each in (ids.offsets, ids.weights)
+        )
+        ids = Ids(ids.keys, ids.plan, ids.num_tables, offsets, weights, None, ids.places)
+        self.unsummed = Unsummed(ids, rows, upstream, version_of(upstream))
         self.has_gradients = True
+        after_backward(self._sum_if_aliased)
+
+    def _sum_if_aliased(self) -> None:
+        """Autograd may have made that memory a parameter's `.grad`, which gets unscaled unseen."""
+        if self.unsummed is not None and has_alias(self.unsummed.upstream):
+            self.sum_now()
 
     def sum_now(self) -> None:
         """Give up on a fused step, since someone needs the sums."""
         if self.unsummed is not None:
             self.gradients.add(*self.unsummed.checked())
             self.unsummed = None
+            self.show()
 
     def add_counts(self, ids: Ids, rows: Tensor, events: Tensor, samples: int) -> None:
         self.counts.add(ids, rows, events)
@@ -143,29 +161,31 @@ class Group:
         """One entry for each distinct row."""
         self.sum_now()
         if not self.gradients.is_merged:
-            self._shown = None
-        return self.gradients.merge()
+            self.gradients.merge()
+            self.show()
+        return self.gradients.entries()
+
+    def show(self) -> None:
+        """Make `handle.grad` a view of the sums, after a change to them."""
+        self.has_gradients = True
+        if self._overflow is None:
+            _, self._shown = self.gradients.entries()
+        else:
+            # Every rank's GradScaler must see an overflow, so that all skip the same steps.
+            self._shown = self.gradients.with_flag(self._overflow)
+        # A parameter is shaped like its gradient, but this one needs no memory of its own.
+        self.handle.data = self._shown.new_empty(()).expand_as(self._shown)
 
     def shown_gradients(self) -> Tensor | None:
-        """The value of `handle.grad`: a view of the sums, so that changes to it count."""
         if self._assigned is not _UNASSIGNED:
             return self._assigned
-        if self.has_gradients and self._shown is None:
-            self.sum_now()
-            if self._overflow is None:
-                _, self._shown = self.gradients.entries()
-            else:
-                # Every rank's GradScaler must see an overflow, so that all skip the same steps.
-                self._shown = self.gradients.with_flag(self._overflow)
-            # A parameter is shaped like its gradient, but this one needs no memory of its own.
-            self.handle.data = self._shown.new_empty(()).expand_as(self._shown)
+        self.sum_now()
         return self._shown
 
     def assign(self, gradient: Tensor | None) -> None:
         """`handle.grad = gradient`. It takes effect at the next `follow_handle`."""
         if gradient is not None and self.has_gradients:
-            self._assigned = _UNASSIGNED
-            self.shown_gradients()
+            self.sum_now()
             check.shaped("grad", check.tensor("grad", gradient), self.handle.shape)
         self._assigned = gradient
 

@@ -107,15 +107,14 @@ class Pending:
                 if not group.table_ids <= old.table_ids:
                     continue
                 group.gradients.add_entries(old.gradients, group.table_ids)
-                group.has_gradients = True
+                group.show()
                 if old.samples is not None:
                     group.counts.add_entries(old.counts, group.table_ids)
                     group.samples = old.samples
 
     def forget(self, erased: Tensor) -> None:
-        """Drop the entries of erased rows, which other keys may be given next."""
+        """Drop the summed entries of erased rows, which other keys may be given next."""
         for group in self.with_gradients():
-            group.sum_now()
             group.gradients.forget(erased)
             group.counts.forget(erased)
 

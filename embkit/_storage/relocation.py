@@ -23,29 +23,26 @@ def compact(index: KeyIndex) -> None:
     holes = (~used[:size]).nonzero().view(-1).int()
     last_rows = used[size:].nonzero().view(-1).int() + size
 
-    # A hole belongs to no key until its table id is written. That comes last, so that a failure
-    # before it only has to wipe the holes.
-    others = [column for column in index.columns if column is not index.table_ids]
+    # The old hash map serves until the new one is full, so a failure only has to wipe the holes.
+    raw = index.raw._replace(entries=entries, free=index.raw.free[:1].clone(), top=0)
     chunks = list(zip(holes.split(_CHUNK_ROWS), last_rows.split(_CHUNK_ROWS), strict=True))
     try:
-        for column in others:
+        for column in index.columns:
             for targets, sources in chunks:
                 column.write(targets, column.read(sources))
-        index.table_ids.write(holes, index.table_ids.read(last_rows))
+        index.kernels.rebuild(raw, size)
     except BaseException:
-        for column in others:
+        for column in index.columns:
             column.clear(holes)
         raise
 
-    index.raw = index.raw._replace(entries=entries, free=index.raw.free[:1].clone(), top=0)
-    index.kernels.rebuild(index.raw, size)
     try:
         for column in index.columns:
             column.clear(last_rows)
         for column in index.columns:
             column.truncate(size + 1)
     finally:
-        index.adopt(index.raw, size)
+        index.adopt(raw, size)
 
 
 def move(

@@ -102,6 +102,7 @@ def take_step(
             for feature in store.features:
                 feature.counted(counted_rows, counts)
             store.mark_changed(counted_rows)
+            group.counts.clear(suspect=False)  # If the update fails, a retry must not count again.
 
         # 3. Update the rows, and mark them as changed.
         rows = apply()

@@ -147,6 +147,8 @@ class Store:
 
     @uninterrupted
     def erase(self, keys: Tensor, table_id: int, tell_features: bool = True) -> None:
+        for group in self.pending.with_gradients():
+            group.sum_now()  # This may fail, so it must come before any row is freed.
         if tell_features:
             for feature in self.features:
                 feature.erasing(keys, table_id)

@@ -47,7 +47,7 @@ def plan_memory(
         num_keys: on one rank.
         dim, dtype, counters, evict: as for `HashEmbedding`.
         optimizer: a class of `embkit.optim` or its name, your own `RowOptimizer` class, or None.
-        ids_per_step: the ids in a step's lookups, which size the workspaces.
+        ids_per_step: the ids in a step's lookups, which size the workspaces of an unfused step.
     """
     keys = check.integer("num_keys", num_keys)
     options = Options(("",), dim, counters=counters, evict=evict)

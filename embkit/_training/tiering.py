@@ -36,7 +36,7 @@ def tier(
     Args:
         module: a table, or any module that holds some, with no `admit`, `evict` or sharding.
         scratch: a folder for memory-mapped files of vectors and state. They have no name, and
-            vanish with the table. Keys and index, about 26 bytes a key, stay in memory.
+            vanish with the table. Keys and index, about 34 bytes a key, stay in memory.
         pass_size: the samples in each pass of `fit` and `evaluate`, rounded up to whole batches.
     """
     stores = stores_in(module)

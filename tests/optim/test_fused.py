@@ -217,3 +217,74 @@ def test_hooks_and_the_profiler_still_see_a_step():
 def test_the_flag_is_checked():
     with pytest.raises(ValueError, match="fused must be one of"):
         one_key(fused="yes")
+
+
+def test_a_dense_gradient_in_the_same_memory_may_be_unscaled_first():
+    table, optimizer, key = one_key(fused=True)
+    shift = torch.nn.Parameter(torch.zeros(1, 2))
+    scaler = torch.amp.GradScaler("cpu", 1024.0)
+    scaler.scale(((table(key[None]) + shift.unsqueeze(0)) * 5).sum()).backward()
+    scaler.step(torch.optim.SGD([shift], 1.0))
+    scaler.step(optimizer)
+    assert table.get(key).tolist() == [[-5, -5]]
+
+
+def test_a_model_with_a_flattened_output_is_fused(device, fused_calls):
+    bag = ek.HashEmbeddingBag(["a", "b"], 2, device=device)
+    optimizer = ek.optim.SGD(bag, fused=True)
+    batch = ek.SparseBatch.from_lists({"a": [1, 2], "b": [3, 4]}).to(device)
+    torch.nn.Linear(4, 1, device=device)(bag(batch).flatten(1)).sum().backward()
+    optimizer.step()
+    assert fused_calls == [1]
+
+
+@pytest.mark.parametrize("weights", [None, torch.ones(3)])
+def test_offsets_may_be_reused_and_ids_past_the_last_get_nothing(weights):
+    bag = ek.HashEmbeddingBag(["a"], 1, init=0)
+    optimizer = ek.optim.SGD(bag, 1.0, fused=True)
+    batch = ek.SparseBatch(["a"], torch.arange(3), torch.tensor([0, 1, 3]), weights)
+    batch.offsets[-1] = 2
+    bag(batch).backward(torch.tensor([[[1.0]], [[10.0]]]))
+    batch.offsets.numpy()[:] = [0, 2, 3]
+    optimizer.step()
+    assert bag.table("a").get(batch.keys).view(-1).tolist() == [-1, -10, 0]
+
+
+def _no_memory(*_, **__):
+    raise MemoryError
+
+
+def test_an_erase_that_runs_out_of_memory_frees_no_row(monkeypatch):
+    table, optimizer, key = one_key(fused=True)
+    table(key).sum().backward()
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr("embkit._storage.sums.allocate", _no_memory)
+        table.erase(key)
+    table.set(key + 1, torch.zeros(1, 2))
+    optimizer.step()
+    assert table.get(table.keys()).tolist() == [[-1, -1], [0, 0]]
+
+
+def test_a_step_that_runs_out_of_memory_counts_once(monkeypatch):
+    table, key = ek.HashEmbedding(2, init=0, counters=["show"]), torch.tensor([7])
+    optimizer = ek.optim.SGD(table, 1.0, fused=True)
+    table(key).sum().backward()
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr("embkit_kernels.workspace.allocate", _no_memory)
+        optimizer.step()
+    optimizer.step()
+    assert table.counts(key).item() == 1 and table.get(key).tolist() == [[-1, -1]]
+
+
+def test_the_stand_in_parameter_acts_as_a_tensor(tmp_path):
+    table, optimizer, key = one_key()
+    (handle,) = optimizer.param_groups[0]["params"]
+    table(key).sum().backward()
+    assert handle.shape == (1, 2) and copy.deepcopy(handle).grad.tolist() == [[1, 1]]
+    torch.save(optimizer.param_groups, tmp_path / "groups.pt")
+    handle.grad = torch.full_like(handle, 3)
+    optimizer.step()
+    table(key).sum().backward()
+    del handle.grad
+    optimizer.step()
+    assert table.get(key).tolist() == [[-3, -3]]

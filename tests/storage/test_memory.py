@@ -193,3 +193,18 @@ def test_whichever_allocation_fails_the_table_stays_whole(
         assert torch.equal(table.keys(), kept) and torch.equal(table.get(kept)[:, 1], kept - 1.0)
         assert table(-1 - keys.to(table.device)).abs().max() <= 0.01
     assert allowed
+
+
+@pytest.mark.parametrize("failing", ["buckets._rehash", "hashmap.read_rows"])
+def test_an_interrupted_rebuild_of_the_hash_map_loses_no_key(failing, monkeypatch):
+    table, keys = ek.HashEmbedding(1, capacity=0), torch.arange(9000)
+    table.set(keys[:100], keys[:100, None].float())
+    table.erase(keys[:10])
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(f"embkit_kernels.cpu.{failing}", interrupt)
+        table(keys) if "rehash" in failing else table.compact()
+    assert table.keys().tolist() == table.get(keys[10:100]).view(-1).tolist() == [*range(10, 100)]

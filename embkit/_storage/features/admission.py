@@ -32,7 +32,7 @@ class MinCount:
 
     Args:
         n: the occurrences needed.
-        sketch_bytes: count in a sketch of this fixed size on each rank, not exactly at about 30
+        sketch_bytes: count in a sketch of this fixed size on each rank, not exactly at about 40
             bytes a waiting key. A sketch never makes a key wait longer, but as it fills it admits
             some early, and it does not forget a key that was evicted.
     """

@@ -306,7 +306,7 @@ class Entries:
 
     def __init__(self, device: torch.device, allocate: Allocate) -> None:
         self._allocate = allocate
-        self._parts = [torch.empty(0, device="cpu")] * PARTS
+        self._memory: list[list[Tensor]] = [[] for _ in range(PARTS)]
         self._directory = np.zeros((PARTS, 2), np.int64)
         self.directory = self._directory.ctypes.data
         self._sizes = np.zeros(PARTS, np.int64)
@@ -315,25 +315,28 @@ class Entries:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self._parts)
+        return sum(buckets.nbytes for held in self._memory for buckets in held)
 
     def _fit(self, sizes: np.ndarray) -> None:
         """Grow the parts that are too small for these numbers of keys, one at a time."""
         for part in np.flatnonzero(sizes > self._limits).tolist():
-            num_buckets = _buckets_for(sizes[part], part)
-            buckets = self._allocate(16 * (num_buckets + 1), torch.int32, torch.device("cpu"))
-            if self._sizes[part]:
-                buckets.zero_()  # All threads take the page faults, which is most of the pause.
-            buckets[-1] = _PAST_THE_END
+            self._grow(part, _buckets_for(sizes[part], part))
+        least = max(int(self._limits.min()), 0)
+        self.room = PARTS * int(least - _MARGIN * math.sqrt(least))
+
+    def _grow(self, part: int, num_buckets: int) -> None:
+        buckets = self._allocate(16 * (num_buckets + 1), torch.int32, torch.device("cpu"))
+        line = np.array([buckets.data_ptr(), num_buckets])
+        if self._sizes[part]:
+            buckets.zero_()  # All threads take the page faults, which are most of the pause.
             used = np.zeros(num_buckets, np.uint8)
-            old, num_old = self._directory[part].tolist()
-            self._directory[part] = buckets.data_ptr(), num_buckets
-            if self._sizes[part]:
-                _rehash(1, old, num_old, self.directory + 16 * part, used.ctypes.data)
-            self._parts[part] = buckets
-            self._limits[part] = num_buckets * PLACES * HIGH_LOAD
-            least = int(self._limits.min())
-            self.room = PARTS * int(least - _MARGIN * math.sqrt(least)) if least > 0 else 0
+            _rehash(1, *self._directory[part].tolist(), line.ctypes.data, used.ctypes.data)
+        buckets[-1] = _PAST_THE_END
+        # Hold both arrays while the directory changes, so that Ctrl-C cannot leave it dangling.
+        self._memory[part].append(buckets)
+        self._directory[part] = line
+        del self._memory[part][:-1]
+        self._limits[part] = num_buckets * PLACES * HIGH_LOAD
 
     def reserve(self, index: Index, num_keys: int, num_rows: int) -> None:
         # Which parts the keys will go to is not known, so give each its share and a margin.

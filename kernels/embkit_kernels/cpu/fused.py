@@ -14,9 +14,18 @@ from typing import Any, NamedTuple
 from numba import float32, int32, int64, uint32, uint64
 from torch import Tensor
 
-from ..layout import COLUMN, GOLDEN, LEARNS, NOISE_1, POOLING, TABLE_ID, Ids, RowUpdate
+from ..layout import COLUMN, GOLDEN, NOISE_1, POOLING, Ids, RowUpdate
 from ..workspace import Workspace
-from .ids import RawIds, bag_scale, bag_start, one_id_each, planned, raw_ids, slot_end, weight
+from .ids import (
+    RawIds,
+    bag_scale,
+    bag_start,
+    group_by_table,
+    one_id_each,
+    planned,
+    raw_ids,
+    weight,
+)
 from .memory import (
     CACHE_LINE,
     copy_bytes,
@@ -28,12 +37,14 @@ from .memory import (
     smaller,
     stack,
 )
+from .numbering import map_bits
 from .optim import raw_update, update_rows
 from .runtime import Kernel, address, helper, tasks_for
 from .simd import Kind, float_bytes, kind_of, load, masked, store
 
 _GRADIENTS_AHEAD = 48
 _STAGED = 512
+_MOST_COPIES = 4  # Scratch memory is at most so many times what all the gradients would take.
 _FITS_IN_CACHE = 1 << 16  # The ids of a table whose scratch memory is about the size of L2.
 # The counters that the tasks share, each in a cache line of its own.
 _NEXT_PIECE, _NUM_UPDATED, _BYTES_NEEDED = 0, 8, 16
@@ -48,15 +59,6 @@ class _Piece(NamedTuple):
     bits: int  # The log of that map's size.
     rows: int
     sums: int
-
-
-@helper
-def _map_bits(count: int) -> int:
-    """The map is at most a quarter full while that fits in cache, and half full after that."""
-    bits = 4
-    while 1 << bits < larger(2 * count, smaller(4 * count, 1 << 15)):
-        bits += 1
-    return bits
 
 
 @helper
@@ -144,8 +146,11 @@ def _add_slot_in_stages(
             while i >= end and bag < last_bag:
                 bag += 1
                 source += stride
-                end = stop if bag == last_bag else bag_start(ids, bag + 1)
+                end = smaller(bag_start(ids, bag + 1), stop)
                 scale = bag_scale(planned(ids, slot)[POOLING], end - i)
+            if i >= end:  # Bad offsets have left ids after the last bag.
+                i = stop
+                break
             place = pointer(ids.places, int32)[i] if ids.places else 0
             listed_rows[count] = rows[i]
             gradients[count] = source + place * float_bytes(kind)
@@ -166,89 +171,85 @@ def _add_slot_in_stages(
     return num_rows
 
 
+@helper
+def _sum_piece(
+    kind: Kind, ids: RawIds, groups: tuple, table_id: int, inputs: tuple, piece: _Piece
+) -> int:
+    """Fill a piece's rows and sums. Gives how many there are."""
+    bounds, starts, first_slot, next_slot = groups
+    rows, upstream, columns = inputs
+    is_large = piece.out_of > 1 or starts[table_id + 1] - starts[table_id] > _FITS_IN_CACHE
+    for at in range(1 << piece.bits):
+        pointer(piece.cells, int32)[at] = 0
+    num_rows = 0
+    slot = first_slot[table_id]
+    while slot >= 0:
+        span = (bounds[slot], bounds[slot + 1])
+        first_gradient = upstream + planned(ids, slot)[COLUMN] * float_bytes(kind)
+        given = (pointer(rows, int32), first_gradient, columns * float_bytes(kind))
+        if is_large or ids.weights or ids.places:
+            num_rows = _add_slot_in_stages(kind, ids, slot, span, given, piece, num_rows)
+        else:
+            num_rows = _add_slot(kind, ids, slot, span, given, piece, num_rows)
+        slot = next_slot[slot]
+    return num_rows
+
+
 @Kernel
 def _reduce_and_update(
     task: int,
     tasks: int,
     kind: Kind,
     lookup: tuple,
-    found: int,
-    upstream: int,
-    columns: int,
+    inputs: tuple,
     update: tuple,
     scratch: tuple,
     shared: int,
     out_rows: int,
 ) -> None:
     ids = RawIds(*lookup)
-    size = float_bytes(kind)
-    memory = scratch[0] + task * scratch[1]
-
-    # Each task works out for itself each slot's ids, and each table's slots and number of ids.
-    bounds = pointer(memory, int64)
-    next_slot = pointer(memory + 8 * (ids.slots + 1), int64)
-    first_slot = pointer(memory + 8 * (2 * ids.slots + 1), int64)
-    counts = pointer(memory + 8 * (2 * ids.slots + 1 + ids.num_tables), int64)
-    bounds[0] = 0
-    for slot in range(ids.slots):
-        bounds[slot + 1] = larger(bounds[slot], slot_end(ids, slot))
-    for table_id in range(ids.num_tables):
-        first_slot[table_id] = -1
-        counts[table_id] = 0
-    total = 0
+    groups = group_by_table(ids)
+    starts = groups[1]
+    total = starts[ids.num_tables]
     most = 0
-    for slot in range(ids.slots - 1, -1, -1):
-        table_id = planned(ids, slot)[TABLE_ID]
-        if table_id >= 0 and planned(ids, slot)[LEARNS]:
-            next_slot[slot] = first_slot[table_id]
-            first_slot[table_id] = slot
-            counts[table_id] += bounds[slot + 1] - bounds[slot]
-            total += bounds[slot + 1] - bounds[slot]
-            most = larger(most, counts[table_id])
+    for table_id in range(ids.num_tables):
+        most = larger(most, starts[table_id + 1] - starts[table_id])
 
-    cells = memory + 16 * (ids.slots + ids.num_tables + 1)
-    distinct = cells + (4 << _map_bits(most))
-    sums = (distinct + 4 * most + CACHE_LINE) & -CACHE_LINE
-    if sums + most * size > memory + scratch[1]:
-        pointer(shared, int64)[_BYTES_NEEDED] = sums + most * size - memory + CACHE_LINE
+    # Lay out this task's scratch memory for the busiest table. All tasks agree on whether it fits.
+    memory, bytes_a_task = scratch
+    cells = memory + task * bytes_a_task
+    rows = cells + (4 << map_bits(most, 4))
+    sums = (rows + 4 * most + CACHE_LINE) & -CACHE_LINE
+    needed = sums + most * float_bytes(kind) - cells
+    if needed > bytes_a_task:
+        pointer(shared, int64)[_BYTES_NEEDED] = needed
         return
 
-    # All tasks go through the same pieces, and each stops at those whose turn it has drawn.
-    # Busy tables come in a first round, so that none is left for one thread at the end.
-    turn = -1
-    my_turn = fetch_and_add(shared + 8 * _NEXT_PIECE, 1)
-    for number in range(2 * ids.num_tables):
-        table_id = number % ids.num_tables
-        count = counts[table_id]
-        is_busy = 4 * count * tasks > total
-        if not count or is_busy != (number < ids.num_tables):
+    # Every task counts through the pieces in the same order. It claims a place in that order from
+    # a shared counter, walks on to that piece, does it, and claims another. Busy tables come in a
+    # first round, so that none is left for one thread at the end.
+    reached = -1
+    claimed = fetch_and_add(shared + 8 * _NEXT_PIECE, 1)
+    for visit in range(2 * ids.num_tables):
+        table_id = visit % ids.num_tables
+        count = starts[table_id + 1] - starts[table_id]
+        threads_worth = count * tasks / larger(total, 1)
+        in_first_round = visit < ids.num_tables
+        if not count or (threads_worth > 0.25) != in_first_round:
             continue
-        pieces = larger(1, (4 * count * tasks + 3 * total - 1) // (4 * total))
-        for piece_number in range(pieces):
-            turn += 1
-            if turn != my_turn:
+        # A piece for each thread's worth of ids, and one more if a quarter of that is left over.
+        pieces = larger(1, int64(threads_worth + 0.75))
+        for number in range(pieces):
+            reached += 1
+            if reached != claimed:
                 continue
-            bits = _map_bits(count)
-            piece = _Piece(piece_number, pieces, cells, bits, distinct, sums)
-            in_stages = pieces > 1 or count > _FITS_IN_CACHE or ids.weights != 0 or ids.places != 0
-            for at in range(1 << bits):
-                pointer(cells, int32)[at] = 0
-            num_rows = 0
-            slot = first_slot[table_id]
-            while slot >= 0:
-                span = (bounds[slot], bounds[slot + 1])
-                source = upstream + planned(ids, slot)[COLUMN] * size
-                given = (pointer(found, int32), source, columns * size)
-                if in_stages:
-                    num_rows = _add_slot_in_stages(kind, ids, slot, span, given, piece, num_rows)
-                else:
-                    num_rows = _add_slot(kind, ids, slot, span, given, piece, num_rows)
-                slot = next_slot[slot]
-            update_rows(kind, update, pointer(distinct, int32), 0, num_rows, sums)
+            piece = _Piece(number, pieces, cells, map_bits(count, 4), rows, sums)
+            num_rows = _sum_piece(kind, ids, groups, table_id, inputs, piece)
+            update_rows(kind, update, pointer(rows, int32), 0, num_rows, sums)
             if out_rows:
                 place = fetch_and_add(shared + 8 * _NUM_UPDATED, num_rows)
-                copy_bytes(out_rows + 4 * place, distinct, 4 * num_rows)
-            my_turn = fetch_and_add(shared + 8 * _NEXT_PIECE, 1)
+                copy_bytes(out_rows + 4 * place, rows, 4 * num_rows)
+            claimed = fetch_and_add(shared + 8 * _NEXT_PIECE, 1)
 
 
 def reduce_and_update(
@@ -263,7 +264,7 @@ def reduce_and_update(
     tasks = tasks_for(rows.shape[0], vectors.width)
     # Only the kernel knows the busiest table's size. If it is short of memory it says how much it
     # needs, before it changes anything. That happens in the first steps alone.
-    needed = 16 * (ids.plan.shape[0] + ids.num_tables + 1)
+    needed = 1
     while needed:
         memory, size = scratch.at_least("sums", tasks * (needed + CACHE_LINE))
         shared = array.array("q", bytes(8 * (_BYTES_NEEDED + 1)))
@@ -271,13 +272,15 @@ def reduce_and_update(
             tasks,
             kind_of(vectors.width, vectors.dtype),
             raw_ids(ids),
-            rows.data_ptr(),
-            upstream.data_ptr(),
-            upstream.shape[1],
+            (rows.data_ptr(), upstream.data_ptr(), upstream.shape[1]),
             raw_update(update),
             (memory, size // tasks & -CACHE_LINE),
             shared.buffer_info()[0],
             address(out_rows),
         )
         needed = shared[_BYTES_NEEDED]
+        # Each task needs room for the whole busiest table. If that has most of the ids, many
+        # threads would take much memory, and gain little since each reads all those ids.
+        affordable = _MOST_COPIES * rows.shape[0] * (4 * vectors.width + 24) + (1 << 24)
+        tasks = max(1, min(tasks, affordable // max(needed, 1)))
     return shared[_NUM_UPDATED]

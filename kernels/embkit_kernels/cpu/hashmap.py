@@ -16,15 +16,32 @@ from ..layout import LEARNS, TABLE_ID, Ids, Index
 from ..workspace import Workspace
 from .buckets import CHUNK, Entries, find_chunk, hash_of
 from .ids import RawIds, is_masked, planned, raw_ids, slot_end
-from .memory import cell, pointer, smaller, stack
+from .memory import Pointer, cell, pointer, smaller, stack
 from .rows import read_rows
-from .runtime import Kernel, task_range, tasks_for
+from .runtime import Kernel, helper, task_range, tasks_for
 
 _REBUILD_ROWS = 1 << 20
 
 
 def entries_of(index: Index) -> Entries:
     return index.entries  # type: ignore[return-value]
+
+
+@helper
+def _find_unmasked(
+    directory: int, ids: RawIds, start: int, count: int, table_id: int, rows: Pointer
+) -> None:
+    """`find_chunk` that passes over masked ids, so that they cost no cache miss."""
+    keys = stack(int64, CHUNK)
+    wanted = 0
+    for i in range(start, start + count):
+        keys[wanted] = pointer(ids.keys, int64)[i]
+        wanted += not is_masked(ids, i)
+    find_chunk(directory, keys, wanted, table_id, rows)
+    # Spread the results back to their positions, last first, so that none is overwritten unread.
+    for i in range(count - 1, -1, -1):
+        wanted -= not is_masked(ids, start + i)
+        rows[i] = -1 if is_masked(ids, start + i) else rows[wanted]
 
 
 @Kernel
@@ -47,25 +64,18 @@ def _find(task: int, tasks: int, directory: int, lookup: tuple, out: int, misses
                 start += count
                 continue
 
-            # Pass over masked ids, so that they cost no cache miss.
-            unmasked = stack(int64, CHUNK)
-            wanted = count
             if ids.mask:
-                wanted = 0
-                for i in range(count):
-                    unmasked[wanted] = keys[i]
-                    wanted += not is_masked(ids, start + i)
-            find_chunk(directory, unmasked if ids.mask else keys, wanted, plan[TABLE_ID], rows)
-            for i in range(count - 1 if ids.mask else -1, -1, -1):
-                wanted -= not is_masked(ids, start + i)
-                rows[i] = -1 if is_masked(ids, start + i) else rows[wanted]
+                _find_unmasked(directory, ids, start, count, plan[TABLE_ID], rows)
+            else:
+                find_chunk(directory, keys, count, plan[TABLE_ID], rows)
 
-            any_absent = 0
-            for i in range(count if misses[0] and plan[LEARNS] else 0):
-                any_absent |= rows[i]
-            for i in range(count if any_absent < 0 else 0):
-                listed[num_misses] = (plan[TABLE_ID] + 1) << 32 | (start + i)
-                num_misses += (rows[i] < 0) & (not is_masked(ids, start + i))
+            all_bits = 0  # The OR of the rows is negative exactly when some key is absent.
+            for i in range(count):
+                all_bits |= rows[i]
+            if all_bits < 0 and misses[0] and plan[LEARNS]:
+                for i in range(count):
+                    listed[num_misses] = (plan[TABLE_ID] + 1) << 32 | (start + i)
+                    num_misses += (rows[i] < 0) & (not is_masked(ids, start + i))
             start += count
     if misses[0]:
         pointer(misses[1], int64)[task] = num_misses

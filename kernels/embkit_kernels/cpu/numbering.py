@@ -10,10 +10,10 @@ from .runtime import helper
 
 
 @helper
-def _table_bits(count: int) -> int:
-    """The log size of a table for so many values: an eighth full while small, and half at most."""
-    bits = 1
-    while 1 << bits < larger(2 * count, smaller(8 * count, 1 << 16)):
+def map_bits(count: int, cell_bytes: int) -> int:
+    """The log size of a map for so many values: up to an eighth full while that fits in cache."""
+    bits = 4
+    while 1 << bits < larger(2 * count, smaller(8 * count, (1 << 17) // cell_bytes)):
         bits += 1
     return bits
 
@@ -24,7 +24,7 @@ def table_for(starts: Pointer) -> Pointer:
     largest = 0
     for table_id in range(len(starts) - 1):
         largest = larger(largest, starts[table_id + 1] - starts[table_id])
-    return np.empty(1 << _table_bits(largest), np.int32)
+    return np.empty(1 << map_bits(largest, 2), np.int32)
 
 
 @helper
@@ -33,7 +33,7 @@ def _number(
 ) -> int:
     (bounds, starts, first, following) = groups
     (values, numbers, distinct) = work
-    bits = _table_bits(starts[table_id + 1] - starts[table_id])
+    bits = map_bits(starts[table_id + 1] - starts[table_id], 2)
     for at in range(1 << bits):
         table[at] = 0  # or else a number + 1
     count = 0

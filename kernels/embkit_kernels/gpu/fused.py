@@ -17,7 +17,8 @@ def reduce_and_update(
     out_rows: Tensor | None,
     scratch: Workspace,
 ) -> int:
-    # Rows of 0 tell the reduction that nothing in the scratch memory is known to be zero.
+    # The reduction trusts an entry of row -1 to hold zeros already. `sums` is uninitialised, so
+    # give every entry row 0, and it will clear all the spare ones.
     distinct = (torch.empty_like(rows) if out_rows is None else out_rows).zero_()
     sums = scratch.take("summed gradients", torch.float32, rows.shape[0], upstream.shape[2])
     count = reduce_gradients(ids, rows, upstream, distinct, sums, scratch)

@@ -1,6 +1,7 @@
 """Throughput and latency of frozen models under many threads, after djl-bench."""
 
 import contextlib
+import gc
 import threading
 import time
 import warnings
@@ -149,6 +150,8 @@ def serve_on(
         load_seconds.append(time.perf_counter() - start)
         with torch.no_grad():
             _request(copies[-1], requests[0], device)  # compiles kernels
+    # Importing and compiling leave a full collection due, which would stall a timed request.
+    gc.collect()
 
     tickets = iter(range(iterations))  # shared, so a faster thread serves more
     stop = threading.Event()

@@ -5,7 +5,10 @@ import os
 import pytest
 import torch
 
+from tests.simulated import simulated_gpu
+
 CUDA = torch.cuda.is_available()
+GPU = "cuda" if CUDA else "simulated"
 if not CUDA:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
@@ -27,10 +30,14 @@ def _hasten_interpreter():
     InterpretedFunction.__call__ = call
 
 
-def use_interpreter(monkeypatch):
+def _need_interpreter():
     if CUDA or not importlib.util.find_spec("triton"):
         pytest.skip("needs Triton's interpreter, which is off where there is a GPU")
     _hasten_interpreter()
+
+
+def use_interpreter(monkeypatch):
+    _need_interpreter()
     monkeypatch.setenv("EMBKIT_BACKEND", "triton")
 
 
@@ -39,11 +46,11 @@ def pytest_collection_modifyitems(items):
     """Marks the tests that interpret or compile Triton kernels, which `make quick` leaves out."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if "device" in parameters:
-            interpreted = parameters["device"] == "interpreter"
+        if "device" in parameters or "gpu" in parameters:
+            interpreted = "simulated" in (parameters.get("device"), parameters.get("gpu"))
         else:
             of_kernels = item.path.parent.name == "kernels" and "cuda" not in item.name
-            interpreted = of_kernels or "interpreter" in item.fixturenames
+            interpreted = of_kernels or bool({"interpreter", "simulation"} & {*item.fixturenames})
         if interpreted:
             item.add_marker(pytest.mark.interpreter)
 
@@ -59,13 +66,31 @@ def interpreter(monkeypatch):
     use_interpreter(monkeypatch)
 
 
-@pytest.fixture(params=["numba", "cuda" if CUDA else "interpreter"])
-def device(request, monkeypatch):
-    """Runs a test on each back end. On the CPU, fresh buffers start as NaN or the largest int."""
-    if request.param == "interpreter":
-        use_interpreter(monkeypatch)
-    torch.use_deterministic_algorithms(request.param != "cuda")
-    yield torch.device("cuda:0" if request.param == "cuda" else "cpu")
+@pytest.fixture
+def simulation():
+    """The simulated GPU, with its lists of `operations` and `stalls`."""
+    _need_interpreter()
+    with simulated_gpu() as state:
+        yield state
+
+
+def _gpu(request):
+    if request.param == "simulated":
+        request.getfixturevalue("simulation")
+    return torch.device("cuda:0")
+
+
+@pytest.fixture(params=[GPU])
+def gpu(request):
+    """A real GPU if there is one, or else the simulated one."""
+    return _gpu(request)
+
+
+@pytest.fixture(params=["numba", GPU])
+def device(request):
+    """Runs a test on each back end. Except on a real GPU, fresh buffers start as NaN or huge."""
+    torch.use_deterministic_algorithms(request.param == "numba")
+    yield torch.device("cpu") if request.param == "numba" else _gpu(request)
     torch.use_deterministic_algorithms(False)
 
 

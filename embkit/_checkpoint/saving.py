@@ -49,6 +49,7 @@ def _write_segments(writer: Writer, table: Table, delta: bool) -> Iterator[Segme
     if delta:
         assert isinstance(store, Store)
         changes = track_changes(store)
+        changes.catch_up()
         # Erasures come first, since a key may have come back since.
         if erased := changes.erased[table.table_id]:
             for keys in torch.cat(erased).unique().split(files.SEGMENT_BYTES // 8):

@@ -1,8 +1,9 @@
 """Data sets: held in memory, read in passes, or shuffled across ranks."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from .._base import checks as check
 from .._base.batch import Batch, SparseBatch, check_offsets
 from .._base.ranks import Ranks
+from .._base.streams import SideWork
+from .._base.torch_internals import pytree
 from .ahead import ahead
 from .formats.arrow import table_chunks, table_of_frame
 from .options import check_options
@@ -117,7 +120,7 @@ class Dataset:
         rank: int = 0,
         world_size: int = 1,
     ) -> Iterator[Batch]:
-        """Every sample once. The next batch is packed in the background.
+        """Every sample once. The next batch is packed and copied in the background.
 
         Args:
             batch_size: samples a batch; the last ones may be smaller.
@@ -139,16 +142,20 @@ class Dataset:
             seed = _random_seed()
         random = generator(seed)
 
-        def packed(samples: Samples, indices: Sequence[Tensor]) -> Iterator[Batch]:
-            return (samples.pack(chosen, pinned=target.type == "cuda") for chosen in indices)
+        def sent(samples: Samples, chosen: Tensor) -> tuple[Batch, SideWork]:
+            batch = samples.pack(chosen, pinned=target.type == "cuda")
+            copying = SideWork("copies", target)
+            with copying.running():
+                return batch.to(target, non_blocking=True), copying
 
         # An inner generator, so that bad arguments raise at the call, not at the first batch.
         def delivered() -> Iterator[Batch]:
             for samples in self._passes():  # in the foreground, as a pass may be collective
                 order = sample_order(samples.size, shuffle, random)
                 indices = self._batch_indices(order, batch_size, rank, world_size)
-                for batch in ahead(packed(samples, indices)):
-                    yield batch.to(target, non_blocking=True)
+                for batch, copying in ahead(map(functools.partial(sent, samples), indices)):
+                    copying.hand_over(*pytree.tree_leaves(batch))
+                    yield batch
                 del samples  # or three passes would be in memory at once
 
         return delivered()

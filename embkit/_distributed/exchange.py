@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 from embkit_kernels.layout import SUM, Ids
 
 from .._base.ranks import Wait
+from .._base.streams import SideWork
 from .._storage.column import Column
 from .._storage.index import KeyIndex, Slots
 from .._storage.partition import RemoteLookup, Shards
@@ -35,7 +36,11 @@ class AllToAllShards(Shards):
 
 
 class Exchange(RemoteLookup):
-    """Making one stalls a GPU once, and starts sending the keys."""
+    """Making one starts sending the keys.
+
+    On a GPU that is done on a side stream, which the host waits for once. For a batch from
+    `Dataset.batches`, that stream need not wait for the work that the current one has queued.
+    """
 
     def __init__(
         self,
@@ -48,6 +53,13 @@ class Exchange(RemoteLookup):
     ) -> None:
         self._shards = shards
         self._index = index
+        self._routing = SideWork("routing", index.device)
+        with self._routing.running(ids.keys, ids.offsets, ids.mask):
+            self._route(slots, ids, samples, count_repeats)
+
+    def _route(self, slots: Slots, ids: Ids, samples: int, count_repeats: bool) -> None:
+        shards = self._shards
+        index = self._index
         keys = ids.keys
 
         # List the distinct keys by owner, and note each id's place in that list.
@@ -106,6 +118,7 @@ class Exchange(RemoteLookup):
         return self._shards.start_all_to_all(asked, self._asked, served, self._served)
 
     def served_ids(self, learning: frozenset[int]) -> tuple[Ids, Tensor | None]:
+        self._routing.hand_over(self._keys, self._places, self._served_offsets)
         self._wait_for_keys()
         self._learning = learning
         served = self._keys[self._own.start :]

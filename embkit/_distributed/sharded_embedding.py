@@ -16,8 +16,8 @@ from .._nn.trainable import TrainableModule, new_store
 from .._storage.column import Column
 from .._storage.index import CHUNK_ROWS
 from .._storage.initializer import Init
+from .._storage.optimizer_state import OptimizerState
 from .._storage.options import Options
-from .._storage.store import OptimizerState
 from ..optim._base import SparseOptimizer
 from .exchange import AllToAllShards
 from .sharding import CHUNK_VALUES, ranks_of_group

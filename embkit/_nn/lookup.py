@@ -14,16 +14,13 @@ from .._base.constants import constant
 from .._base.guards import eager
 from .._base.ranks import in_a_group
 from .._base.torch_internals import backward_retains_graph
+from .._storage import capture
 from .._storage.column import Column
 from .._storage.index import Slots
 from .._storage.partition import RemoteLookup
 from .._storage.pending import BagGradients
 from .._storage.store import Store
 from .cvm import masked
-
-# Autograd records an operation only if an input needs a gradient, and rows are no input.
-with torch.inference_mode(False):
-    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
 class OutputLayout(NamedTuple):
@@ -227,6 +224,15 @@ def _warn_of_misuse(store: Store, learning: frozenset[int]) -> None:
         )
 
 
+def _anchor(device: torch.device) -> Tensor:
+    """An input that needs a gradient. Autograd records nothing without one, and rows are no input.
+
+    `backward()` ends by waiting for the streams of the graph's leaves, and for no others. A leaf
+    has the stream that was current when it joined a graph, so each lookup needs one of its own.
+    """
+    return torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+
+
 def _savable(tensor: Tensor | None) -> Tensor | None:
     """Autograd cannot save a tensor that was made in inference mode."""
     return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
@@ -270,6 +276,7 @@ def look_up(
     learning = layout.table_ids & store.trainable if training and recording else frozenset()
     weights_learn = recording and weights is not None and weights.requires_grad
     if learning:
+        capture.before_lookup(store, keys.shape[0])
         _warn_of_misuse(store, learning)
     if learning or weights_learn:
         offsets = _savable(offsets)
@@ -293,7 +300,7 @@ def look_up(
     lookup = _Lookup(
         store, layout, ids, rows, columns, remote, learning, index.generation, store.version
     )
-    out = _Pool.apply(_ANCHOR, lookup, feedback) if learning else lookup.pool()
+    out = _Pool.apply(_anchor(index.device), lookup, feedback) if learning else lookup.pool()
     if weights_learn:
         out = _WeightGradient.apply(out, weights, lookup)
     return out if store.out_dtype == torch.float32 else out.to(store.out_dtype)

@@ -6,11 +6,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from embkit_kernels.layout import MAX_ROWS
+
 from .. import _compat
 from .._base import checks as check
 from .._base.guards import uninterrupted
 from .._base.keys import signed
-from .._storage import placement
+from .._storage import capture, placement
 from .._storage.eviction.base import Eviction
 from .._storage.eviction.score_decay import ScoreDecay
 from .._storage.options import DTYPES, Options
@@ -72,7 +74,8 @@ class TrainableModule(TableModule):
         }
         other_columns = index_bytes(index) - sum(sizes.values())
         sizes["counters"] = other_columns + sum(feature.nbytes for feature in store.features)
-        sizes["workspaces"] = store.pending.nbytes + index.scratch.nbytes
+        sizes["workspaces"] = sum(each.nbytes for each in store.pending.buffers())
+        sizes["workspaces"] += index.scratch.nbytes
         return MemoryReport._of(len(index), **sizes)
 
     def reset_counts(self) -> None:
@@ -105,6 +108,14 @@ class TrainableModule(TableModule):
             return before - len(store.index)
 
         return sum(store.ranks.all_gather_object(pass_a_day()))
+
+    def reserve(self, num_keys: int) -> None:
+        """Make room now for that many keys in all, over a bag's tables and on this rank.
+
+        A step in a CUDA graph cannot grow a table, and is taken only while the table starts it
+        with no more keys than this. Eager calls grow the table as they need.
+        """
+        capture.reserve(self._store, check.integer("num_keys", num_keys, 0, MAX_ROWS))
 
     def compact(self) -> None:
         """Give back the memory of erased keys, unused capacity and workspaces. No value changes."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from embkit_kernels import backend_for
+from embkit_kernels.capture import refuse_lasting_memory
 from embkit_kernels.layout import BLOCK_ROWS, Blocks, blocks_of
 
 _HUGE_PAGE = 2 << 20
@@ -48,6 +49,7 @@ def zeros(
     count: int, dtype: torch.dtype, device: torch.device, folder: Path | None = None
 ) -> Tensor:
     """A flat zeroed tensor for random access: in memory, or in a nameless file in `folder`."""
+    refuse_lasting_memory(device)
     size = count * dtype.itemsize
     try:
         with torch.inference_mode(False):

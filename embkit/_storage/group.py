@@ -90,6 +90,7 @@ class Group:
     def __init__(
         self, index: KeyIndex, table_ids: frozenset[int], handle: Handle, num_counters: int
     ) -> None:
+        self._index = index
         self.table_ids = table_ids
         self.handle = handle
         handle.group = weakref.ref(self)
@@ -126,11 +127,8 @@ class Group:
         if self.has_gradients or upstream.is_inference() or _is_shared_with_numpy(upstream):
             self.add_gradients(ids, rows, upstream, None)
             return
-        # Copy these, which are small. A loader may reuse the one, and a step may change the other.
-        offsets, weights = (
-            None if each is None else each.detach().clone() for each in (ids.offsets, ids.weights)
-        )
-        ids = Ids(ids.keys, ids.plan, ids.num_tables, offsets, weights, None, ids.places)
+        # A loader may reuse the offsets, and another optimiser's step may change the weights.
+        ids = self._index.kernels.detach_ids(ids, rows, upstream, self._index.scratch)
         self.unsummed = Unsummed(ids, rows, upstream, version_of(upstream))
         self.has_gradients = True
         after_backward(self._sum_if_aliased)

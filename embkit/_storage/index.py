@@ -1,7 +1,7 @@
 """The growing hash map from (table id, key) to row, and the columns that follow its rows."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from embkit_kernels import backend_for
-from embkit_kernels.layout import MAX_ROWS, SUM, Ids, Index
+from embkit_kernels.capture import is_capturing, refuse_lasting_memory
+from embkit_kernels.layout import MAX_ROWS, SUM, FirstValues, Ids, Index
 from embkit_kernels.workspace import Workspace
 
 from .column import Column, zeros
+from .graphs import Graphs
 from .size import SizeBound
 
 CHUNK_ROWS = 1 << 20
@@ -42,6 +44,8 @@ class KeyIndex:
         columns: every column that follows these rows.
         generation: goes up whenever a row number may have changed its meaning.
         folder: where added columns keep their files, if they are not in memory.
+        room: the size up to which `reserve` has nothing to do.
+        graphs: guards against CUDA graphs that point at these tensors.
     """
 
     def __init__(
@@ -54,6 +58,7 @@ class KeyIndex:
         self.columns = weakref.WeakSet([self.keys, self.table_ids])
         self.active_pass: BackingTable | None = None
         self.generation = 0
+        self.graphs = Graphs()
         entries = backend_for(device).new_entries(device, zeros)
         size = zeros(1, torch.int32, device)
         free = zeros(1, torch.int32, device)
@@ -62,6 +67,7 @@ class KeyIndex:
 
     def adopt(self, raw: Index, size: int) -> None:
         """Start from these tensors, after rows have moved. Whatever was cached is dropped."""
+        self.graphs.revoke()
         self.raw = raw._replace(keys=self.keys.blocks, table_ids=self.table_ids.blocks)
         self.device = raw.size.device
         self.kernels = backend_for(self.device)
@@ -69,15 +75,30 @@ class KeyIndex:
         self.generation += 1
         self._bound = SizeBound(size)
         self._plans: dict[tuple[Slots, frozenset[int]], Tensor] = {}
-        self._room = 0  # The size up to which `reserve` has nothing to do.
+        self.room = 0
+
+    def catch_up(self) -> None:
+        """Learn what replayed graphs have done, and raise if they lost steps.
+
+        Every eager use starts here. Once a step has been captured, this stalls.
+        """
+        if self.graphs.watched and not is_capturing(self.device):
+            self._bound = SizeBound(int(self.raw.size))
+            self.graphs.report()
+
+    def lasting_tensors(self) -> list[Tensor]:
+        """What a step touches even if it has no row to work on."""
+        return [self.raw.size, *self._plans.values(), *self.scratch.buffers()]
 
     def __len__(self) -> int:
         """The number of keys. This stalls a GPU."""
+        self.catch_up()
         return int(self.raw.size)
 
     def size_bound(self) -> int:
         """At least `len(self)`, with no stall."""
-        return self._bound.get()
+        # With a lease, a step must have the same shapes whether it is captured or not.
+        return self.room if self.graphs.lease else self._bound.get()
 
     @property
     def top(self) -> int:
@@ -98,26 +119,38 @@ class KeyIndex:
 
     def reserve(self, count: int) -> Index:
         """Make room for `count` more keys. A failed allocation leaves everything usable."""
-        size = self._bound.get(wanted=self._room - count)
-        needed = size + count
-        if needed <= self._room:
-            return self.raw
+        if self.graphs.step is None:  # A captured step has its room already.
+            self._grow(self._bound.get(wanted=self.room - count) + count)
+        return self.raw
+
+    def make_room(self, num_keys: int) -> None:
+        """The same, for that many keys in all."""
+        self.catch_up()
+        self._grow(num_keys)
+
+    def _grow(self, needed: int) -> None:
+        if needed <= self.room:
+            return
         if needed > MAX_ROWS:
             raise ValueError(f"a module holds at most {MAX_ROWS:,} keys; {needed:,} were asked for")
-        rows_in_use = min(self.keys.num_rows, self.table_ids.num_rows, max(self.raw.top, size))
+        refuse_lasting_memory(self.device)
+        self.graphs.revoke()
+        top = max(self.raw.top, self._bound.get())
+        rows_in_use = min(self.keys.num_rows, self.table_ids.num_rows, top)
         try:
             for column in self.columns:
                 column.grow(needed)
         finally:
             self.raw = self.raw._replace(keys=self.keys.blocks, table_ids=self.table_ids.blocks)
         self.raw.entries.reserve(self.raw, needed, rows_in_use)
-        self._room = min(self.raw.entries.room, *(column.num_rows for column in self.columns))
-        return self.raw
+        self.room = min(self.raw.entries.room, *(column.num_rows for column in self.columns))
 
     def plan(self, slots: Slots, learning: frozenset[int]) -> Tensor:
         """`slots` as kernels read them. Only the `learning` tables get keys and gradients."""
+        self.catch_up()
         plan = self._plans.get((slots, learning))
         if plan is None:
+            refuse_lasting_memory(self.device)
             fields = [(table_id, *rest, table_id in learning) for table_id, *rest in slots]
             plan = torch.tensor(fields, dtype=torch.int32, device=self.device)
             self._plans[slots, learning] = plan
@@ -137,6 +170,10 @@ class KeyIndex:
         offsets = torch.searchsorted(table_ids, edges)
         return Ids(keys.to(self.device)[order], plan, self.num_tables, offsets), order
 
+    def gated(self, ids: Ids) -> Ids:
+        """`ids` for a kernel that inserts keys or sums gradients, which a replay may forbid."""
+        return ids._replace(plan=self.graphs.gated(ids.plan)) if is_capturing(self.device) else ids
+
     def find(self, ids: Ids, fetch: bool = True) -> Tensor:
         """Every id's row, or -1. During a pass, `fetch` first brings keys from the whole table."""
         if self.active_pass is not None and fetch:
@@ -145,13 +182,16 @@ class KeyIndex:
         self.kernels.find(self.raw, ids, rows)
         return rows
 
-    def insert(self, ids: Ids, fetch: bool = True) -> tuple[Tensor, Tensor | None]:
+    def insert(
+        self, ids: Ids, first_values: Callable[[], FirstValues] | None = None, fetch: bool = True
+    ) -> tuple[Tensor, Tensor | None]:
         """Every id's row, and any rows that are new. On a GPU the latter are padded with -1."""
         if self.active_pass is not None and fetch:
             self.active_pass.fetch(ids)
+        ids = self.gated(ids)
         rows = torch.empty_like(ids.keys, dtype=torch.int32)
-        new = self.kernels.insert(self.raw, ids, rows, self.reserve, self.scratch)
-        if new is not None:
+        new = self.kernels.insert(self.raw, ids, rows, self.reserve, first_values, self.scratch)
+        if new is not None and self.graphs.step is None:
             self._bound.record(self.raw.size, new.shape[0])
         return rows, new
 
@@ -165,12 +205,13 @@ class KeyIndex:
         rows = rows[rows >= 0]
         if not len(rows):
             return rows
+        self.graphs.revoke()
         top = max(self.raw.top, size)
         free = torch.cat([self.raw.free[: top - size], rows])
         self.raw = self.raw._replace(free=free, top=top)
         self.raw.size.sub_(len(rows))
         self._bound = SizeBound(size - len(rows))
-        self._room -= len(rows)
+        self.room -= len(rows)
         self.raw.entries.note_erased(len(rows))
         self.generation += 1
         for column in self.columns:
@@ -193,6 +234,7 @@ class KeyIndex:
     ) -> Iterator[Tensor]:
         """A table's rows, at most `size` at a time, leaving out those marked in `unless`."""
         self.check_not_staged()
+        self.catch_up()
         found = self.raw.free[:0]
         start = 0
         for slab in self.table_ids.slabs:

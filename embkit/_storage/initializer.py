@@ -6,6 +6,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from embkit_kernels.layout import FirstValues
+
 from .._base import checks as check
 from .._base import user_code
 from .._base.keys import signed
@@ -26,8 +28,9 @@ class Initializer:
         self._vectors = vectors
         self._names = names
         self._init = init
+        self.is_users = callable(init)
         # A new row gets only these of its values. A feature may hold the others back for later.
-        self.first_values = range(vectors.width)
+        self.first_part = range(vectors.width)
         self.set_seeds([seed] * len(names))
 
     def set_seeds(self, seeds: list[int]) -> None:
@@ -39,13 +42,18 @@ class Initializer:
         self._streams = torch.tensor(streams, dtype=torch.int64, device=self._index.device)
         self.seeds = seeds
 
+    def first_values(self) -> FirstValues:
+        """The default rows, as kernels take them. A user's function starts from scale 1."""
+        if self._streams.device != self._index.device:
+            self._streams = self._streams.to(self._index.device)
+        scale = 1.0 if callable(self._init) else self._init
+        return FirstValues(self._vectors.blocks, self._streams, scale, self.first_part)
+
     def fill(self, rows: Tensor, values: range) -> None:
         """Initialise some values of rows that have their keys. If this raises, it wrote nothing."""
         index = self._index
-        self._streams = self._streams.to(index.device)
         if not callable(self._init):
-            blocks = self._vectors.blocks
-            index.kernels.init_rows(index.raw, blocks, rows, self._streams, self._init, values)
+            index.kernels.init_rows(index.raw, rows, self.first_values()._replace(part=values))
             return
         rows = rows[rows >= 0]
         if not len(rows):
@@ -70,10 +78,7 @@ class Initializer:
         target = Column.over(out)
         index.kernels.init_rows(
             index.raw._replace(keys=keys.blocks, table_ids=table_ids.blocks),
-            target.blocks,
             torch.arange(len(rows), dtype=torch.int32, device=rows.device),
-            self._streams,
-            1.0,
-            range(out.shape[1]),
+            self.first_values()._replace(vectors=target.blocks, part=range(out.shape[1])),
         )
         return out.add_(1).div_(2).clamp_(max=_BELOW_ONE)

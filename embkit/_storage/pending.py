@@ -26,7 +26,7 @@ class BagGradients(NamedTuple):
         """The arguments of a sum by row that passes over all other tables."""
         plan = index.plan(self.slots, table_ids)
         ids = self.ids if plan is self.ids.plan else self.ids._replace(plan=plan)
-        return ids, self.rows, self.upstream
+        return index.gated(ids), self.rows, self.upstream
 
 
 class Snapshot(NamedTuple):
@@ -132,6 +132,6 @@ class Pending:
             if hold.generation == self._index.generation:
                 yield hold.rows
 
-    @property
-    def nbytes(self) -> int:
-        return sum(group.gradients.nbytes + group.counts.nbytes for group in self.groups)
+    def buffers(self) -> list[Tensor]:
+        sums = [each for group in self.groups for each in (group.gradients, group.counts)]
+        return [buffer for each in sums for buffer in each.buffers()]

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from embkit_kernels.layout import RowUpdate, StochasticRounding, Update
+from embkit_kernels.layout import Number, RowUpdate, StochasticRounding, Update
 
 from .._base.guards import uninterrupted
+from . import capture
 from .features.base import StepEnd
 from .group import Group
-from .store import OptimizerState, Store
+from .optimizer_state import OptimizerState
+from .store import Store
 from .sums import Entries
 
 
@@ -24,13 +26,13 @@ class Step(NamedTuple):
     loss_scale: Tensor | None
 
     @property
-    def number(self) -> int:
-        """Counted from 1."""
-        return self.state.steps + 1
+    def number(self) -> Number:
+        """Counted from 1. A capturable optimiser's is on the device."""
+        return self.state.steps_for_kernel + 1
 
     @property
     def rounding(self) -> StochasticRounding:
-        return StochasticRounding(self.store.index.keys.blocks, self.state.steps)
+        return StochasticRounding(self.store.index.keys.blocks, self.state.steps_for_kernel)
 
     def gradients(self) -> Entries:
         """Distinct rows, padded on a GPU, and their gradients. A rule must not change them."""
@@ -85,6 +87,8 @@ def take_step(
     states: Mapping[Store, OptimizerState], rule: Rule, loss_scale: Tensor | None
 ) -> None:
     """Apply and clear what is pending for one optimiser's tables."""
+    capture.before_step(states)
+
     # 1. Let whoever may refuse do so while nothing has changed. Here a rule sums the gradients,
     # unless it will do that as it updates.
     updates = []
@@ -113,9 +117,9 @@ def take_step(
                 feature.stepped(rows, group.table_ids & store.trainable)
         group.clear()
 
-    stepped = {step.state for step, _ in updates}
-    for state in stepped:
-        state.steps += 1
+    stepped = {step.state: step.store for step, _ in updates}
+    for state, store in stepped.items():
+        state.count_step(capture.is_taken(store))
 
     # 4. Evict. A step that was skipped does this too, since its lookups inserted keys.
     # A user's function may raise here, but every other feature must still finish its step.
@@ -129,5 +133,7 @@ def take_step(
                     store.evict(victims)
             except Exception as error:
                 errors.append(error)
+    for store in states:
+        capture.after_step(store)
     if errors:
         raise errors[0]

@@ -3,7 +3,6 @@
 `step.py` updates a store's rows, and `placement.py` moves them.
 """
 
-import dataclasses
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -22,6 +21,7 @@ from .features.admission import Admission
 from .features.base import Feature
 from .index import KeyIndex
 from .initializer import Initializer
+from .optimizer_state import OptimizerState
 from .options import Options, make_features
 from .partition import Shards, shard_entry
 from .pending import Pending
@@ -29,15 +29,6 @@ from .saved import RestorePlan, SavedTable, plan_restore
 from .tier import Tier
 
 F = TypeVar("F", bound=Feature)
-
-
-@dataclasses.dataclass(eq=False)
-class OptimizerState:
-    """What one optimiser keeps in one store."""
-
-    table_ids: frozenset[int]
-    columns: dict[str, Column]
-    steps: int = 0
 
 
 class Store:
@@ -105,12 +96,14 @@ class Store:
         return rows.maximum(new_rows)  # An id is -1 in one of the two, at least.
 
     def _insert(self, ids: Ids, initialize: bool = True) -> Tensor:
-        rows, new = self.index.insert(ids)
+        initializer = self.initializer
+        in_kernel = initialize and not initializer.is_users
+        rows, new = self.index.insert(ids, initializer.first_values if in_kernel else None)
         if new is None:
             return rows
-        if initialize:
+        if initialize and not in_kernel:
             try:
-                self.initializer.fill(new, self.initializer.first_values)
+                initializer.fill(new, initializer.first_part)
             except BaseException:
                 # A key must never be left without its first vector.
                 self.evict(new[new >= 0], tell_features=False)
@@ -207,6 +200,7 @@ class Store:
         `clear_other_columns` is set.
         """
         index = self.index
+        index.graphs.revoke()
         # Keys that are leaving go first, so that the new ones can have their rows.
         for table_id in plan.tables:
             for rows in list(index.chunks(table_id)):
@@ -215,9 +209,8 @@ class Store:
                 if clear_other_columns:
                     for column in set(index.columns) - {index.keys, index.table_ids}:
                         column.clear(rows[stays])
-        index.raw.entries.drop_tombstones(
-            index.raw, index.top
-        )  # The room was counted without them.
+        # The room was counted without the erased keys.
+        index.raw.entries.drop_tombstones(index.raw, index.top)
         seeds = list(self.initializer.seeds)
         for table_id, table in plan.tables.items():
             for keys, values in table.segments():

@@ -97,8 +97,12 @@ class RowSums:
         self.is_merged = True
         # No more rows than keys can be distinct, so the rest is padding. The bound on the keys
         # depends on timing, and the padding that it leaves changes the order of a norm's sum.
-        exact = torch.are_deterministic_algorithms_enabled()
-        self.count = min(used, 1 + (len(index) if exact else index.size_bound()))
+        if not torch.are_deterministic_algorithms_enabled():
+            self.count = min(used, 1 + index.size_bound())
+        elif index.graphs.lease is None:
+            self.count = min(used, 1 + len(index))
+        else:  # A step that may be captured cannot ask.
+            self.count = used
         return self.entries()
 
     def with_flag(self, flag: Tensor) -> Tensor:
@@ -120,6 +124,5 @@ class RowSums:
         self.count = 0
         self.is_merged = True
 
-    @property
-    def nbytes(self) -> int:
-        return sum(each.rows.nbytes + each.values.nbytes for each in (self._buffer, self._spare))
+    def buffers(self) -> list[Tensor]:
+        return [part for each in (self._buffer, self._spare) for part in (each.rows, each.values)]

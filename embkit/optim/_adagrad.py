@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 from torch import nn
 
 from embkit_kernels import layout
-from embkit_kernels.layout import Update
+from embkit_kernels.layout import Number, Update
 
+from .._storage.step import Step
 from ._kernel import KernelOptimizer
 
 
@@ -23,8 +24,9 @@ class _AdagradFamily(KernelOptimizer):
         initial_accumulator_value: float = 0.0,
         eps: float = 1e-10,
         fused: bool = False,
+        capturable: bool = False,
     ) -> None:
-        self._set_fused(fused)
+        self._set_flags(fused, capturable)
         super().__init__(
             module,
             lr=lr,
@@ -34,8 +36,9 @@ class _AdagradFamily(KernelOptimizer):
             eps=eps,
         )
 
-    def _kernel_settings(self, settings: dict[str, Any], step: int) -> Update:
-        lr = settings["lr"] / (1 + (step - 1) * settings["lr_decay"])
+    def _kernel_settings(self, settings: dict[str, Any], lr: Number, step: Step) -> Update:
+        if settings["lr_decay"]:
+            lr = lr / (1 + (step.number - 1) * settings["lr_decay"])
         initial = settings["initial_accumulator_value"]
         return Update(self._RULE, lr, settings["weight_decay"], settings["eps"], initial)
 

@@ -1,13 +1,13 @@
 """Adam, on the rows that have a gradient."""
 
-import math
 from typing import Any, ClassVar
 
 from torch import nn
 
 from embkit_kernels import layout
-from embkit_kernels.layout import Update
+from embkit_kernels.layout import Number, Update
 
+from .._storage.step import Step
 from ._kernel import KernelOptimizer
 
 
@@ -25,14 +25,16 @@ class Adam(KernelOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         fused: bool = False,
+        capturable: bool = False,
     ) -> None:
-        self._set_fused(fused)
+        self._set_flags(fused, capturable)
         super().__init__(module, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def _kernel_settings(self, settings: dict[str, Any], step: int) -> Update:
+    def _kernel_settings(self, settings: dict[str, Any], lr: Number, step: Step) -> Update:
         beta1, beta2 = settings["betas"]
         # Both bias corrections fold into the learning rate.
-        lr = settings["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
+        number = step.number
+        lr = lr * (1 - beta2**number) ** 0.5 / (1 - beta1**number)
         decay = settings["weight_decay"]
         eps = settings["eps"]
         return Update(layout.ADAM, lr, decay, eps, rate1=1 - beta1, rate2=1 - beta2)

@@ -6,16 +6,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from embkit_kernels.capture import is_capturing
+from embkit_kernels.layout import Number
+
 from .. import _compat
 from .._base import checks as check
 from .._base.guards import eager
 from .._base.torch_internals import hooked_when_needed
 from .._nn.module import stores_in
+from .._storage import capture
+from .._storage.optimizer_state import Clock, OptimizerState
 from .._storage.options import Options
 from .._storage.partition import own_rows, shard_entry
 from .._storage.saved import checked_rows
 from .._storage.step import Apply, Step, take_step
-from .._storage.store import OptimizerState, Store
+from .._storage.store import Store
+from ._capturable import LiveSettings, wind_clocks
 
 
 def _tables_with_state(store: Store, state: OptimizerState) -> dict[str, int]:
@@ -42,7 +48,9 @@ class SparseOptimizer(torch.optim.Optimizer):
     _ROW_STATE: ClassVar[dict[str, int | None]] = {}  # Each state's width. None is the table's.
     _MAY_BE_NONE: ClassVar[tuple[str, ...]] = ()  # Settings that need not be given.
     _CAN_FUSE: ClassVar[bool] = False  # Whether the rule can do without summed gradients.
-    _fused = False  # It is not a setting, so that loading never changes it.
+    # These two are not settings, so that loading never changes them.
+    _fused = False
+    _capturable = False
     # With this, GradScaler leaves an overflow to `step`, which can discard the spoilt gradients.
     _step_supports_amp_scaling = True
 
@@ -53,10 +61,17 @@ class SparseOptimizer(torch.optim.Optimizer):
         self._check_settings(settings)
         self._attach(stores, settings)
 
-    def _set_fused(self, fused: bool) -> None:
+    def _set_flags(self, fused: bool, capturable: bool) -> None:
         """Call this before `__init__`."""
         check.choice("fused", fused, (False, True))
+        check.choice("capturable", capturable, (False, True))
         self._fused = fused
+        self._capturable = capturable
+
+    def _lr(self, step: Step) -> Number:
+        """The learning rate, as kernels take it."""
+        clock = step.state.clock
+        return float(self.param_groups[0]["lr"]) if clock is None else clock.lr
 
     def _prepare(self, step: Step) -> Apply:
         """Work a step out, or raise, while changing nothing. Returns what applies it."""
@@ -72,6 +87,8 @@ class SparseOptimizer(torch.optim.Optimizer):
                     raise TypeError(f"betas must be two numbers, got {check.describe(value)}")
                 for beta in value:
                     check.number(name, beta, below=1)
+            elif name == "lr" and isinstance(value, Tensor) and value.numel() == 1:
+                check.number(name, value.item())
             elif value is not None or name not in self._MAY_BE_NONE:
                 check.number(name, value)
 
@@ -83,7 +100,8 @@ class SparseOptimizer(torch.optim.Optimizer):
                 name: store.index.add_column(width, torch.float32)
                 for name, width in self._state_widths(store.options).items()
             }
-            self._states[store] = OptimizerState(table_ids, columns)
+            clock = Clock(store.index.device, 0) if self._capturable else None
+            self._states[store] = OptimizerState(table_ids, columns, clock, stores)
             store.optimizer_states[self._states[store]] = None
             store.pending.groups_of(table_ids)  # From now on, these tables' gradients stay apart.
             can_fuse = self._CAN_FUSE and not any(f.edits_gradients for f in store.features)
@@ -93,6 +111,11 @@ class SparseOptimizer(torch.optim.Optimizer):
                 store.pending.fused -= table_ids
             handles += [store.pending.handles[table_id] for table_id in sorted(table_ids)]
         super().__init__(handles, settings)
+        self._follow_lr()
+
+    def _follow_lr(self) -> None:
+        if self._capturable:
+            self.param_groups[0] = LiveSettings(self.param_groups[0], self._states.values())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -106,14 +129,23 @@ class SparseOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if getattr(self, "found_inf", False):
-            self.zero_grad()
+        if hasattr(self, "found_inf"):
+            self._discard_if_overflowed()
         self._take_step()
         return loss
+
+    def _discard_if_overflowed(self) -> None:
+        if any(is_capturing(store.device) for store in self._states):
+            del self.found_inf, self.grad_scale  # type: ignore[attr-defined]
+            capture.refuse_step(self._states, "GradScaler needs the host. Use bfloat16 without one")
+        if self.found_inf:  # type: ignore[attr-defined]
+            self.zero_grad()
 
     @eager
     def _take_step(self) -> None:
         try:
+            if self._capturable:
+                wind_clocks(self._states, self.param_groups[0]["lr"])
             take_step(self._states, self._prepare, getattr(self, "grad_scale", None))
         except BaseException:
             # GradScaler removes these only after a success. Left here, they would count twice.
@@ -171,6 +203,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         for (store, state), saved in pairs:
             index = store.index
+            index.graphs.revoke()
             columns = {n: index.add_column(c.width, c.dtype) for n, c in state.columns.items()}
             for rows, table, own in _saved_rows(store, state, saved):
                 for field, column in columns.items():
@@ -183,13 +216,15 @@ class SparseOptimizer(torch.optim.Optimizer):
             "tables": [(store, state.table_ids) for store, state in self._states.items()],
             "defaults": self.defaults,
             "state_dict": self.state_dict(),
-            "attributes": {"_fused": self._fused},  # As in torch's optimisers, no others are kept.
+            # As in torch's optimisers, no other attributes are kept.
+            "attributes": {"_fused": self._fused, "_capturable": self._capturable},
         }
         return _compat.versioned(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "tables" not in state:  # torch's `load_state_dict` comes this way too.
             super().__setstate__(state)
+            self._follow_lr()
             return
         _compat.check_format(state)
         vars(self).update(state["attributes"])

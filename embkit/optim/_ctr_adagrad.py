@@ -1,5 +1,6 @@
 """PaddleBox's Adagrad, which divides a key's gradient by its shows."""
 
+import torch
 from torch import Tensor, nn
 
 from embkit_kernels.layout import CtrUpdate
@@ -28,6 +29,7 @@ class CTRAdagrad(SparseOptimizer):
         batch_size: what the loss was divided by. By default, the samples counted in this step.
         weight_decay: adds `weight_decay * row` to g.
         fused: accepted as by the other optimisers, but this rule always sums its gradients first.
+        capturable: as for the other optimisers. Replays follow a change to `lr` alone.
     """
 
     _MAY_BE_NONE = ("embedx_lr", "embedx_initial_g2sum", "embedx_bound", "batch_size")
@@ -45,8 +47,9 @@ class CTRAdagrad(SparseOptimizer):
         batch_size: int | None = None,
         weight_decay: float = 0.0,
         fused: bool = False,
+        capturable: bool = False,
     ) -> None:
-        self._set_fused(fused)
+        self._set_flags(fused, capturable)
         if not all(store.counters for store in stores_in(module)):
             raise ValueError(
                 "CTRAdagrad needs tables with counters: give them cvm, rows or counters"
@@ -82,13 +85,18 @@ class CTRAdagrad(SparseOptimizer):
             own = settings[f"embedx_{name}"]
             return float(settings[name] if own is None else own)
 
+        lr = self._lr(step)
+        vector_lr = lr
+        if settings["embedx_lr"] is not None:
+            own = for_vectors("lr")
+            vector_lr = torch.full_like(lr, own) if isinstance(lr, Tensor) else own
         how = CtrUpdate(
             share=sums.width // 2,
             batch_size=float(settings["batch_size"] or step.group.samples),
-            lr=float(settings["lr"]),
+            lr=lr,
             g2sum=float(settings["initial_g2sum"]),
             bound=float(settings["bound"]),
-            vector_lr=for_vectors("lr"),
+            vector_lr=vector_lr,
             vector_g2sum=for_vectors("initial_g2sum"),
             vector_bound=for_vectors("bound"),
         )

@@ -5,8 +5,9 @@ from typing import Any
 from torch import nn
 
 from embkit_kernels import layout
-from embkit_kernels.layout import Update
+from embkit_kernels.layout import Number, Update
 
+from .._storage.step import Step
 from ._kernel import KernelOptimizer
 
 
@@ -14,10 +15,16 @@ class SGD(KernelOptimizer):
     """`row -= lr * g`, with no state."""
 
     def __init__(
-        self, module: nn.Module, lr: float = 0.05, *, weight_decay: float = 0.0, fused: bool = False
+        self,
+        module: nn.Module,
+        lr: float = 0.05,
+        *,
+        weight_decay: float = 0.0,
+        fused: bool = False,
+        capturable: bool = False,
     ) -> None:
-        self._set_fused(fused)
+        self._set_flags(fused, capturable)
         super().__init__(module, lr=lr, weight_decay=weight_decay)
 
-    def _kernel_settings(self, settings: dict[str, Any], step: int) -> Update:
-        return Update(layout.SGD, settings["lr"], settings["weight_decay"])
+    def _kernel_settings(self, settings: dict[str, Any], lr: Number, step: Step) -> Update:
+        return Update(layout.SGD, lr, settings["weight_decay"])

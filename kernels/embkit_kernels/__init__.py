@@ -17,6 +17,7 @@ from .layout import (
     CtrUpdate,
     Cvm,
     Entries,
+    FirstValues,
     Frozen,
     History,
     Ids,
@@ -44,11 +45,13 @@ class Backend(Protocol):
         ids: Ids,
         rows: Tensor,
         reserve: Callable[[int], Index],
+        first_values: Callable[[], FirstValues] | None,
         scratch: Workspace,
     ) -> Tensor | None:
         """Like `find`, but give absent ids of learning slots a row. Returns the new rows, if any.
 
         `reserve(n)` is called before anything changes, and gives an index with room for n more.
+        `first_values()` is called after that, and says what to write to the new rows.
         """
 
     def erase(self, index: Index, ids: Ids, rows: Tensor) -> None:
@@ -57,10 +60,8 @@ class Backend(Protocol):
     def rebuild(self, index: Index, num_rows: int) -> None:
         """Fill empty entries from the live rows below `num_rows`."""
 
-    def init_rows(
-        self, index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale: float, part: range
-    ) -> None:
-        """Write part of each row's first vector, a function of its key and its table's seed."""
+    def init_rows(self, index: Index, rows: Tensor, first: FirstValues) -> None:
+        """Write first values to rows that have their keys."""
 
     def read_rows(self, column: Blocks, rows: Tensor, out: Tensor) -> None:
         """Copy rows to `out`, bit for bit. Row -1 reads zeros."""
@@ -113,6 +114,9 @@ class Backend(Protocol):
 
     def update(self, update: RowUpdate, rows: Tensor, gradients: Tensor) -> None:
         """Apply one optimiser step to distinct rows."""
+
+    def detach_ids(self, ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -> Ids:
+        """Ids for a later reduction of the same rows, even if their offsets and weights change."""
 
     def reduce_and_update(
         self,

@@ -24,7 +24,7 @@ The key is stored if that row holds it. An unused row holds a key that belongs e
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -154,6 +154,7 @@ class Ids(NamedTuple):
     weights: Tensor | None = None  # float32 [n]
     mask: Tensor | None = None  # bool [n]; False ids have row -1
     places: Tensor | None = None  # int32 [n]; in backward, added to an id's output column
+    grouped: Any = None  # a back end's own, from its `detach_ids`
 
     @property
     def batch_size(self) -> int:
@@ -170,6 +171,22 @@ class Partition(NamedTuple):
     bounds: Tensor | None  # int64 [ranks + 1], for BY_RANGE
 
 
+class FirstValues(NamedTuple):
+    """What new rows start with: a function of the key and of its table's seed."""
+
+    vectors: Blocks
+    seeds: Tensor  # int64 [tables]
+    scale: float  # values are uniform between -scale and scale
+    part: range  # the values of a row to write
+
+
+Number = float | Tensor
+"""A learning rate or step count, on the host or as one value on the device.
+
+A CUDA graph can only follow the second kind. All those of one update are of the same kind.
+"""
+
+
 class StochasticRounding(NamedTuple):
     """The noise that rounds 16-bit rows: a function of the key, the step and the column.
 
@@ -178,14 +195,14 @@ class StochasticRounding(NamedTuple):
     """
 
     keys: Blocks
-    step: int
+    step: Number
 
 
 class Update(NamedTuple):
     """One optimiser step. Schedules and bias correction are already folded into `lr`."""
 
     rule: int
-    lr: float
+    lr: Number
     weight_decay: float = 0.0
     eps: float = 0.0
     initial: float = 0.0  # added to an Adagrad sum when it is read, so that new state is zero
@@ -207,10 +224,10 @@ class CtrUpdate(NamedTuple):
 
     share: int
     batch_size: float
-    lr: float
+    lr: Number
     g2sum: float
     bound: float
-    vector_lr: float
+    vector_lr: Number
     vector_g2sum: float
     vector_bound: float
 

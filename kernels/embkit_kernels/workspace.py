@@ -1,15 +1,20 @@
 """Scratch memory that is kept from step to step."""
 
+import contextlib
 import ctypes
 import math
 import mmap
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from .capture import refuse_lasting_memory
+
 
 def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.empty`. On Linux, a large host buffer asks for huge pages, which spare TLB misses."""
+    refuse_lasting_memory(device)
     try:
         with torch.inference_mode(False):
             buffer = torch.empty(count, dtype=dtype, device=device)
@@ -46,10 +51,24 @@ class Workspace:
         flat = self._buffer(name, dtype, count)[:count]
         return flat if len(shape) == 1 else flat.view(shape)
 
+    @contextlib.contextmanager
+    def zeros(self, name: str, dtype: torch.dtype, count: int) -> Iterator[Tensor]:
+        """At least that many zeros, which the block must leave as zeros. That spares a fill."""
+        before = self._buffers.get((name, dtype))
+        buffer = self._buffer(name, dtype, count)
+        try:
+            yield buffer if buffer is before else buffer.zero_()
+        except BaseException:
+            buffer.zero_()
+            raise
+
     def at_least(self, name: str, nbytes: int) -> tuple[int, int]:
         """The same for a CPU kernel, as an address and a size, which spares making a view."""
         buffer = self._buffer(name, torch.uint8, nbytes)
         return buffer.data_ptr(), buffer.shape[0]
+
+    def buffers(self) -> list[Tensor]:
+        return list(self._buffers.values())
 
     @property
     def nbytes(self) -> int:

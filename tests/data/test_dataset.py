@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import embkit as ek
 from tests import reference
+from tests.simulated import is_simulated
 
 
 def test_batches_and_splits_keep_each_sample_whole():
@@ -41,10 +42,10 @@ def test_the_worked_batch_sizes(size, expected):
     assert [len(batch.labels) for turn in zip(*ranks, strict=True) for batch in turn] == expected
 
 
-def test_batches_reach_a_device_as_a_blocking_copy_would(fast_device):
-    data = ek.datasets.synthetic(50_000)
+def test_batches_reach_a_device_as_a_blocking_copy_would(device):
+    data = ek.datasets.synthetic(5000 if is_simulated(device) else 50_000)
     for moved, plain in zip(
-        list(data.batches(999, True, 0, device=fast_device)),
+        data.batches(999, True, 0, device=device),
         data.batches(999, True, 0),
         strict=True,
     ):

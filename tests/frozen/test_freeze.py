@@ -254,10 +254,10 @@ def test_an_exported_program_serves_every_batch_size(fast_device, kind):
     assert_close([exported(batch) for batch in batches], expected)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_capture_in_a_cuda_graph():
-    model, batches = trained("dcn", "cuda")
-    frozen, graph, batch = ek.freeze(model), torch.cuda.CUDAGraph(), batches[1]
+def test_capture_in_a_graph(gpu):
+    model, batches = trained("dcn", "cpu")
+    model.to(gpu)
+    frozen, graph, batch = ek.freeze(model), torch.cuda.CUDAGraph(), batches[1].to(gpu)
     frozen(batch)
     with torch.cuda.graph(graph):
         out = frozen(batch)

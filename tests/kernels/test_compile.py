@@ -23,8 +23,10 @@ BARRIERS = {
     "_claim_kernel": 1,
     "_pool_kernel": 10,
     "_meet_kernel": 0,
+    "_count_kernel": 1,
 }
-ATOMIC = {"_find_kernel", "_claim_kernel", "_rebuild_kernel", "_meet_kernel", "_tally_kernel"}
+ATOMIC = {*BARRIERS, "_tally_kernel", "_allot_kernel"} - {"_pool_kernel"}
+PARTIAL_SUMS = ("_sum_pieces_kernel", "_sum_spans_kernel")  # Each stores one row for many it reads.
 pytestmark = pytest.mark.xdist_group("tour")
 
 
@@ -86,7 +88,9 @@ def test_kernels_compile_well(launches, triton, architecture):
             and options.get("STOP", 16) >= 16
         ):
             narrow = (
-                name == "_init_rows_kernel" or options.get("DTYPE") == "int8"
+                name in ("_init_rows_kernel", "_publish_kernel") or options.get("DTYPE") == "int8"
             )  # after its scale
             assert report["wide_loads"] or narrow, report
-            assert report["wide_stores"] or name == "_weight_gradients_kernel", report
+            assert report["wide_stores"] or name in ("_weight_gradients_kernel", *PARTIAL_SUMS), (
+                report
+            )

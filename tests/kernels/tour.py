@@ -4,6 +4,7 @@ import contextlib
 import random
 from functools import partial
 
+import pytest
 import torch
 
 import embkit as ek
@@ -104,10 +105,39 @@ def visit_with_policies(admit, sharded):
     bag.compact()
 
 
+def visit_widest(optimizer):
+    table = ek.HashEmbedding(4095, dtype=BF16)
+    step = optimizer(table, fused=True)
+    table(torch.tensor([1, 2, 1])).sum().backward()
+    step.step()
+
+
+def visit_long_and_hot(dim, optimizer):
+    """Long bags and hot rows, at sizes that make a large batch of a small one."""
+    from embkit_kernels.gpu import grouping, pooling, runtime
+
+    rng = random.Random(0)
+    bags = [rng.choices([1, 2, 3, 4], [70, 20, 9, 1], k=size) for size in (700, 0, 3, 150)]
+    bag = ek.HashEmbeddingBag(["a", "b"], dim, counters=["show"])
+    step = optimizer(bag, fused=True, capturable=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pooling, "SPANS_FROM", 512)
+        patch.setattr(grouping, "PIECE", 32)
+        patch.setattr(grouping, "MOST_PIECES", 8)
+        patch.setattr(runtime, "MOST_PROGRAMS", 3)
+        batch = ek.SparseBatch.from_lists({"a": bags, "b": [[5], [], [6], []]})
+        bag(batch).sum().backward()
+        step.step()
+        bag.eval()(batch), ek.freeze(bag)(batch)
+
+
 VISITS = {f"{stop[0]}-{stop[2].__name__}": partial(visit, *stop) for stop in STOPS} | {
     f"{stop[0]}-counters": partial(visit_with_counters, *stop) for stop in COUNTING_STOPS
 }
 VISITS |= {f"sharded-{rule}": partial(visit_sharded, rule) for rule in range(3)}
+VISITS["hot-16"] = partial(visit_long_and_hot, 16, ek.optim.Adam)
+VISITS["hot-3"] = partial(visit_long_and_hot, 3, ek.optim.CTRAdagrad)
+VISITS["widest"] = partial(visit_widest, ek.optim.Adam)
 VISITS["exact"] = partial(visit_with_policies, ek.MinCount(2), False)
 VISITS["sketch"] = partial(visit_with_policies, ek.MinCount(2, 4096), True)
 

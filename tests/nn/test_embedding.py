@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import embkit as ek
 from tests import reference
+from tests.simulated import is_simulated
 
 
 def on(device, *keys):
@@ -155,12 +156,11 @@ def test_casts_touch_vectors_only(device):
     )
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_training_continues_between_cpu_and_cuda():
+def test_training_continues_between_the_cpu_and_a_gpu(gpu):
     moved, still = (ek.HashEmbedding(8, seed=0) for _ in range(2))
     optimizers = [ek.optim.Adam(table, lr=0.1) for table in (moved, still)]
-    for step, device in enumerate(["cuda", "cpu", "cuda", "cpu"]):
-        keys = torch.arange(20_000 * (step + 1))
+    for step, device in enumerate([gpu, "cpu", gpu, "cpu"]):
+        keys = torch.arange((50 if is_simulated(gpu) else 20_000) * (step + 1))
         for table in (moved, still):
             table(keys.to(table.device, non_blocking=True)).sum().backward()
         moved.to(device, non_blocking=True)

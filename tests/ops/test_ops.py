@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 import embkit as ek
+from tests.simulated import is_simulated
 
 
 def test_the_worked_seq_tensor(device):
@@ -60,7 +61,7 @@ def test_seq_tensor_and_its_gradients_match_plain_operators(
         for part, out in zip(plain_seq_tensor(*theirs, first), outs, strict=True)
     ]
     assert_close([out.cpu() for out in outs], expected)
-    if size:
+    if size and not is_simulated(device):
         compiled = torch.compile(
             ek.ops.fused_seq_tensor, fullgraph=True, dynamic=False, backend="eager"
         )

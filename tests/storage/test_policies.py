@@ -7,6 +7,7 @@ import torch
 
 import embkit as ek
 from tests import reference, reference_policies
+from tests.simulated import is_simulated
 
 SLOTS = ["a", "b"]
 DECAY = ek.ScoreDecay(decay=0.83, delete_after_days=3, keep_days=1, base_threshold=1.45)
@@ -73,7 +74,7 @@ def test_a_long_run_follows_the_reference(device, name, tmp_path):
         make(device, **policies),
         reference_policies.Table(SLOTS, 7, 0.5, **policies),
     )
-    slow = bag._store.index.kernels.__name__.endswith("gpu") and device.type == "cpu"
+    slow = is_simulated(device)
     ways, every = ["checkpoint", "delta", "state_dict", "pickle"], 6 if slow else 150
     for step in range(4 * every + 2):
         step_both(bag, optimizer, plain, rng, step)

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import embkit as ek
 from tests import reference
+from tests.simulated import is_simulated
 
 SLOTS, KEYS = ["a", "b", "c"], reference.vocabulary(200)
 
@@ -53,6 +54,24 @@ def test_fit_stages_by_itself(fast_device, tmp_path):
     exact = {"rtol": 0, "atol": 0} if fast_device.type == "cpu" else {"rtol": 1e-2, "atol": 1e-3}
     assert_close(results[1], results[0], **exact)
     assert 0 < max(largest) < model.bag.num_keys() / 10
+
+
+def test_fit_on_a_gpu_equals_fit_on_the_cpu(gpu, tmp_path):
+    """From the loader's side stream to the best epoch's snapshot, tiered and not."""
+    samples = 48 if is_simulated(gpu) else 480
+    train, valid = ek.datasets.synthetic(samples, num_slots=2, ids_per_slot=30).split(0.75)
+    results = []
+    for device, tiered in (("cpu", False), (gpu, False), (gpu, True)):
+        torch.manual_seed(0)
+        model = ek.models.DCNv2(train.slots, 4, num_dense=13, hidden=(8,)).to(device)
+        if tiered:
+            ek.tier(model, scratch=tmp_path, pass_size=24)
+        optimizers = [ek.optim.SGD(model, fused=True), torch.optim.SGD(model.parameters(), 0.01)]
+        options = {"epochs": 2, "batch_size": 12, "optimizers": optimizers, "progress": False}
+        history = ek.fit(model, train, valid=valid, **options)
+        results.append(([epoch["valid_logloss"] for epoch in history], model.state_dict()))
+    for result in results[1:]:
+        assert_close(result, results[0], rtol=1e-3, atol=1e-4, check_device=False)
 
 
 def test_an_exception_loses_no_completed_step(device):

@@ -51,6 +51,8 @@ class EvictionPolicy:
 class Eviction(Feature):
     """One store's side of a policy."""
 
+    needs_host = "eviction"
+
     def __init__(
         self,
         policy: EvictionPolicy,

@@ -49,6 +49,8 @@ class MinCount:
 class Admission(Feature, abc.ABC):
     """Counts the occurrences of keys that wait for a row."""
 
+    needs_host = "admission"
+
     def admitted(self, ids: Ids, rows: Tensor, repeats: Tensor | None) -> Ids:
         """Count the ids that have no row, and mask all but those that should now get one.
 

@@ -17,6 +17,7 @@ class Ages(Feature):
     """Each table counts its own steps, since several optimisers may share a store."""
 
     state_names = ("steps",)
+    needs_host = "eviction"
 
     def __init__(self, index: KeyIndex) -> None:
         self._index = index

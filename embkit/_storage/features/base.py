@@ -36,6 +36,7 @@ class Feature:
         columns: what is saved with each key, by its name in a state dict.
         state_names: the names that `state` uses.
         edits_gradients: whether it has `mask_untrained` or `rescaled`, which rule out a fused step.
+        needs_host: if it stalls or counts on the host, its name for refusing a CUDA graph.
 
     Example:
         >>> class Updates(Feature):
@@ -50,6 +51,7 @@ class Feature:
     columns: Mapping[str, Column] = {}
     state_names: tuple[str, ...] = ()
     edits_gradients = False
+    needs_host: str | None = None
 
     def inserted(self, rows: Tensor) -> None:
         """These rows are new. They have their vectors, and every other column is zero."""

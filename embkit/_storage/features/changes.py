@@ -25,6 +25,16 @@ class Changes(Feature):
         self.up_to_date = index.add_column(1, torch.int16)
         self.erased: dict[int, list[Tensor]] = {}
         self._baselines: dict[int, tuple[str, list[weakref.ref[Column]]]] = {}
+        # A CUDA graph from before this moment does not mark the rows that it changes.
+        lease = index.graphs.lease
+        self._unaware = lease if lease in index.graphs.watched else None
+
+    def catch_up(self) -> None:
+        """Before a delta: if such a graph may have run, take every row as changed."""
+        if self._unaware is not None:
+            for slab in self.up_to_date.slabs:
+                slab.zero_()
+            self._unaware = None if self._unaware.is_revoked else self._unaware
 
     def changed(self, rows: Tensor) -> None:
         self.up_to_date.fill(rows, 0)

@@ -53,8 +53,8 @@ class EarnedVectors(Feature):
         self._counts = counts
         self._has_vector = index.add_column(1, torch.int16)
         self.columns = {"has_vector": self._has_vector}
-        self._earned = range(options.share, initializer.first_values.stop)
-        initializer.first_values = range(options.share)
+        self._earned = range(options.share, initializer.first_part.stop)
+        initializer.first_part = range(options.share)
         self._due: list[Tensor] = []  # Rows that get their vectors when this step ends.
 
     def inferred(self, vectors: Tensor) -> Tensor:

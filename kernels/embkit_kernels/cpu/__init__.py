@@ -5,7 +5,7 @@ from .buckets import Entries
 from .counting import sketch_rows, tally
 from .cvm import cvm_pool, cvm_spread
 from .frozen import frozen_find
-from .fused import reduce_and_update
+from .fused import detach_ids, reduce_and_update
 from .gradients import reduce_gradients, scatter_gradients, weight_gradients
 from .hashmap import erase, find, insert, rebuild
 from .optim import ctr_update, update
@@ -21,6 +21,7 @@ __all__ = [
     "ctr_update",
     "cvm_pool",
     "cvm_spread",
+    "detach_ids",
     "erase",
     "find",
     "frozen_find",

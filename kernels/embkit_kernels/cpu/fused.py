@@ -252,6 +252,13 @@ def _reduce_and_update(
             claimed = fetch_and_add(shared + 8 * _NEXT_PIECE, 1)
 
 
+def detach_ids(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -> Ids:
+    offsets, weights = (
+        None if each is None else each.detach().clone() for each in (ids.offsets, ids.weights)
+    )
+    return Ids(rows, ids.plan, ids.num_tables, offsets, weights, None, ids.places)
+
+
 def reduce_and_update(
     ids: Ids,
     rows: Tensor,

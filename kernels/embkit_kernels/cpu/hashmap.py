@@ -12,12 +12,12 @@ import torch
 from numba import int16, int32, int64, uint64
 from torch import Tensor
 
-from ..layout import LEARNS, TABLE_ID, Ids, Index
+from ..layout import LEARNS, TABLE_ID, FirstValues, Ids, Index
 from ..workspace import Workspace
 from .buckets import CHUNK, Entries, find_chunk, hash_of
 from .ids import RawIds, is_masked, planned, raw_ids, slot_end
 from .memory import Pointer, cell, pointer, smaller, stack
-from .rows import read_rows
+from .rows import init_rows, read_rows
 from .runtime import Kernel, helper, task_range, tasks_for
 
 _REBUILD_ROWS = 1 << 20
@@ -143,7 +143,12 @@ def find(index: Index, ids: Ids, rows: Tensor) -> None:
 
 
 def insert(
-    index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index], scratch: Workspace
+    index: Index,
+    ids: Ids,
+    rows: Tensor,
+    reserve: Callable[[int], Index],
+    first_values: Callable[[], FirstValues] | None,
+    scratch: Workspace,
 ) -> Tensor | None:
     entries = entries_of(index)
     length = rows.shape[0]
@@ -166,6 +171,7 @@ def insert(
     new = rows.new_empty(count)
     sizes = entries.make_room(keys, tags)
     index = reserve(count)
+    first = first_values() if first_values else None
 
     # Nothing from here on can fail.
     columns = (index.keys.addresses.data_ptr(), index.table_ids.addresses.data_ptr())
@@ -173,6 +179,8 @@ def insert(
     new_keys = (keys.data_ptr(), tags.data_ptr(), new.data_ptr())
     _give_rows(1, raw, new_keys, count, (listed, num_misses), rows.data_ptr())
     entries.add(keys, tags, new, sizes)
+    if first:
+        init_rows(index, new, first)
     return new
 
 

@@ -28,7 +28,7 @@ class RawIds(NamedTuple):
 
 def raw_ids(ids: Ids) -> tuple[int, ...]:
     """The fields of `RawIds` as a plain tuple, which Numba takes from Python fastest."""
-    keys, plan, num_tables, offsets, weights, mask, places = ids
+    keys, plan, num_tables, offsets, weights, mask, places, _ = ids
     length = keys.shape[0]
     slots = plan.shape[0]
     return (

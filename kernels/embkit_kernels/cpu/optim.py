@@ -187,7 +187,7 @@ def _ctr_update(
 
 
 def _raw(rounding: StochasticRounding, vectors: Blocks) -> tuple[int, int, bool]:
-    return rounding.keys.addresses.data_ptr(), rounding.step, vectors.dtype == torch.float16
+    return rounding.keys.addresses.data_ptr(), int(rounding.step), vectors.dtype == torch.float16
 
 
 def ctr_update(
@@ -205,7 +205,7 @@ def ctr_update(
         (vectors.addresses.data_ptr(), sums.addresses.data_ptr()),
         (rows.data_ptr(), gradients.data_ptr(), shows.data_ptr()),
         rows.shape[0],
-        tuple(how),
+        (how.share, *map(float, how[1:])),
         _raw(rounding, vectors),
     )
 
@@ -213,7 +213,8 @@ def ctr_update(
 def raw_update(update: RowUpdate) -> tuple:
     vectors, state, how, rounding = update
     columns = [column.addresses.data_ptr() for column in (vectors, *state)]
-    return (*columns, 0, 0)[:3], how.rule, how[1:], _raw(rounding, vectors)
+    settings = (float(how.lr), *how[2:])
+    return (*columns, 0, 0)[:3], how.rule, settings, _raw(rounding, vectors)
 
 
 def update(update: RowUpdate, rows: Tensor, gradients: Tensor) -> None:

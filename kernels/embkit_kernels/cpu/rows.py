@@ -3,7 +3,7 @@
 from numba import float32, int16, int32, int64, uint8, uint64
 from torch import Tensor
 
-from ..layout import GOLDEN, Blocks, Index
+from ..layout import GOLDEN, Blocks, FirstValues, Index
 from .buckets import mix
 from .memory import cell, copy_bytes, larger, pointer, prefetch_span, smaller
 from .runtime import AHEAD, Kernel, helper, task_range, tasks_for
@@ -78,9 +78,8 @@ def _copy_rows(
                 pointer(dense, uint8)[byte] = 0
 
 
-def init_rows(
-    index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale: float, part: range
-) -> None:
+def init_rows(index: Index, rows: Tensor, first: FirstValues) -> None:
+    vectors, seeds, scale, part = first
     _init_rows(
         tasks_for(rows.shape[0], vectors.width),
         kind_of(vectors.width, vectors.dtype),

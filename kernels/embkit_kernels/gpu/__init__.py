@@ -7,6 +7,7 @@ from .entries import Entries
 from .frozen import frozen_find
 from .fused import reduce_and_update
 from .gradients import reduce_gradients, scatter_gradients, weight_gradients
+from .grouping import detach_ids
 from .hashmap import erase, find, insert, rebuild
 from .optim import ctr_update, update
 from .pooling import frozen_pool, pool
@@ -21,6 +22,7 @@ __all__ = [
     "ctr_update",
     "cvm_pool",
     "cvm_spread",
+    "detach_ids",
     "erase",
     "find",
     "frozen_find",

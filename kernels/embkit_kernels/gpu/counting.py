@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..layout import Blocks, Ids
-from .hashmap import GOLDEN, mix
+from .hashing import GOLDEN, mix
 from .ids import TABLE_ID, lanes, planned, search, unmasked
 from .memory import cells
 from .runtime import kernel, launch, programs

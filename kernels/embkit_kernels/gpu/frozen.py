@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import layout
 from ..layout import Frozen, Ids
-from .hashmap import GOLDEN, MIX_1, mix
+from .hashing import GOLDEN, MIX_1, mix
 from .ids import TABLE_ID, lanes, planned
 from .runtime import kernel, launch, programs
 

@@ -5,7 +5,8 @@ A program is one warp with a key in each lane, so probe loops need no barrier. A
 
 Inserting takes two launches, and no lane ever waits for another. In the first, a new key claims
 an empty entry with its *position in the input*, so its duplicates can recognise it by reading the
-input, which is not changing. The second replaces those positions with rows.
+input, which is not changing. The second replaces those positions with rows, and writes the new
+rows' first vectors.
 """
 
 from collections.abc import Callable
@@ -16,29 +17,22 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import layout
-from ..layout import Ids, Index
+from ..layout import FirstValues, Ids, Index
 from ..workspace import Workspace
+from .hashing import GOLDEN, advance, mix
 from .ids import LEARNS, TABLE_ID, any_lane, lanes, planned, search, unmasked
 from .memory import cells
+from .rows import init_arguments, init_options, init_tile
 from .runtime import WARP, kernel, launch, programs
 
 EMPTY = tl.constexpr(layout.EMPTY)
 ERASED = tl.constexpr(layout.ERASED)
 FIRST_ROW = tl.constexpr(layout.FIRST_ROW)
 CLAIMED = tl.constexpr(layout.CLAIMED)
-GOLDEN = tl.constexpr(layout.GOLDEN)
-MIX_1 = tl.constexpr(layout.MIX_1)
-MIX_2 = tl.constexpr(layout.MIX_2)
 LOW = tl.constexpr(0xFFFFFFFF)
 KEYS = tl.constexpr(WARP)
-
-
-@triton.jit
-def mix(value: tl.tensor) -> tl.tensor:
-    bits = value.to(tl.uint64)
-    bits = (bits ^ (bits >> 30)) * MIX_1
-    bits = (bits ^ (bits >> 27)) * MIX_2
-    return bits ^ (bits >> 31)
+_PUBLISHED = 128  # The ids that one program publishes, at one for each thread.
+PUBLISHED = tl.constexpr(_PUBLISHED)
 
 
 @triton.jit
@@ -49,12 +43,6 @@ def hash_key(
     hashed = mix(key) + table_id.to(tl.uint64) * GOLDEN
     home = ((hashed >> 32) * capacity.to(tl.uint64)) >> 32
     return home.to(tl.int64), (hashed << 32).to(tl.int64)
-
-
-@triton.jit
-def advance(at: tl.tensor, moving: tl.tensor, capacity: tl.tensor) -> tl.tensor:
-    at += moving.to(tl.int64)
-    return tl.where(at == capacity, 0, at)
 
 
 @triton.jit
@@ -154,7 +142,8 @@ def _claim_kernel(
     size: tl.tensor,
     free: tl.tensor,
     top: tl.tensor,
-    links: tl.tensor,
+    new: tl.tensor,
+    claimed_entries: tl.tensor,
 ) -> None:
     position = lanes(KEYS)
     inside = position < length
@@ -197,28 +186,51 @@ def _claim_kernel(
         tl.store(
             cells(stored_table_ids, row, won, 1, tl.int16), (table_id + 1).to(tl.int16), mask=won
         )
-    tl.store(rows + position, row, mask=inside)
-    tl.store(links + position, link, mask=inside)
+        tl.store(claimed_entries + position, link, mask=won)
+    # Until the next launch, a duplicate of a new key has its link in place of a row.
+    tl.store(rows + position, tl.where(link < -1, link.to(tl.int32), row), mask=inside)
+    tl.store(new + position, tl.where(won, row, -1), mask=inside)
 
 
 @kernel("length")
 def _publish_kernel(
     entries: tl.tensor,
-    links: tl.tensor,
+    claimed_entries: tl.tensor,
     rows: tl.tensor,
     new: tl.tensor,
     length: tl.tensor,
-    COUNT: tl.constexpr,
+    stored_keys: tl.tensor = None,
+    stored_table_ids: tl.tensor = None,
+    seeds: tl.tensor = None,
+    vectors: tl.tensor = None,
+    unit: tl.tensor = None,
+    START: tl.constexpr = 0,
+    STOP: tl.constexpr = 0,
+    WIDTH: tl.constexpr = 0,
+    DTYPE: tl.constexpr = "",
+    ROWS: tl.constexpr = 0,
+    COLUMNS: tl.constexpr = 0,
 ) -> None:
-    position = lanes(COUNT)
-    link = tl.load(links + position, mask=position < length, other=-1)
-    won = link >= 0
+    position = lanes(PUBLISHED)
+    link = tl.load(rows + position, mask=position < length, other=-1)
     follows = link < -1
-    row = tl.load(rows + tl.where(won, position, -2 - link), mask=won | follows, other=-1)
-    entry = tl.load(entries + link, mask=won, other=0)
-    tl.store(entries + link, (entry >> 32 << 32) | (row.to(tl.int64) + FIRST_ROW), mask=won)
-    tl.store(rows + position, row, mask=follows)
-    tl.store(new + position, tl.where(won, row, -1), mask=position < length)
+    tl.store(rows + position, tl.load(new + (-2 - link), mask=follows, other=-1), mask=follows)
+
+    row = tl.load(new + position, mask=position < length, other=-1)
+    won = row >= 0
+    if any_lane(won):  # Late in training, most programs have no new key.
+        at = tl.load(claimed_entries + position, mask=won, other=0)
+        entry = tl.load(entries + at, mask=won, other=0)
+        tl.store(entries + at, (entry >> 32 << 32) | (row.to(tl.int64) + FIRST_ROW), mask=won)
+        if vectors is not None:
+            table = (stored_keys, stored_table_ids, seeds, vectors, unit)
+            first = tl.program_id(0).to(tl.int64) * PUBLISHED
+            stop = tl.minimum(first + PUBLISHED, length)
+            while first < stop:
+                part = first + tl.arange(0, ROWS)
+                some = tl.load(new + part, mask=part < stop, other=-1)
+                init_tile(table, some, START, STOP, WIDTH, DTYPE, COLUMNS)
+                first += ROWS
 
 
 @kernel("capacity", "num_rows")
@@ -261,21 +273,32 @@ def find(index: Index, ids: Ids, rows: Tensor) -> None:
 
 
 def insert(
-    index: Index, ids: Ids, rows: Tensor, reserve: Callable[[int], Index], scratch: Workspace
+    index: Index,
+    ids: Ids,
+    rows: Tensor,
+    reserve: Callable[[int], Index],
+    first_values: Callable[[], FirstValues] | None,
+    scratch: Workspace,
 ) -> Tensor:
     length = rows.shape[0]
-    links = torch.empty_like(rows, dtype=torch.int64)
+    claimed_entries = torch.empty_like(rows, dtype=torch.int64)
     new = torch.empty_like(rows)
     index = reserve(length)  # counting the misses first would stall the host
+    first = first_values() if first_values else None
     launch(
         _claim_kernel,
         (programs(length, WARP),),
         *_probe_arguments(index, ids),
-        *(rows, index.table_ids.addresses, index.size, index.free, index.top, links),
+        *(rows, index.table_ids.addresses, index.size, index.free, index.top, new, claimed_entries),
         num_warps=1,
     )
-    grid = (programs(length, 512),)
-    launch(_publish_kernel, grid, array_of(index), links, rows, new, length, COUNT=512, num_warps=4)
+    launch(
+        _publish_kernel,
+        (programs(length, _PUBLISHED),),
+        *(array_of(index), claimed_entries, rows, new, length),
+        *(init_arguments(index, first) if first else ()),
+        **(init_options(first) if first else {}),
+    )
     return new
 
 

@@ -71,3 +71,27 @@ def unmasked(mask: tl.tensor, position: tl.tensor, live: tl.tensor) -> tl.tensor
 def bag_scale(pooling: tl.tensor, count: tl.tensor) -> tl.tensor:
     size = tl.maximum(count, 1).to(tl.float32)
     return tl.where(pooling == SUM, 1.0, 1.0 / tl.where(pooling == MEAN, size, tl.sqrt(size)))
+
+
+@triton.jit
+def origin(
+    plan: tl.tensor,
+    offsets: tl.tensor,
+    position: tl.tensor,
+    length: tl.tensor,
+    slots: tl.tensor,
+    batch_size: tl.tensor,
+    columns: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each id's slot, the output row that it was pooled into, and the pooling's factor."""
+    bags = slots.to(tl.int64) * batch_size
+    # With one id in every bag, a position is its own bag, and nothing needs to be searched.
+    bag = tl.minimum(position, bags - 1)
+    start, end = bag_range(offsets, bag, length)
+    if offsets is not None:
+        if any_lane(((position < start) | (position >= end)) & (position < length)):
+            bag = search(offsets, position, bags, 1)
+            start, end = bag_range(offsets, bag, length)
+    slot = bag // batch_size
+    source = (bag - slot * batch_size) * columns + planned(plan, slot, COLUMN)
+    return slot, source, bag_scale(planned(plan, slot, POOLING), end - start)

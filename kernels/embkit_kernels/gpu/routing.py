@@ -13,7 +13,8 @@ from torch import Tensor
 from .. import layout
 from ..layout import Ids, Partition
 from ..workspace import Workspace
-from .hashmap import EMPTY, FIRST_ROW, KEYS, LOW, advance, hash_key, mix, scan, swap
+from .hashing import advance, mix
+from .hashmap import EMPTY, FIRST_ROW, KEYS, LOW, hash_key, scan, swap
 from .ids import TABLE_ID, any_lane, lanes, planned, search, unmasked
 from .runtime import WARP, kernel, launch, programs
 

@@ -1,16 +1,44 @@
 """Initialising and copying rows. A program owns a tile of rows by columns."""
 
+from typing import Any
+
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import Blocks, Index, dtype_name
-from .hashmap import GOLDEN, mix
+from ..layout import Blocks, FirstValues, Index, dtype_name
+from .hashing import GOLDEN, mix
 from .ids import lanes
 from .memory import cells, row_cells, store_rows
 from .runtime import kernel, launch, programs, tile
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@triton.jit
+def init_tile(
+    table: tl.tuple,
+    row: tl.tensor,
+    START: tl.constexpr,
+    STOP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Write these rows' first values, from column START up to STOP."""
+    stored_keys, stored_table_ids, seeds, vectors, unit = table
+    if tl.max(row, 0) >= 0:
+        live = row >= 0
+        key = tl.load(cells(stored_keys, row, live, 1, tl.int64), mask=live, other=0)
+        table_id = tl.load(cells(stored_table_ids, row, live, 1, tl.int16), mask=live, other=1) - 1
+        stream = mix(key ^ tl.load(seeds + table_id))
+        start = row_cells(vectors, row, live, WIDTH, DTYPE)
+        for first in range(START, STOP, COLUMNS):
+            column = first + tl.arange(0, COLUMNS)[None, :]
+            bits = (mix(stream[:, None] + (column + 1).to(tl.uint64) * GOLDEN) >> 40).to(tl.int32)
+            values = (2 * bits + 1 - (1 << 24)).to(tl.float32) * unit
+            store_rows(start[:, None] + column, values, live[:, None] & (column < STOP), DTYPE)
 
 
 @kernel("count")
@@ -31,17 +59,8 @@ def _init_rows_kernel(
 ) -> None:
     position = lanes(ROWS)
     row = tl.load(rows + position, mask=position < count, other=-1)
-    if tl.max(row, 0) >= 0:  # late in training, most tiles hold nothing new
-        live = row >= 0
-        key = tl.load(cells(stored_keys, row, live, 1, tl.int64), mask=live, other=0)
-        table_id = tl.load(cells(stored_table_ids, row, live, 1, tl.int16), mask=live, other=1) - 1
-        stream = mix(key ^ tl.load(seeds + table_id))
-        start = row_cells(vectors, row, live, WIDTH, DTYPE)
-        for first in range(START, STOP, COLUMNS):
-            column = first + tl.arange(0, COLUMNS)[None, :]
-            bits = (mix(stream[:, None] + (column + 1).to(tl.uint64) * GOLDEN) >> 40).to(tl.int32)
-            values = (2 * bits + 1 - (1 << 24)).to(tl.float32) * unit
-            store_rows(start[:, None] + column, values, live[:, None] & (column < STOP), DTYPE)
+    table = (stored_keys, stored_table_ids, seeds, vectors, unit)
+    init_tile(table, row, START, STOP, WIDTH, DTYPE, COLUMNS)
 
 
 @kernel("count")
@@ -68,23 +87,29 @@ def _copy_rows_kernel(
         tl.store(outside, tl.load(stored, mask=live, other=0), mask=inside)
 
 
-def init_rows(
-    index: Index, vectors: Blocks, rows: Tensor, seeds: Tensor, scale: float, part: range
-) -> None:
-    each, columns = tile(vectors.width, 1024, 128)
-    launch(
-        _init_rows_kernel,
-        (programs(rows.shape[0], each),),
-        *(rows, rows.shape[0], index.keys.addresses, index.table_ids.addresses, seeds),
-        *(vectors.addresses, scale / (1 << 24)),
-        START=part.start,
-        STOP=part.stop,
-        WIDTH=vectors.width,
-        DTYPE=dtype_name(vectors.dtype),
-        ROWS=each,
-        COLUMNS=columns,
-        num_warps=4,
-    )
+def init_arguments(index: Index, first: FirstValues) -> tuple:
+    """The last arguments of a kernel that calls `init_tile`."""
+    columns = (index.keys.addresses, index.table_ids.addresses)
+    return (*columns, first.seeds, first.vectors.addresses, first.scale / (1 << 24))
+
+
+def init_options(first: FirstValues) -> dict[str, Any]:
+    """Its constants."""
+    each, columns = tile(first.vectors.width, 1024, 128)
+    return {
+        "START": first.part.start,
+        "STOP": first.part.stop,
+        "WIDTH": first.vectors.width,
+        "DTYPE": dtype_name(first.vectors.dtype),
+        "ROWS": each,
+        "COLUMNS": columns,
+    }
+
+
+def init_rows(index: Index, rows: Tensor, first: FirstValues) -> None:
+    options = init_options(first)
+    grid = (programs(rows.shape[0], options["ROWS"]),)
+    launch(_init_rows_kernel, grid, rows, rows.shape[0], *init_arguments(index, first), **options)
 
 
 def _copy(column: Blocks, rows: Tensor, dense: Tensor, write: bool) -> None:

@@ -11,6 +11,7 @@ import triton
 from torch import Tensor
 
 WARP = 32
+MOST_PROGRAMS = 4096  # A few times what an H100 runs at once.
 
 
 def kernel(*sizes: str) -> Any:
@@ -34,13 +35,18 @@ def programs(count: int, each: int) -> int:
     return -(-count // each)
 
 
+def striding(at_most: int, each: int) -> int:
+    """The programs of a kernel that loops over work whose real size only the device knows."""
+    return min(programs(at_most, each), MOST_PROGRAMS)
+
+
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def tile(width: int, elements: int, max_rows: int) -> tuple[int, int]:
+def tile(width: int, elements: int, max_rows: int, max_columns: int = 128) -> tuple[int, int]:
     """Rows and columns of a tile of about that many elements. Wider rows take several tiles."""
-    columns = min(power_of_two(width), 128)
+    columns = min(power_of_two(width), max_columns)
     if width % 4:  # such rows move a word at a time, with an address for each
         elements //= 2
     return max(1, min(elements // columns, max_rows)), columns

@@ -1,0 +1,59 @@
+"""Getting a capturable optimiser's learning rate to the device."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from embkit_kernels.capture import is_capturing
+
+from .._storage import capture
+from .._storage.optimizer_state import Clock, OptimizerState
+from .._storage.store import Store
+
+
+class LiveSettings(dict[str, Any]):
+    """A parameter group that copies each new `lr` to the device.
+
+    A replay runs none of the optimiser's code, so this is how it follows a scheduler.
+    """
+
+    def __init__(self, settings: Mapping[str, Any], states: Collection[OptimizerState]) -> None:
+        super().__init__(settings)
+        self._states = states
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        if name == "lr":
+            self._send_lr()
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        super().update(*args, **kwargs)
+        self._send_lr()
+
+    def _send_lr(self) -> None:
+        for state in self._states:
+            assert state.clock is not None
+            _set(state.clock.lr, self["lr"])
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)  # A copy belongs to no optimiser.
+
+
+def _set(target: Tensor, lr: Tensor | float) -> None:
+    target.fill_(lr.detach().reshape(()) if isinstance(lr, Tensor) else lr)
+
+
+def wind_clocks(states: Mapping[Store, OptimizerState], lr: Tensor | float) -> None:
+    """Before a step: see that each clock is on its table's device, and has this learning rate."""
+    for store, state in states.items():
+        assert state.clock is not None
+        device = store.index.device
+        if state.clock.lr.device != device:
+            state.clock = Clock(device, state.steps)
+        # A captured fill would undo a scheduler's work at every replay. But a tensor may be
+        # changed in place, so the graph must read that each time.
+        if not is_capturing(device) or (isinstance(lr, Tensor) and lr.device == device):
+            _set(state.clock.lr, lr)
+        elif isinstance(lr, Tensor):
+            capture.refuse_step(states, f"lr is on {lr.device}; expected a number, or on {device}")

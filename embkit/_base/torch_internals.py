@@ -51,6 +51,17 @@ def is_dispatch_intercepted() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def operator_arguments(operator: Any, args: Any, kwargs: Any) -> list[tuple[str, Any, bool]]:
+    """For each argument given to an operator: its name, its value, and whether it is written."""
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return [
+        (each.name, given[each.name], each.alias_info is not None and each.alias_info.is_write)
+        for each in declared
+        if each.name in given
+    ]
+
+
 def hooked_when_needed(step: Callable[..., Any]) -> Callable[..., Any]:
     """An optimiser's `step`, inside torch's wrapper only while it has hooks or is being profiled.
 

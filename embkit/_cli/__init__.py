@@ -22,6 +22,7 @@ for command in (model.train, model.score, model.inspect, bench.demo):
 benchmarks = typer.Typer(callback=bench.benchmark, invoke_without_command=True)
 benchmarks.command()(bench.serve)
 benchmarks.command()(bench.scale)
+benchmarks.command()(bench.count)
 app.add_typer(benchmarks, name="bench")
 
 

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import torch
 
     from ..bench._records import Record
+    from ..bench._workloads import Workload
 
 # The library's lists, repeated for the help. A test compares them with what the options accept.
 WORKLOAD_NAMES = (
@@ -27,9 +28,14 @@ CONTENDER_NAMES = (
     "embkit, embkit-frozen, fbgemm, nn.EmbeddingBag, torchrec-mch, "
     "torch-batched, torch-tuned, torch-per-slot"
 )
+COUNTED_NAMES = "small, large, ragged, cvm, sequence, find"
 
 Out = Annotated[Path, typer.Option(help="The folder for the records.")]
 Rounds = Annotated[int, typer.Option(help="Timed turns of 12 batches each.")]
+Shrink = Annotated[
+    int,
+    typer.Option(min=1, help="Rehearse with batches and tables this many times smaller."),
+]
 
 
 def demo(device: Device = None, seed: int = 0) -> None:
@@ -54,28 +60,45 @@ def demo(device: Device = None, seed: int = 0) -> None:
 
 
 def _time_workload(
-    name: str,
+    spec: "Workload",
     contenders: list[str] | None,
     device: "torch.device",
     rounds: int,
-    limits: list["Record"],
-) -> list["Record"]:
+    overrides: dict[str, bool],
+) -> Iterator[list["Record"]]:
     """Time those of the contenders that can run this workload, or all if none of them can."""
-    from .. import bench
-    from ..bench._ceilings import ceiling_share
-    from ..bench._contenders import CONTENDERS
-    from ..bench._cvm import CVM_CONTENDERS
-    from ..bench._workloads import WORKLOADS
+    from ..bench import _run
 
-    known = CVM_CONTENDERS if WORKLOADS[name].cvm else CONTENDERS
-    chosen = [each for each in contenders or known if each in known]
-    records = bench.run(
-        name, chosen or None, device=device, rounds=rounds, progress=sys.stderr.isatty()
-    )
-    for record in records:
-        if record["status"] == "ok":
-            record["ceiling_share"] = ceiling_share(record, limits)
-    return records
+    known = _run.kinds_of(spec, None)
+    chosen = [each for each in contenders or () if each in known]
+    kinds = _run.kinds_of(spec, chosen or None)
+    plan = _run.plan_for(spec, list(kinds.values()), device, rounds)._replace(**overrides)
+    return _run.timings(spec, kinds, device, plan, sys.stderr.isatty())
+
+
+def _report(parts: Iterable[list["Record"]], limits: list["Record"], out: Path) -> Path:
+    """Print and save one workload's records as they arrive, so that a later failure loses none.
+
+    If there are `limits`, each record also gets its share of those ceilings.
+    """
+    from ..bench import _records
+    from ..bench._ceilings import ceiling_share
+
+    so_far: list[Record] = []
+    for records in parts:
+        for record in records:
+            if record["status"] == "ok" and limits:
+                record["ceiling_share"] = ceiling_share(record, limits)
+        path = _records.save(records, out)
+        so_far += records  # A peer's line compares it with embkit, which may have come earlier.
+        print("\n".join(_records.lines(so_far)[-len(records) :]), flush=True)
+    return path
+
+
+def _marked(records: list["Record"], shrink: int) -> list["Record"]:
+    """A rehearsal's records must not take the place of those at full size."""
+    suffix = f"/{shrink}" if shrink > 1 else ""
+    return [record | {"workload": record["workload"] + suffix} for record in records]
 
 
 def benchmark(
@@ -92,6 +115,18 @@ def benchmark(
     device: Device = None,
     rounds: Rounds = 5,
     out: Out = Path("data/results"),
+    one_at_a_time: Annotated[
+        bool | None,
+        typer.Option(
+            "--one-at-a-time/--together",
+            help="Free each contender before the next. By default, if a GPU cannot hold them all.",
+        ),
+    ] = None,
+    back_to_back: Annotated[
+        bool | None,
+        typer.Option(help="Also time steps with no wait between them. By default, on a GPU."),
+    ] = None,
+    shrink: Shrink = 1,
 ) -> None:
     """Time embkit beside its peers, on small, large, ragged and cvm unless told otherwise."""
     if context.invoked_subcommand:  # This also runs before a subcommand shows its help.
@@ -101,40 +136,44 @@ def benchmark(
 
     from .._base import checks as check
     from ..bench import _records
-    from ..bench._ceilings import ceilings
+    from ..bench._ceilings import COPY_BYTES, ceilings
     from ..bench._contenders import CONTENDERS
     from ..bench._cvm import CVM_CONTENDERS
     from ..bench._fit import fitting
     from ..bench._memory import memory
-    from ..bench._model import dcnv2
+    from ..bench._model import SIZES, dcnv2
     from ..bench._reading import reading
-    from ..bench._workloads import MAIN, SWEEPS, WORKLOADS
+    from ..bench._workloads import MAIN, SWEEPS, WORKLOADS, shrunk
 
     where = device_of(device)
     names = dict.fromkeys(workload or MAIN)  # in order, without repeats
     if sweeps:
         names |= dict.fromkeys(SWEEPS)
+    chosen = {"one_at_a_time": one_at_a_time, "back_to_back": back_to_back}
+    overrides = {name: value for name, value in chosen.items() if value is not None}
+    queued = overrides.get("back_to_back", where.type == "cuda")
+    model_sizes = tuple(dict.fromkeys(max(1, size // shrink) for size in SIZES))
     others: dict[str, Callable[[], list[Record]]] = {
         "reading": lambda: reading(rounds),
         "memory": lambda: memory(where),
-        "dcnv2": lambda: dcnv2(where, rounds),
+        "dcnv2": lambda: dcnv2(where, rounds, model_sizes, queued),
         "fit": lambda: fitting(where, rounds),
     }
     for name in names:
         check.choice("--workload", name, [*WORKLOADS, *others])
+        if shrink > 1:
+            check.choice("with --shrink, --workload", name, [*WORKLOADS, "dcnv2"])
     for name in contender or ():
         check.choice("--contender", name, [*(CONTENDERS | CVM_CONTENDERS)])
     print(f"{_records.hardware(where)}, {torch.get_num_threads()} CPU threads")
-    limits = ceilings(where)
-    for name in [*names, "ceiling"]:
+    limits = ceilings(where, max(COPY_BYTES // shrink, 1 << 16))
+    for name in names:
         if name in WORKLOADS:
-            records = _time_workload(name, contender, where, rounds, limits)
-        elif name == "ceiling":
-            records = limits
+            spec = shrunk(WORKLOADS[name], shrink)
+            _report(_time_workload(spec, contender, where, rounds, overrides), limits, out)
         else:
-            records = others[name]()
-        print("\n".join(_records.lines(records)), flush=True)
-        path = _records.save(records, out)
+            _report([_marked(others[name](), shrink)], [], out)
+    path = _report([_marked(limits, shrink)], [], out)
     print(f"Records are in {path}")
 
 
@@ -149,16 +188,52 @@ def scale(
     ] = None,
     rounds: Rounds = 3,
     out: Out = Path("data/results"),
+    shrink: Shrink = 1,
 ) -> None:
     """Strong and weak scaling of a sharded step, by stage; and its table beside TorchRec's."""
     from .. import bench
     from ..bench import _records
+    from ..bench._workloads import resolve, shrunk
 
-    records = bench.scale(workload, ranks or (1, 2), device=device, rounds=rounds)
+    spec = shrunk(resolve(workload, {}), shrink)
+    records = bench.scale(spec, ranks or (1, 2), device=device, rounds=rounds)
     print("\n".join(_records.lines(records)))
     if records[0]["device"] == "cpu":
         print(f"All ranks shared {records[0]['cores']} CPU cores: more ranks add no power.")
     print(f"Records are in {_records.save(records, out)}")
+
+
+def count(
+    workload: Annotated[
+        list[str] | None,
+        typer.Option("--workload", "-w", help=f"Repeatable: {COUNTED_NAMES}. By default, all."),
+    ] = None,
+    size: Annotated[
+        int,
+        typer.Option(
+            min=1, help="The most keys and ids in a miniature. Raise it to check the scaling."
+        ),
+    ] = 50_000,
+    breakdown: Annotated[bool, typer.Option(help="Also list each launch and torch call.")] = False,
+    out: Out = Path("data/results"),
+) -> None:
+    """Count the launches, stalls and bytes of a GPU's step. Needs no GPU, and times nothing."""
+    from .._base import checks as check
+    from ..bench import _count, _records
+    from ..bench._workloads import WORKLOADS
+
+    names = dict.fromkeys(workload or _count.COUNTED)  # in order, without repeats
+    for name in names:
+        check.choice("--workload", name, _count.COUNTED)
+    print(_count.NOTES, flush=True)
+    for name in names:
+        for record, work in _count.count(WORKLOADS[name], size):
+            lines = _count.summary_lines(record)
+            if breakdown:
+                lines += _count.breakdown_lines(work, record["scale"])
+            print("", *lines, sep="\n", flush=True)
+            path = _records.save_to([record], out / _count.FILE_NAME)
+    print(f"\nRecords are in {path}")
 
 
 def serve(

@@ -11,8 +11,10 @@ from .._storage.column import Column, zeros
 from ._records import Record, environment
 from ._run import BATCHES, summary, timed
 
+COPY_BYTES = 1 << 28
 
-def ceilings(device: torch.device, size: int = 1 << 28) -> list[Record]:
+
+def ceilings(device: torch.device, size: int = COPY_BYTES) -> list[Record]:
     """Copying that many bytes, and gathering random 64-byte rows from as many, by two routes."""
     # Filled, so that every page exists before the timing.
     source = zeros(size // 4, torch.float32, device).fill_(1).view(-1, 16)

@@ -76,12 +76,10 @@ def check_answer(
                 raise ValueError(f"{name} gave a wrong answer {when}, off by up to {error:.3g}")
 
     prepared = contender.prepare(sample)
-    out = contender(prepared)
-    compare(out.detach(), None, "in its first forward pass")
+    compare(contender(prepared).detach(), None, "in its first forward pass")
     if not contender.trains:
         return
-    out.backward(upstream)
-    contender.step()
+    contender._whole_step(prepared, upstream)
     if contender.rule is not None:
         with torch.no_grad():
             compare(contender(prepared), contender.rule, "after a step")

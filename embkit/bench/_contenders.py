@@ -50,6 +50,11 @@ class Contender(nn.Module):
     def step(self) -> None:
         """Apply and clear the gradients, unless backward already has."""
 
+    def _whole_step(self, prepared: Any, upstream: Tensor) -> None:
+        """What is checked and timed as a step. One that replays a CUDA graph can replace it."""
+        self(prepared).backward(upstream)
+        self.step()
+
 
 class Embkit(Contender):
     name = "embkit"

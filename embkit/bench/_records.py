@@ -16,6 +16,7 @@ import torch
 Record = dict[str, Any]
 # The fields that `lines` prints after the time, where a record has them.
 _FIGURES = (
+    "back_to_back_ms",
     "ceiling_share",
     "table_share",
     "valid_auc",
@@ -72,11 +73,18 @@ def hardware(device: torch.device) -> str:
 
 
 def environment(device: torch.device) -> Record:
-    """The machine, versions and date that every record carries."""
-    return {
+    """The machine, versions and date that every timing carries."""
+    machine = {
         "device": device.type,
         "hardware": hardware(device),
         "threads": torch.get_num_threads(),
+    }
+    return machine | versions()
+
+
+def versions() -> Record:
+    """The software that made a record, and the date."""
+    return {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         **{package: _version(names) for package, names in _PACKAGES.items()},
@@ -95,7 +103,7 @@ def lines(records: Sequence[Record]) -> list[str]:
     ours = {_case(record): record for record in records if record["contender"] == "embkit"}
     result = []
     for record in records:
-        line = f"{record['workload']:<11}{record['mode']:<9}{record['contender']:<17}"
+        line = f"{record['workload']:<10} {record['mode']:<9}{record['contender']:<17}"
         if record["status"] != "ok":
             result.append(f"{line}{record['status']:>9}")
             continue
@@ -103,7 +111,7 @@ def lines(records: Sequence[Record]) -> list[str]:
             f"{record['median_ms']:>9.3f} ms  ({record['p20_ms']:.3f} to {record['p80_ms']:.3f})"
         )
         base = ours.get(_case(record), record)
-        if base is not record:
+        if base is not record and base["status"] == "ok":
             line += f"  {record['median_ms'] / base['median_ms']:.2f}x embkit's time"
         if "bytes" in record:
             line += f"  {record['bytes'] / record['median_ms'] / 1e6:.1f} GB/s"
@@ -112,11 +120,19 @@ def lines(records: Sequence[Record]) -> list[str]:
     return result
 
 
+def _identity(record: Record) -> tuple[str | None, ...]:
+    return *_case(record), record.get("contender")
+
+
 def save(records: Sequence[Record], folder: Path) -> Path:
-    """Write to the CSV file of the records' hardware, replacing those of the same workloads."""
+    """Write to the CSV file of the records' hardware."""
     name = re.sub(r"[^a-z0-9]+", "-", records[0]["hardware"].lower()).strip("-")
-    path = folder / f"{name}.csv"
-    rerun = {_case(record) for record in records}
+    return save_to(records, folder / f"{name}.csv")
+
+
+def save_to(records: Sequence[Record], path: Path) -> Path:
+    """Add to a CSV file, replacing its rows of the same workload, mode and contender."""
+    rerun = {_identity(record) for record in records}
     rows = list(records)
     if path.exists():
         with path.open(newline="", encoding="utf-8-sig") as file:
@@ -125,8 +141,8 @@ def save(records: Sequence[Record], folder: Path) -> Path:
                 raise ValueError(
                     f"{path} has no 'workload' column; move it, or choose another folder"
                 )
-            rows = [row for row in reader if _case(row) not in rerun] + rows
-    folder.mkdir(parents=True, exist_ok=True)
+            rows = [row for row in reader if _identity(row) not in rerun] + rows
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     with partial.open("w", newline="", encoding="utf-8") as file:
         columns = dict.fromkeys(column for row in rows for column in row)

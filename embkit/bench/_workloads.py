@@ -56,6 +56,11 @@ class Workload:
         """A slot's raw ids, by row number."""
         return torch.from_numpy(raw_ids(np.arange(self.ids_per_slot), slot))
 
+    @property
+    def _mean_ids(self) -> float:
+        """How many ids a batch has on average, over all slots."""
+        return self.slots * self.batch_size * (self.min_ids + self.max_ids) / 2
+
     def _sample(self, random: np.random.Generator, device: torch.device) -> Sample:
         lengths = random.integers(self.min_ids, self.max_ids + 1, (self.slots, self.batch_size))
         rows = [zipf(random, self.ids_per_slot, self.skew, count) for count in lengths.sum(1)]
@@ -111,3 +116,15 @@ def resolve(workload: str | Workload, changes: dict[str, Any]) -> Workload:
     for field in changes:
         check.choice("each changed field", field, [f.name for f in dataclasses.fields(Workload)])
     return dataclasses.replace(workload, **changes)
+
+
+def shrunk(workload: Workload, factor: int) -> Workload:
+    """With batches and tables that many times smaller, under a name that says so."""
+    if factor == 1:
+        return workload
+    return dataclasses.replace(
+        workload,
+        name=f"{workload.name}/{factor}",
+        batch_size=max(1, round(workload.batch_size / factor)),
+        ids_per_slot=max(1, round(workload.ids_per_slot / factor)),
+    )

@@ -66,7 +66,7 @@ def test_the_command_reports_absent_peers_and_replaces_only_rerun_records(tmp_pa
 def scripted(clock):
     """A contender whose 24 timed forward passes take 1 to 23 ms, and one of them 100."""
     one_mode = [5000] * 12 + [100, *range(23, 0, -1)]  # a round of warm-up, and two more
-    costs = iter([9000, *one_mode, *one_mode])  # the first call is the check of its answer
+    costs = iter([9000, 9000, *one_mode, *one_mode])  # the first two calls check its answer
 
     class Scripted(ek.bench.Contender):
         exact = False

@@ -25,7 +25,7 @@ WORKLOAD_NAMES = (
     "big-table, batch-1, batch-8, batch-64, sequence, find, reading, memory, dcnv2, fit"
 )
 CONTENDER_NAMES = (
-    "embkit, embkit-frozen, fbgemm, nn.EmbeddingBag, torchrec-mch, "
+    "embkit, embkit-frozen, fbgemm, nn.EmbeddingBag, torchrec-mch, embkit-graph, "
     "torch-batched, torch-tuned, torch-per-slot"
 )
 COUNTED_NAMES = "small, large, ragged, cvm, sequence, find"
@@ -69,7 +69,7 @@ def _time_workload(
     """Time those of the contenders that can run this workload, or all if none of them can."""
     from ..bench import _run
 
-    known = _run.kinds_of(spec, None)
+    known = _run.known_for(spec)
     chosen = [each for each in contenders or () if each in known]
     kinds = _run.kinds_of(spec, chosen or None)
     plan = _run.plan_for(spec, list(kinds.values()), device, rounds)._replace(**overrides)
@@ -137,7 +137,7 @@ def benchmark(
     from .._base import checks as check
     from ..bench import _records
     from ..bench._ceilings import COPY_BYTES, ceilings
-    from ..bench._contenders import CONTENDERS
+    from ..bench._contenders import CONTENDERS, ON_REQUEST
     from ..bench._cvm import CVM_CONTENDERS
     from ..bench._fit import fitting
     from ..bench._memory import memory
@@ -164,7 +164,7 @@ def benchmark(
         if shrink > 1:
             check.choice("with --shrink, --workload", name, [*WORKLOADS, "dcnv2"])
     for name in contender or ():
-        check.choice("--contender", name, [*(CONTENDERS | CVM_CONTENDERS)])
+        check.choice("--contender", name, [*(CONTENDERS | ON_REQUEST | CVM_CONTENDERS)])
     print(f"{_records.hardware(where)}, {torch.get_num_threads()} CPU threads")
     limits = ceilings(where, max(COPY_BYTES // shrink, 1 << 16))
     for name in names:

@@ -51,7 +51,7 @@ class Contender(nn.Module):
         """Apply and clear the gradients, unless backward already has."""
 
     def _whole_step(self, prepared: Any, upstream: Tensor) -> None:
-        """What is checked and timed as a step. One that replays a CUDA graph can replace it."""
+        """What is checked and timed as a step."""
         self(prepared).backward(upstream)
         self.step()
 
@@ -59,6 +59,7 @@ class Contender(nn.Module):
 class Embkit(Contender):
     name = "embkit"
     fused = True
+    capturable = False
 
     def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
         super().__init__(workload, vectors)
@@ -68,17 +69,46 @@ class Embkit(Contender):
         for slot, name in enumerate(workload.slot_names):
             self.bag.table(name).set(workload.keys(slot).to(self.bag.device), vectors[slot])
         self.rule = workload.optimizer
+        flags = {"fused": self.fused, "capturable": self.capturable}
         self.optimizer: torch.optim.Optimizer
         if self.rule == "sgd":
-            self.optimizer = optim.SGD(self.bag, LR, fused=self.fused)
+            self.optimizer = optim.SGD(self.bag, LR, **flags)
         else:
-            self.optimizer = optim.RowwiseAdagrad(self.bag, LR, eps=EPS, fused=self.fused)
+            self.optimizer = optim.RowwiseAdagrad(self.bag, LR, eps=EPS, **flags)
 
     def forward(self, prepared: Any) -> Tensor:
         return self.bag(prepared)
 
     def step(self) -> None:
         self.optimizer.step()
+
+
+class EmbkitGraph(Embkit):
+    """The step as a CUDA graph. Its time includes copying each batch to the graph's inputs."""
+
+    name = "embkit-graph"
+    capturable = True
+
+    def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
+        if not vectors[0].is_cuda or workload.min_ids != workload.max_ids or workload.new_ids:
+            raise ValueError(f"{self.name} needs a GPU, bags of one length, and no new ids")
+        super().__init__(workload, vectors)
+        self.bag.reserve(self.bag.num_keys())
+        self._inputs: Any = None
+        self._graph: Any = None
+
+    def _whole_step(self, prepared: Any, upstream: Tensor) -> None:
+        if self._inputs is None:  # The first step is the warm-up.
+            self._inputs = prepared._map(Tensor.clone)
+            super()._whole_step(prepared, upstream)
+            return
+        if self._graph is None:
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                super()._whole_step(self._inputs, upstream)
+        self._inputs.keys.copy_(prepared.keys)
+        self._inputs.offsets.copy_(prepared.offsets)
+        self._graph.replay()
 
 
 class EmbkitFrozen(Contender):
@@ -194,3 +224,4 @@ class TorchRecMch(Fbgemm):
 
 
 CONTENDERS = {kind.name: kind for kind in (Embkit, EmbkitFrozen, Fbgemm, TorchBag, TorchRecMch)}
+ON_REQUEST = {EmbkitGraph.name: EmbkitGraph}  # These suit only some devices and workloads.

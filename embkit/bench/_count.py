@@ -91,6 +91,13 @@ def _steady_work(
     return work
 
 
+def _launching_as_at_full_size(scale: float) -> Any:
+    """Pooling makes one more launch for a large ragged batch, so its miniature must too."""
+    from embkit_kernels.gpu import pooling
+
+    return mock.patch.object(pooling, "SPANS_FROM", pooling.SPANS_FROM / scale)
+
+
 def totals(work: Sequence[Work], scale: float) -> Record:
     """A larger batch makes the same operations, but each moves more."""
     by_torch = [each for each in work if each.kind == "torch"]
@@ -121,7 +128,8 @@ def count(spec: Workload, size: int) -> Iterator[Count]:
         "miniature_distinct_share": round(count_distinct(sample) / len(sample.rows), 4),
     }
     for mode, kind in _cases(spec):
-        work = _steady_work(small, mode, kind, warm_up, sample)
+        with _launching_as_at_full_size(scale):
+            work = _steady_work(small, mode, kind, warm_up, sample)
         labels = {"workload": label, "mode": mode, "contender": kind.name, "method": METHOD}
         figures = totals(work, scale) | {"least_bytes": round(least_bytes(spec, mode))}
         yield Count(labels | figures | reduction | shape | versions(), work)

@@ -60,7 +60,7 @@ def _embkit(spec: Workload, lookups: int) -> Footprint:
     rows = table_rows(spec, lookups)
     state_bytes = 0 if spec.optimizer == "sgd" else 4
     row_bytes = 4 * spec.dim + state_bytes + 10 + _ENTRY_BYTES  # 10 for the key and its table id
-    workspaces = (_id_row_bytes(spec) + spec._mean_ids * _SORTING_BYTES) * 9 / 8
+    workspaces = (_id_row_bytes(spec) / 16 + spec._mean_ids * _SORTING_BYTES) * 9 / 8
     old_map = rows * _ENTRY_BYTES  # It lives on while a larger one is made.
     return Footprint(
         held=rows * row_bytes + workspaces,
@@ -136,9 +136,8 @@ def peak_bytes(
     sample_bytes = 16 * spec._mean_ids + 8 * spec.slots * spec.batch_size  # ids, rows and offsets
     if spec.new_ids:
         sample_bytes += 8 * spec._mean_ids
-    throughout = batches * sample_bytes + _output_bytes(
-        spec
-    )  # The latter is the output's gradient.
+    throughout = batches * sample_bytes
+    throughout += _output_bytes(spec)  # The output's gradient.
     throughout += sum(each.held for each in footprints)
 
     checking = _checking_bytes(spec)

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from .._base import checks as check
 from .._base.batch import SparseBatch
 from ._check import check_answer
-from ._contenders import CONTENDERS, Contender
+from ._contenders import CONTENDERS, ON_REQUEST, Contender
 from ._cvm import CVM_CONTENDERS, plant_counters
 from ._footprint import peak_bytes
 from ._records import Record, environment
@@ -111,13 +111,17 @@ def _with_new_ids(sample: Sample, shift: int) -> Sample:
     return Sample(SparseBatch(batch.slots, batch.keys + shift, batch.offsets), sample.rows)
 
 
+def known_for(spec: Workload) -> dict[str, Any]:
+    return CVM_CONTENDERS if spec.cvm else CONTENDERS | ON_REQUEST
+
+
 def kinds_of(spec: Workload, contenders: Any) -> Kinds:
     """The contenders' classes, by the names that their records will have."""
-    known: dict[str, Any] = CVM_CONTENDERS if spec.cvm else CONTENDERS
+    known = known_for(spec)
     if isinstance(contenders, str):
         raise TypeError(f"contenders must be a list, got {contenders!r}")
     if contenders is None:
-        contenders = known
+        contenders = [name for name in known if name not in ON_REQUEST]
     kinds = []
     for kind in contenders:
         if not (isinstance(kind, type) and issubclass(kind, Contender)):
@@ -269,7 +273,7 @@ def run(
         contenders: "embkit", "embkit-frozen", "fbgemm", "nn.EmbeddingBag", "torchrec-mch", or
             `Contender` classes.
             For "cvm" they are "embkit", "torch-batched", "torch-tuned" and "torch-per-slot".
-            By default, all.
+            By default, all of those. On a GPU, there is also "embkit-graph".
         device: where to run; by default torch's default device.
         rounds: how many timed turns each contender has.
         progress: whether to show a progress bar.

@@ -4,6 +4,7 @@ import itertools
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -11,7 +12,7 @@ from typer.testing import CliRunner
 import embkit as ek
 from embkit._cli import app
 from embkit.bench._ceilings import ceiling_share, ceilings
-from embkit.bench._contenders import Embkit
+from embkit.bench._contenders import Embkit, EmbkitGraph
 from embkit.bench._model import dcnv2
 from embkit.bench._reading import reading
 from embkit.bench._records import lines
@@ -212,3 +213,18 @@ def test_reading_alternates_its_contenders_and_drops_their_first_times(slowing_c
         ("pack", "embkit", 31),  # of 9, 11, ... 53
         ("pack", "step on it", 32),  # of 10, 12, ... 54
     ]
+
+
+def test_the_graph_contender_takes_the_same_steps(gpu):
+    spec = ek.bench.Workload("tiny", batch_size=4, slots=2, ids_per_slot=9, dim=4)
+    vectors = [torch.rand(9, 4) for _ in range(2)]
+    pair = EmbkitGraph(spec, [each.to(gpu) for each in vectors]), Embkit(spec, vectors)
+    upstream = torch.rand(4, 2, 4)
+    for contender in pair:
+        device, generator = contender.bag.device, np.random.default_rng(0)
+        gradient = upstream.to(device)
+        for _ in range(4):
+            contender._whole_step(spec._sample(generator, device).batch, gradient)
+    torch.testing.assert_close(*(each.state_dict() for each in pair), check_device=False)
+    with pytest.raises(ValueError, match="needs a GPU"):
+        ek.bench.run(spec, ["embkit-graph"])

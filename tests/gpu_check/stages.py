@@ -29,8 +29,8 @@ def _timing_options(setting: Setting, rounds: int) -> list[str]:
     return ["--out", str(setting.out), *f"--device cuda --rounds {rounds}".split()]
 
 
-def _benchmark(setting: Setting, workload: str, seconds: float) -> Job:
-    arguments = ["embkit", "bench", "-w", workload, "--back-to-back"]
+def _benchmark(setting: Setting, workload: str, seconds: float, *options: str) -> Job:
+    arguments = ["embkit", "bench", "-w", workload, "--back-to-back", *options]
     if workload in ONE_AT_A_TIME:
         arguments.append("--one-at-a-time")
     return Job(arguments + _timing_options(setting, ROUNDS), seconds)
@@ -50,6 +50,13 @@ def memory(setting: Setting) -> list[Job]:
 def headline(setting: Setting) -> list[Job]:
     """The benchmarks small, sequence and find."""
     return [_benchmark(setting, name, seconds) for name, seconds in HEADLINE.items()]
+
+
+def graphs(setting: Setting) -> list[Job]:
+    """The steps of small, sequence and large, replayed by a CUDA graph."""
+    contender = "embkit" if setting.dry else "embkit-graph"
+    names = ["small"] if setting.dry else ["small", "sequence", "large"]
+    return [_benchmark(setting, name, 180, "-c", contender) for name in names]
 
 
 def tests(setting: Setting) -> list[Job]:
@@ -86,4 +93,4 @@ def nccl(setting: Setting) -> list[Job]:
     return [*jobs, Job(_pytest("tests/distributed", "cuda"), 450)]
 
 
-STAGES = {stage.__name__: stage for stage in (memory, headline, tests, others, nccl)}
+STAGES = {stage.__name__: stage for stage in (memory, headline, tests, graphs, others, nccl)}

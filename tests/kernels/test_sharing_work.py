@@ -21,8 +21,8 @@ def scale(gpu, monkeypatch):
         return 128
     monkeypatch.setattr(pooling, "SPAN", 16)
     monkeypatch.setattr(pooling, "SPANS_FROM", 32)
-    monkeypatch.setattr(grouping, "PIECE", 24)
-    monkeypatch.setattr(grouping, "MOST_PIECES", 6)
+    monkeypatch.setattr(grouping, "PIECE", 48)
+    monkeypatch.setattr(grouping, "MOST_PIECES", 5)
     monkeypatch.setattr(runtime, "MOST_PROGRAMS", 2)
     return 1
 
@@ -30,7 +30,7 @@ def scale(gpu, monkeypatch):
 @pytest.mark.parametrize(("dim", "fused"), [(3, True), (16, False), (130, True)])
 def test_every_id_of_a_hot_row_counts_once(gpu, scale, dim, fused):
     rng = random.Random(dim)
-    counts = [1, 2, 15, 16, 17, 24 * scale, 24 * scale + 1, 300 * scale] + [1] * 20
+    counts = [1, 2, 31, 32, 33, 48 * scale, 48 * scale + 1, 300 * scale] + [1] * 20
     keys = [key for key, count in enumerate(counts) for _ in range(count)]
     rng.shuffle(keys)
     keys = torch.tensor(keys)

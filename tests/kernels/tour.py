@@ -122,7 +122,7 @@ def visit_long_and_hot(dim, optimizer):
     step = optimizer(bag, fused=True, capturable=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pooling, "SPANS_FROM", 512)
-        patch.setattr(grouping, "PIECE", 32)
+        patch.setattr(grouping, "PIECE", 48)
         patch.setattr(grouping, "MOST_PIECES", 8)
         patch.setattr(runtime, "MOST_PROGRAMS", 3)
         batch = ek.SparseBatch.from_lists({"a": bags, "b": [[5], [], [6], []]})

@@ -140,6 +140,32 @@ def test_the_plan_predicts_the_report(options, optimizer):
     assert frozen["optimizer"] == 0 and frozen["keys"] + frozen["index"] < 9.1 * frozen.num_keys
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_plan_counts_a_gpus_room_for_lookups_in_flight(simulation, monkeypatch, fused):
+    """The keys are all known, so kernels need not run for the host to reserve as it would."""
+    monkeypatch.setattr("tests.simulated.device.launch", lambda *_: None)
+    monkeypatch.setattr("tests.simulated.streams.LATE", 100)
+    table, keys = ek.HashEmbedding(32, device="cuda"), torch.arange(100_000, device="cuda")
+    step = ek.optim.RowwiseAdagrad(table, fused=fused)
+    for _ in range(16):
+        table(keys).sum().backward()
+        step.step()
+    options = {"optimizer": "RowwiseAdagrad", "ids_per_step": 100_000, "fused": fused}
+    plan, report = ek.plan_memory(0, 32, device="cuda", **options), table.memory_report()
+    assert report["vectors"] >= 500_000 * 128
+    assert report.pop("index") <= plan.pop("index") * 1.001
+    assert plan == pytest.approx(report, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("keys", "options"), [(2**31, {}), (2_100_000_000, {"device": "cuda", "ids_per_step": 10**7})]
+)
+def test_a_plan_past_the_key_limit_is_refused(keys, options):
+    with pytest.raises(ValueError, match="at most 2,147,467,264 keys"):
+        ek.plan_memory(keys, 16, **options)
+    assert ek.plan_memory(2_100_000_000, 16, ids_per_step=10**7).total > 0
+
+
 def test_a_failed_allocation_says_what_it_needed(fast_device):
     for function in (column.zeros, allocate):
         with pytest.raises(MemoryError, match=r"needed 4,503,599,627,370,496 (more )?bytes on"):

@@ -22,6 +22,7 @@ def _sum_and_update_kernel(
     firsts: tl.tensor,
     counts: tl.tensor,
     terms: tl.tensor,
+    factors: tl.tensor,
     upstream: tl.tensor,
     piece_sums: tl.tensor,
     out_rows: tl.tensor,
@@ -43,7 +44,7 @@ def _sum_and_update_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    inputs = (firsts, counts, terms, upstream, piece_sums)
+    inputs = (firsts, counts, terms, factors, upstream, piece_sums)
     state = (first_state, second_state, stored_keys)
     settings = (lr, weight_decay, eps, initial, rate1, rate2, steps)
     column = tl.arange(0, COLUMNS)[None, :]

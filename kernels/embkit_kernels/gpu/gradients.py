@@ -22,10 +22,13 @@ IN_FLIGHT = tl.constexpr(4)  # The rows that a thread asks for before it waits f
 
 
 @triton.jit
-def _term(terms: tl.tensor, at: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _term(
+    terms: tl.tensor, factors: tl.tensor, at: tl.tensor, live: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """A term's row of `upstream`, and its factor."""
     term = tl.load(terms + at, mask=live, other=0)
-    return term >> 32, term.to(tl.int32).to(tl.float32, bitcast=True)
+    factor = tl.load(factors + at, mask=term < 0, other=1.0)
+    return tl.where(term < 0, -1 - term, term).to(tl.int64), factor
 
 
 @kernel()
@@ -33,6 +36,7 @@ def _sum_pieces_kernel(
     totals: tl.tensor,
     pieces: tl.tensor,
     terms: tl.tensor,
+    factors: tl.tensor,
     upstream: tl.tensor,
     piece_sums: tl.tensor,
     WIDTH: tl.constexpr,
@@ -50,7 +54,7 @@ def _sum_pieces_kernel(
         while done < count:
             for ahead in tl.static_range(IN_FLIGHT):
                 number = done + ahead * ROWS + tl.arange(0, ROWS)[:, None]
-                source, factor = _term(terms, first + number, number < count)
+                source, factor = _term(terms, factors, first + number, number < count)
                 live = (number < count) & (column < WIDTH)
                 total += tl.load(upstream + source * WIDTH + column, mask=live, other=0.0) * factor
             done += IN_FLIGHT * ROWS
@@ -64,7 +68,7 @@ def sum_groups(
     inputs: tl.tuple, group: tl.tensor, live: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """The summed gradients of a tile of groups. `inputs` are from `summing_arguments`."""
-    firsts, counts, terms, upstream, piece_sums = inputs
+    firsts, counts, terms, factors, upstream, piece_sums = inputs
     first = tl.load(firsts + group[:, None], mask=live[:, None], other=0).to(tl.int64)
     count = tl.load(counts + group[:, None], mask=live[:, None], other=0)
     cut = first < 0
@@ -74,11 +78,11 @@ def sum_groups(
     while done < longest:
         for ahead in tl.static_range(IN_FLIGHT):
             number = done + ahead
-            source, factor = _term(terms, first + number, (number < count) & (first >= 0))
+            source, factor = _term(terms, factors, first + number, (number < count) & (first >= 0))
             piece = number - 1 - first
             start = tl.where(cut, piece_sums + piece * WIDTH, upstream + source * WIDTH)
             values = tl.load(start + column, mask=(number < count) & (column < WIDTH), other=0.0)
-            total += values * tl.where(cut, 1.0, factor)
+            total += values * factor
         done += IN_FLIGHT
     return total
 
@@ -90,6 +94,7 @@ def _sum_rows_kernel(
     firsts: tl.tensor,
     counts: tl.tensor,
     terms: tl.tensor,
+    factors: tl.tensor,
     upstream: tl.tensor,
     piece_sums: tl.tensor,
     length: tl.tensor,
@@ -99,7 +104,7 @@ def _sum_rows_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    inputs = (firsts, counts, terms, upstream, piece_sums)
+    inputs = (firsts, counts, terms, factors, upstream, piece_sums)
     num_groups = tl.load(totals + NUM_GROUPS)
     first = tl.program_id(0).to(tl.int64) * ROWS
     while first < length:
@@ -158,12 +163,12 @@ def summing_arguments(groups: Groups, upstream: Tensor, scratch: Workspace) -> t
     launch(
         _sum_pieces_kernel,
         (striding(most_pieces, 1), programs(width, columns)),
-        *(groups.totals, groups.pieces, groups.terms, upstream, piece_sums),
+        *(groups.totals, groups.pieces, groups.terms, groups.factors, upstream, piece_sums),
         WIDTH=width,
         ROWS=each,
         COLUMNS=columns,
     )
-    lists = (groups.totals, groups.rows, groups.firsts, groups.counts, groups.terms)
+    lists = (groups.totals, groups.rows, groups.firsts, groups.counts, groups.terms, groups.factors)
     return (*lists, upstream, piece_sums)
 
 

@@ -23,8 +23,10 @@ from .hashing import advance, mix
 from .ids import LEARNS, any_lane, lanes, origin, planned, search
 from .runtime import WARP, kernel, launch, programs, striding
 
-SHORT = 16
-PIECE = 256  # The ids in a piece, unless that would make more than MOST_PIECES of a row.
+SHORT = 32
+# The ids in a piece, unless that would make more than MOST_PIECES of a row. It must be above SHORT,
+# which then bounds the number of pieces.
+PIECE = 256
 MOST_PIECES = 128
 
 # The fields of `Groups.totals`. The scratch map begins with the same three, as running counts.
@@ -34,14 +36,15 @@ HEADER = tl.constexpr(_HEADER)
 
 
 class Groups(NamedTuple):
-    """Only the device knows how much of each list is in use. All but `terms` are int32."""
+    """Only the device knows how much of each list is in use. All but `factors` are int32."""
 
     totals: Tensor
     rows: Tensor  # Each group's row,
     firsts: Tensor  # its first term, or -1 less its first piece,
     counts: Tensor  # and how many of those it has.
     pieces: Tensor  # [n, 2]: each piece's first term, and how many it has.
-    terms: Tensor  # int64: a row of `upstream` << 32 | the bits of its float32 factor.
+    terms: Tensor  # A row of `upstream`; or -1 less that row, if it must be multiplied by
+    factors: Tensor  # this float32. A plain sum never touches these.
 
 
 @triton.jit
@@ -161,6 +164,7 @@ def _place_kernel(
     places: tl.tensor,
     totals: tl.tensor,
     terms: tl.tensor,
+    factors: tl.tensor,
     COUNT: tl.constexpr,
 ) -> None:
     position = lanes(COUNT)
@@ -173,8 +177,9 @@ def _place_kernel(
         factor *= tl.load(weights + position, mask=live, other=0.0)
     if places is not None:
         source += tl.load(places + position, mask=live, other=0)
-    bits = factor.to(tl.uint32, bitcast=True).to(tl.int64)
-    tl.store(terms + start + rank, (source << 32) | bits, mask=live)
+    scaled = factor != 1.0
+    tl.store(terms + start + rank, tl.where(scaled, -1 - source, source).to(tl.int32), mask=live)
+    tl.store(factors + start + rank, factor, mask=live & scaled)
 
     if tl.program_id(0) == 0:  # The running counts are final, and go back to zero.
         field = tl.arange(0, HEADER)
@@ -194,12 +199,12 @@ def _in_input_order(cell_of_id: Tensor, ranks: Tensor, cell_of_group: Tensor) ->
 def _empty_groups(rows: Tensor) -> Groups:
     """Room for the worst case, in one allocation, of which a step touches only what it needs."""
     length = rows.shape[0]
-    sizes = (_HEADER, length, length, length, 2 * (length // (SHORT + 1) + 1), 2 * length)
+    sizes = (_HEADER, length, length, length, 2 * (length // (SHORT + 1) + 1), length, length)
     aligned = [
         programs(size, 4) * 4 for size in sizes
     ]  # Each list starts at a multiple of 16 bytes.
-    *lists, terms = rows.new_empty(sum(aligned)).split_with_sizes(aligned)
-    return Groups._make((*lists, terms.view(torch.int64)))
+    *lists, factors = rows.new_empty(sum(aligned)).split_with_sizes(aligned)
+    return Groups._make((*lists, factors.view(torch.float32)))
 
 
 def group_by_row(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -> Groups:
@@ -229,19 +234,20 @@ def group_by_row(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -
             _in_input_order(cell_of_id, ranks, cell_of_group)
         launch(
             _allot_kernel,
-            (striding(length, 256),),
+            (striding(length, 128),),
             *(cells, cell_of_group, start_of_cell),
             *(groups.rows, groups.firsts, groups.counts, groups.pieces),
             SHORT=SHORT,
             PIECE=PIECE,
             MOST_PIECES=MOST_PIECES,
-            COUNT=256,
+            COUNT=128,
+            num_warps=1,
         )
         launch(
             _place_kernel,
             (programs(length, 256),),
             *(cells, cell_of_id, ranks, start_of_cell, *lookup, upstream.shape[1]),
-            *(ids.weights, ids.places, groups.totals, groups.terms),
+            *(ids.weights, ids.places, groups.totals, groups.terms, groups.factors),
             COUNT=256,
         )
     return groups

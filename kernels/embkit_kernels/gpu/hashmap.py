@@ -144,6 +144,7 @@ def _claim_kernel(
     top: tl.tensor,
     new: tl.tensor,
     claimed_entries: tl.tensor,
+    unfinished: tl.tensor,
 ) -> None:
     position = lanes(KEYS)
     inside = position < length
@@ -190,12 +191,14 @@ def _claim_kernel(
     # Until the next launch, a duplicate of a new key has its link in place of a row.
     tl.store(rows + position, tl.where(link < -1, link.to(tl.int32), row), mask=inside)
     tl.store(new + position, tl.where(won, row, -1), mask=inside)
+    tl.store(unfinished + tl.program_id(0), any_lane(link != -1).to(tl.int32))
 
 
 @kernel("length")
 def _publish_kernel(
     entries: tl.tensor,
     claimed_entries: tl.tensor,
+    unfinished: tl.tensor,
     rows: tl.tensor,
     new: tl.tensor,
     length: tl.tensor,
@@ -212,13 +215,15 @@ def _publish_kernel(
     COLUMNS: tl.constexpr = 0,
 ) -> None:
     position = lanes(PUBLISHED)
-    link = tl.load(rows + position, mask=position < length, other=-1)
-    follows = link < -1
-    tl.store(rows + position, tl.load(new + (-2 - link), mask=follows, other=-1), mask=follows)
+    inside = position < length
+    # Late in training, most programs have no new key, and end here.
+    if any_lane(tl.load(unfinished + position // KEYS, mask=inside, other=0)):
+        link = tl.load(rows + position, mask=inside, other=-1)
+        follows = link < -1
+        tl.store(rows + position, tl.load(new + (-2 - link), mask=follows, other=-1), mask=follows)
 
-    row = tl.load(new + position, mask=position < length, other=-1)
-    won = row >= 0
-    if any_lane(won):  # Late in training, most programs have no new key.
+        row = tl.load(new + position, mask=inside, other=-1)
+        won = row >= 0
         at = tl.load(claimed_entries + position, mask=won, other=0)
         entry = tl.load(entries + at, mask=won, other=0)
         tl.store(entries + at, (entry >> 32 << 32) | (row.to(tl.int64) + FIRST_ROW), mask=won)
@@ -283,19 +288,21 @@ def insert(
     length = rows.shape[0]
     claimed_entries = torch.empty_like(rows, dtype=torch.int64)
     new = torch.empty_like(rows)
+    unfinished = rows.new_empty(programs(length, WARP))  # Whether each warp met a new key.
     index = reserve(length)  # counting the misses first would stall the host
     first = first_values() if first_values else None
     launch(
         _claim_kernel,
         (programs(length, WARP),),
         *_probe_arguments(index, ids),
-        *(rows, index.table_ids.addresses, index.size, index.free, index.top, new, claimed_entries),
+        *(rows, index.table_ids.addresses, index.size, index.free, index.top),
+        *(new, claimed_entries, unfinished),
         num_warps=1,
     )
     launch(
         _publish_kernel,
         (programs(length, _PUBLISHED),),
-        *(array_of(index), claimed_entries, rows, new, length),
+        *(array_of(index), claimed_entries, unfinished, rows, new, length),
         *(init_arguments(index, first) if first else ()),
         **(init_options(first) if first else {}),
     )

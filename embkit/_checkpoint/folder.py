@@ -172,8 +172,8 @@ class Writer:
         names = {path.name for path in folder.iterdir()}
         for journal in filter(_JOURNAL.fullmatch, names):
             stem = journal.removesuffix(".saving")
-            outdated = (folder / journal).read_text(errors="replace").split()
-            if set(outdated) - keep:
+            outdated = set((folder / journal).read_text(errors="replace").split())
+            if outdated - keep:
                 sync(folder)  # or a crash could bring back the manifest that needs them
             for name in filter(_SEGMENT.fullmatch, names - keep):
                 if name.startswith(stem) or name in outdated:

@@ -18,7 +18,7 @@ from .._storage.saved import RestorePlan, SavedTable
 from .._storage.store import Store
 from ..optim._base import SparseOptimizer
 from .folder import Content, locked, read_manifest, read_segment
-from .parts import Table, as_folder, describe_optimizer, tables_of, track_changes
+from .parts import Table, as_folder, describe_optimizer, start_from, tables_of, track_changes
 from .segments import for_frozen, for_training
 from .tree import decode
 
@@ -143,10 +143,8 @@ def _apply(
         frozen.adopt(buffers)
     for store, plan in prepared.plans.items():
         store.restore(plan, clear_other_columns=True)
-    for table in prepared.tables.values():
-        if isinstance(table.store, Store):
-            table.module.zero_grad()
-            table.start_from(checkpoint)
+        store.pending.discard(frozenset(plan.tables))
+    start_from(checkpoint, prepared.tables)
 
 
 def load(

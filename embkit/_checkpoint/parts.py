@@ -1,6 +1,7 @@
 """What a module and its optimisers put in a checkpoint, under which names."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,17 +50,28 @@ class Table(NamedTuple):
     def is_split(self) -> bool:
         return self.store.ranks.size > 1
 
-    def start_from(self, checkpoint: str) -> None:
-        """From now on, note what differs from that checkpoint."""
-        if isinstance(self.store, Store):
-            track_changes(self.store).start_from(checkpoint, self.table_id, self.columns().values())
-
     def continues(self, checkpoint: str) -> bool:
         """Whether all that differs from that checkpoint has been noted."""
         changes = self.store.feature(Changes) if isinstance(self.store, Store) else None
         if changes is None:
             return False
         return changes.continues(checkpoint, self.table_id, self.columns().values())
+
+
+def by_store(tables: dict[str, Table]) -> dict[Store, dict[int, Table]]:
+    """The training tables of each store, by table id."""
+    found: dict[Store, dict[int, Table]] = defaultdict(dict)
+    for table in tables.values():
+        if isinstance(table.store, Store):
+            found[table.store][table.table_id] = table
+    return found
+
+
+def start_from(checkpoint: str, tables: dict[str, Table]) -> None:
+    """From now on, note what differs from that checkpoint."""
+    for store, own in by_store(tables).items():
+        columns = {table_id: table.columns().values() for table_id, table in own.items()}
+        track_changes(store).start_from(checkpoint, columns)
 
 
 def as_folder(path: str | os.PathLike[str]) -> Path:

@@ -1,6 +1,7 @@
 """Writing checkpoints, a segment at a time."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from .._storage.store import Store
 from ..optim._base import SparseOptimizer
 from . import folder as files
 from .folder import MANIFEST, Content, Segment, Writer, locked, read_manifest
-from .parts import Table, as_folder, describe_optimizer, tables_of, track_changes
+from .parts import Table, as_folder, describe_optimizer, start_from, tables_of, track_changes
 from .tree import Encoder
 
 
@@ -28,35 +29,38 @@ def _read(table: Table, rows: Tensor) -> dict[str, Tensor]:
     return table.store.read(rows) | state
 
 
-def _no_rows(table: Table) -> dict[str, Tensor]:
-    """Empty tensors, which show what a table's fields are."""
-    return _read(table, torch.empty(0, dtype=torch.int32, device=table.module.device))
+def _stored_as(table: Table) -> dict[str, tuple[int, torch.dtype]]:
+    """The width and dtype of each field but the keys."""
+    if isinstance(table.store, Store):
+        return {name: (column.width, column.dtype) for name, column in table.columns().items()}
+    empty = table.store.read(torch.empty(0, dtype=torch.int32, device=table.module.device))
+    return {name: (each.shape[1], each.dtype) for name, each in empty.items() if name != "keys"}
 
 
 def fields_of(table: Table) -> dict[str, Any]:
     return {
-        name: {"width": values.shape[1], "dtype": dtype_name(values.dtype)}
-        for name, values in _no_rows(table).items()
-        if name != "keys"
+        name: {"width": width, "dtype": dtype_name(dtype)}
+        for name, (width, dtype) in _stored_as(table).items()
     }
 
 
-def _write_segments(writer: Writer, table: Table, delta: bool) -> Iterator[Segment]:
+def _write_segments(
+    writer: Writer, table: Table, changed: dict[int, Tensor] | None
+) -> Iterator[Segment]:
+    """All of a table, or for a delta its erasures and its part of the store's `changed` rows."""
     store = table.store
-    fields = _no_rows(table).values()
-    row_bytes = sum(values.element_size() * values.shape[1:].numel() for values in fields)
+    row_bytes = 8 + sum(width * dtype.itemsize for width, dtype in _stored_as(table).values())
     size = max(1, files.SEGMENT_BYTES // row_bytes)
-    if delta:
+    if changed is None:
+        chunks = store.chunks(table.table_id, size)
+    else:
         assert isinstance(store, Store)
-        changes = track_changes(store)
-        changes.catch_up()
         # Erasures come first, since a key may have come back since.
-        if erased := changes.erased[table.table_id]:
+        if erased := track_changes(store).erased[table.table_id]:
             for keys in torch.cat(erased).unique().split(files.SEGMENT_BYTES // 8):
                 yield writer.add({"keys": keys}) | {"holds": "erased"}
-        chunks = store.index.chunks(table.table_id, size, unless=changes.up_to_date)
-    else:
-        chunks = store.chunks(table.table_id, size)
+        parts = changed[table.table_id].split(size) if table.table_id in changed else ()
+        chunks = (rows.clone() for rows in parts)  # A copy is aligned, as kernels expect.
     for rows in chunks:
         if len(rows):
             yield writer.add(_read(table, rows)) | {"holds": "rows"}
@@ -104,7 +108,7 @@ def _write_dense(writer: Writer, module: nn.Module, optimizers: Sequence[Any]) -
     return {"state": tree, "segments": encoder.segments}
 
 
-def _write_table(writer: Writer, table: Table, delta: bool) -> Content:
+def _write_table(writer: Writer, table: Table, changed: dict[int, Tensor] | None) -> Content:
     """Write this rank's rows of a table, and describe them."""
     store = table.store
     seed = None
@@ -117,7 +121,7 @@ def _write_table(writer: Writer, table: Table, delta: bool) -> Content:
         "seed": seed,
         "keys": store.size(table.table_id),
         "fields": fields_of(table),
-        "segments": [segment | label for segment in _write_segments(writer, table, delta)],
+        "segments": [segment | label for segment in _write_segments(writer, table, changed)],
         "policy": [writer.add(state) | label] if state else [],
     }
 
@@ -203,17 +207,17 @@ def _save(
         if delta:
             _check_delta(folder, previous, tables, covering)
 
-    def write_table(name: str, table: Table) -> Content:
-        return _write_table(writer, table, delta)
+    @functools.cache  # One scan serves all of a store's tables.
+    def changed_rows(store: Store) -> dict[int, Tensor]:
+        return track_changes(store).changed_rows()
 
-    def track_from_here() -> None:
-        for table in tables.values():
-            table.start_from(writer.id)
+    def write_table(name: str, table: Table) -> Content:
+        return _write_table(writer, table, changed_rows(table.store) if delta else None)
 
     with writing(path, ranks, delta, check) as writer:
         content = write_parts(writer, ranks, module, optimizers, tables, write_table, delta)
         content["metadata"] = writer.previous["metadata"] if delta and writer.previous else metadata
-        commit(writer, ranks, content, then=track_from_here)
+        commit(writer, ranks, content, then=lambda: start_from(writer.id, tables))
 
 
 def as_json(metadata: Any) -> Any:

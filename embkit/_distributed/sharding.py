@@ -3,7 +3,7 @@
 import os
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from embkit_kernels.layout import BY_HASH, BY_REMAINDER
 
@@ -29,11 +29,10 @@ def _columns(store: Store) -> list[Column]:
     return [*store.columns.values(), *states]
 
 
-def _send_to_owners(store: Store, shards: Shards, table_id: int) -> None:
+def _send_to_owners(store: Store, shards: Shards, table_id: int, rows: Tensor) -> None:
     """Of several ranks' copies of a key, rank 0's wins, and then the owner's."""
     index = store.index
     columns = _columns(store)
-    rows = index.rows_of(table_id)
     keys = index.keys.read(rows).view(-1)
     owners = shards.owners(keys)
     leaving = owners != shards.rank
@@ -67,8 +66,10 @@ def _shard_store(store: Store, shards: Shards) -> None:
         feature_states[table_id] = shards.all_gather_object(own)[::-1]
     if changes := store.feature(Changes):
         changes.forget_checkpoints()
-    for table_id in range(len(store.names)):
-        _send_to_owners(store, shards, table_id)
+    # List every table's rows before any moves, so that one scan serves them all.
+    held = [store.index.rows_of(table_id) for table_id in range(len(store.names))]
+    for table_id, rows in enumerate(held):
+        _send_to_owners(store, shards, table_id, rows)
     store.shards = shards
     for feature in store.features:
         feature.load_state(feature_states, shards)

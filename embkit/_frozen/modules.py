@@ -13,7 +13,7 @@ from .._base.batch import SparseBatch
 from .._base.guards import eager
 from .._base.torch_internals import buffers_of, child_of
 from .._nn.module import TableModule
-from .._nn.slots import Slotted
+from .._nn.slots import Slotted, check_slot
 from .._storage.report import MemoryReport
 from .operator import frozen_lookup
 from .store import FrozenStore, decoded
@@ -155,7 +155,7 @@ class FrozenEmbeddingBag(FrozenModule, Slotted):
 
     def table(self, slot: str) -> FrozenEmbedding:
         """A slot's table: a view of the same rows."""
-        check.choice("slot", slot, self._table_id_of)
+        check_slot("slot", slot, self._table_id_of)
         return FrozenEmbedding(self._store, self._table_id_of[slot]).eval()
 
     def _look_up(self, slot: str, keys: Tensor, mask: Tensor, labels: Any) -> Tensor:

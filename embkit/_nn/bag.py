@@ -23,7 +23,7 @@ from .._storage.partition import RemoteLookup
 from .cvm import CVM, sample_mask
 from .embedding import HashEmbedding
 from .lookup import Feedback, OutputLayout, begin_remote, look_up
-from .slots import Slotted, poolings_of, table_names
+from .slots import Slotted, check_slot, poolings_of, table_names
 from .trainable import TrainableModule, new_store
 
 
@@ -173,7 +173,7 @@ class HashEmbeddingBag(TrainableModule, Slotted):
 
     def table(self, slot: str) -> HashEmbedding:
         """A slot's table: a trainable view of the same rows, in the same train or eval mode."""
-        check.choice("slot", slot, self._table_id_of)
+        check_slot("slot", slot, self._table_id_of)
         table_id = self._table_id_of[slot]
         if table_id not in self._views:
             self._views[table_id] = HashEmbedding._view(self._store, table_id).train(self.training)

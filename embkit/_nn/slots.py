@@ -1,6 +1,6 @@
 """How a bag's slots map to its tables, whether it trains or is frozen."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,29 +17,38 @@ from .module import TableModule
 _POOLINGS = {"sum": SUM, "mean": MEAN, "sqrtn": SQRTN}
 
 
+def check_slot(name: str, slot: Any, slots: Collection[str]) -> None:
+    """As `check.choice`, but without going through a set or dict of thousands."""
+    if not (isinstance(slot, str) and slot in slots):
+        check.choice(name, slot, slots)
+
+
 def table_names(slots: tuple[str, ...], shared: Any) -> dict[str, str]:
     """Each slot's table, following `shared` to its end."""
     if not isinstance(shared, Mapping):
         raise TypeError(f"shared must be a dict from slot to slot, got {check.describe(shared)}")
+    known = dict.fromkeys(slots)
     for name in (*shared, *shared.values()):
-        check.choice("each name in shared", name, slots)
-    tables = {}
+        check_slot("each name in shared", name, known)
+    tables = {slot: slot for slot in slots if shared.get(slot, slot) == slot}
     for slot in slots:
-        chain = [slot]
-        while (target := shared.get(chain[-1], chain[-1])) != chain[-1]:
-            if target in chain:
-                raise ValueError(f"shared goes in a circle: {[*chain, target]}")
-            chain.append(target)
-        tables[slot] = chain[-1]
-    return tables
+        chain: dict[str, None] = {}
+        while slot not in tables:
+            if slot in chain:
+                raise ValueError(f"shared goes in a circle: {[*chain, slot]}")
+            chain[slot] = None
+            slot = shared[slot]
+        tables |= dict.fromkeys(chain, tables[slot])
+    return {slot: tables[slot] for slot in slots}
 
 
 def poolings_of(slots: tuple[str, ...], pooling: Any) -> dict[str, str]:
+    poolings = dict.fromkeys(slots, "sum")
     given = pooling if isinstance(pooling, Mapping) else dict.fromkeys(slots, pooling)
     for slot, name in given.items():
-        check.choice("each slot in pooling", slot, slots)
+        check_slot("each slot in pooling", slot, poolings)
         check.choice("pooling", name, _POOLINGS)
-    return {slot: given.get(slot, "sum") for slot in slots}
+    return poolings | dict(given)
 
 
 class Slotted(TableModule):
@@ -96,7 +105,7 @@ class Slotted(TableModule):
         `[B, max_len]` that is True where there is an id. As pooling has usually counted these ids
         already, they are counted only if `clicks` or `count` is given.
         """
-        check.choice("slot", slot, self._table_id_of)
+        check_slot("slot", slot, self._table_id_of)
         max_len = check.integer("max_len", max_len, 1)
         _check_batch(batch)
         _check_slots(batch.slots, [slot])
@@ -118,7 +127,8 @@ class Slotted(TableModule):
 
 
 def _check_slots(slots: tuple[str, ...], needed: Sequence[str]) -> None:
-    if missing := [slot for slot in needed if slot not in slots]:
+    present = set(slots)
+    if missing := [slot for slot in needed if slot not in present]:
         raise ValueError(f"batch lacks the slots {missing}; it has {list(slots)}")
 
 

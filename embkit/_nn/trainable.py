@@ -101,8 +101,9 @@ class TrainableModule(TableModule):
         @uninterrupted
         def pass_a_day() -> int:
             before = len(store.index)
-            for table_id in self._table_ids & store.trainable:
-                store.evict(policy._pass_a_day(eviction, table_id))
+            table_ids = self._table_ids & store.trainable
+            store.evict(policy._pass_a_day(eviction, table_ids))
+            for table_id in table_ids:
                 for rows in store.index.chunks(table_id):
                     store.mark_changed(rows)
             return before - len(store.index)

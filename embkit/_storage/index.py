@@ -1,6 +1,7 @@
 """The growing hash map from (table id, key) to row, and the columns that follow its rows."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
@@ -18,6 +19,7 @@ from .graphs import Graphs
 from .size import SizeBound
 
 CHUNK_ROWS = 1 << 20
+_FEW_TABLES = 64  # Up to here, each table finds its rows by a scan, which takes no lasting memory.
 
 Slots = tuple[tuple[int, int, int], ...]
 """For each slot of a batch: its table id (-1 to ignore it), its output column and its pooling."""
@@ -33,6 +35,17 @@ class BackingTable(Protocol):
     def erase(self, ids: Ids) -> None: ...
 
     def end(self, changed: bool) -> None: ...
+
+
+def _pushed(stack: Tensor, height: int, rows: Tensor) -> Tensor:
+    """The stack with these rows on top. It grows by doubling, so many small erasures stay cheap."""
+    needed = height + len(rows)
+    if needed > len(stack):
+        larger = zeros(max(needed, 2 * height), stack.dtype, stack.device)
+        larger[:height] = stack[:height]
+        stack = larger
+    stack[height:needed] = rows
+    return stack
 
 
 class KeyIndex:
@@ -75,6 +88,7 @@ class KeyIndex:
         self.generation += 1
         self._bound = SizeBound(size)
         self._plans: dict[tuple[Slots, frozenset[int]], Tensor] = {}
+        self._listing: tuple[int, dict[int, Tensor]] | None = None  # With the size that it is of.
         self.room = 0
 
     def catch_up(self) -> None:
@@ -193,6 +207,7 @@ class KeyIndex:
         new = self.kernels.insert(self.raw, ids, rows, self.reserve, first_values, self.scratch)
         if new is not None and self.graphs.step is None:
             self._bound.record(self.raw.size, new.shape[0])
+            self._listing = None
         return rows, new
 
     def erase(self, ids: Ids) -> Tensor:
@@ -207,8 +222,8 @@ class KeyIndex:
             return rows
         self.graphs.revoke()
         top = max(self.raw.top, size)
-        free = torch.cat([self.raw.free[: top - size], rows])
-        self.raw = self.raw._replace(free=free, top=top)
+        self.raw = self.raw._replace(free=_pushed(self.raw.free, top - size, rows), top=top)
+        self._listing = None
         self.raw.size.sub_(len(rows))
         self._bound = SizeBound(size - len(rows))
         self.room -= len(rows)
@@ -229,24 +244,59 @@ class KeyIndex:
         parts = ids.keys.split(ids.offsets.diff().tolist())
         return [(table_id, keys) for table_id, keys in enumerate(parts) if len(keys)]
 
-    def chunks(
-        self, table_id: int, size: int = CHUNK_ROWS, unless: Column | None = None
-    ) -> Iterator[Tensor]:
-        """A table's rows, at most `size` at a time, leaving out those marked in `unless`."""
+    def _scan(self) -> Iterator[tuple[int, Tensor]]:
+        """The stored table ids, a part at a time, each with the number of its first row."""
         self.check_not_staged()
         self.catch_up()
-        found = self.raw.free[:0]
         start = 0
         for slab in self.table_ids.slabs:
             for part in slab.view(-1).split(CHUNK_ROWS):
-                rows = (part == table_id + 1).nonzero().view(-1).int().add_(start)
+                yield start, part
                 start += len(part)
-                if unless is not None:
-                    rows = rows[unless.read(rows).view(-1) == 0]
-                found = torch.cat([found, rows])
-                while len(found) >= size:
-                    yield found[:size].clone()  # A copy is aligned, as kernels expect.
-                    found = found[size:]
+
+    def used_rows(self, unless: Column | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """In chunks, the rows of all tables and their table ids, but for those marked `unless`."""
+        for start, part in self._scan():
+            rows = part.nonzero().view(-1).int().add_(start)
+            if unless is not None:
+                rows = rows[unless.read(rows).view(-1) == 0]
+            yield rows, part[rows - start].int() - 1
+
+    def rows_by_table(self, unless: Column | None = None) -> dict[int, Tensor]:
+        """The same rows, for each table that has some."""
+        pieces = defaultdict(list)
+        for rows, table_ids in self.used_rows(unless):
+            table_ids, order = table_ids.sort(stable=True)
+            present, counts = table_ids.unique_consecutive(return_counts=True)
+            parts = rows[order].split(counts.tolist())
+            for table_id, part in zip(present.tolist(), parts, strict=True):
+                pieces[table_id].append(part)
+        return {table_id: torch.cat(parts) for table_id, parts in pieces.items()}
+
+    def _parts_of(self, table_id: int) -> Iterator[Tensor]:
+        """A table's rows, in parts of any length."""
+        if self.num_tables <= _FEW_TABLES:
+            for start, part in self._scan():
+                yield (part == table_id + 1).nonzero().view(-1).int().add_(start)
+            return
+        # A scan for each of many tables would be quadratic, so they share one until keys change.
+        # A replayed graph inserts without the host's knowing, which only the size shows.
+        self.check_not_staged()
+        size = len(self)
+        listing = self._listing
+        if listing is None or listing[0] != size:
+            listing = self._listing = (size, self.rows_by_table())
+        if table_id in listing[1]:
+            yield from listing[1][table_id].split(CHUNK_ROWS)
+
+    def chunks(self, table_id: int, size: int = CHUNK_ROWS) -> Iterator[Tensor]:
+        """A table's rows, at most `size` at a time."""
+        found = self.raw.free[:0]
+        for rows in self._parts_of(table_id):
+            found = torch.cat([found, rows])
+            while len(found) >= size:
+                yield found[:size].clone()  # A copy is aligned, as kernels expect.
+                found = found[size:]
         yield found.clone()
 
     def rows_of(self, table_id: int) -> Tensor:

@@ -202,13 +202,15 @@ class Store:
         index = self.index
         index.graphs.revoke()
         # Keys that are leaving go first, so that the new ones can have their rows.
-        for table_id in plan.tables:
-            for rows in list(index.chunks(table_id)):
-                stays = plan.stays[rows]
-                self.erase(index.keys.read(rows[~stays]).view(-1), table_id)
-                if clear_other_columns:
-                    for column in set(index.columns) - {index.keys, index.table_ids}:
-                        column.clear(rows[stays])
+        # All are listed before any is erased, so that one scan serves every table.
+        held = [(table_id, rows) for table_id in plan.tables for rows in index.chunks(table_id)]
+        while held:
+            table_id, rows = held.pop()
+            stays = plan.stays[rows]
+            self.erase(index.keys.read(rows[~stays]).view(-1), table_id)
+            if clear_other_columns:
+                for column in set(index.columns) - {index.keys, index.table_ids}:
+                    column.clear(rows[stays])
         # The room was counted without the erased keys.
         index.raw.entries.drop_tombstones(index.raw, index.top)
         seeds = list(self.initializer.seeds)

@@ -61,20 +61,22 @@ class ScoreDecay(EvictionPolicy):
         gains = eviction.columns["delta_score"]
         gains.write(rows, gains.read(rows).view(-1) + self._score(counts))
 
-    def _pass_a_day(self, eviction: Eviction, table_id: int) -> Tensor:
-        """Decay one table's counters. Gives the rows to delete."""
+    def _pass_a_day(self, eviction: Eviction, table_ids: frozenset[int]) -> Tensor:
+        """Decay these tables' counters. Gives the rows to delete."""
         assert eviction.counts is not None
         unseen = eviction.columns["unseen_days"]
-        faded = []
-        for rows in eviction.index.chunks(table_id):
-            counts = eviction.counts.read(rows).mul_(self.decay)
-            days = unseen.read(rows).view(-1) + 1
-            eviction.counts.write(rows, counts)
-            unseen.write(rows, days)
-            too_old = days > self.delete_after_days
-            faded.append(rows[too_old | (self._score(counts) < self.delete_threshold)])
+        evictable = eviction.evictable(table_ids)
+        faded = [evictable[:0]]
+        for table_id in table_ids:
+            for rows in eviction.index.chunks(table_id):
+                counts = eviction.counts.read(rows).mul_(self.decay)
+                days = unseen.read(rows).view(-1) + 1
+                eviction.counts.write(rows, counts)
+                unseen.write(rows, days)
+                too_old = days > self.delete_after_days
+                faded.append(rows[too_old | (self._score(counts) < self.delete_threshold)])
         rows = torch.cat(faded)
-        return rows[torch.isin(rows, eviction.evictable([table_id]))]
+        return rows[torch.isin(rows, evictable)]
 
     def _worth_exporting(self, eviction: Eviction, rows: Tensor, delta: bool) -> Tensor:
         assert eviction.counts is not None

@@ -119,8 +119,10 @@ class ExactAdmission(Admission):
 
     def load_state(self, tables: Mapping[int, Iterable[State]], shards: Shards | None) -> None:
         index = self._index
+        # List every table's keys before any is erased, so that one scan serves them all.
+        outdated = {table_id: index.items(table_id)[0] for table_id in tables}
         for table_id, parts in tables.items():
-            self.erasing(index.items(table_id)[0], table_id)
+            self.erasing(outdated.pop(table_id), table_id)
             for saved in parts:
                 if "waiting_keys" not in saved:
                     continue

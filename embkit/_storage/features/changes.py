@@ -1,7 +1,7 @@
 """What has changed since a checkpoint, so that a delta can hold only that."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -15,29 +15,29 @@ class Changes(Feature):
     """A store gets this feature at its first save or load, and pays nothing for it before.
 
     Attributes:
-        up_to_date: marks the rows that the checkpoint has as they are now.
         erased: for each table, the keys that the checkpoint has and the table no longer does.
     """
 
     def __init__(self, index: KeyIndex) -> None:
         self._index = index
         self._in_checkpoint = index.add_column(1, torch.int16)
-        self.up_to_date = index.add_column(1, torch.int16)
+        self._up_to_date = index.add_column(1, torch.int16)  # It has the row as it is now.
         self.erased: dict[int, list[Tensor]] = {}
         self._baselines: dict[int, tuple[str, list[weakref.ref[Column]]]] = {}
         # A CUDA graph from before this moment does not mark the rows that it changes.
         lease = index.graphs.lease
         self._unaware = lease if lease in index.graphs.watched else None
 
-    def catch_up(self) -> None:
-        """Before a delta: if such a graph may have run, take every row as changed."""
+    def changed_rows(self) -> dict[int, Tensor]:
+        """What a delta must hold, by table id. If such a graph may have run, that is every row."""
         if self._unaware is not None:
-            for slab in self.up_to_date.slabs:
+            for slab in self._up_to_date.slabs:
                 slab.zero_()
             self._unaware = None if self._unaware.is_revoked else self._unaware
+        return self._index.rows_by_table(unless=self._up_to_date)
 
     def changed(self, rows: Tensor) -> None:
-        self.up_to_date.fill(rows, 0)
+        self._up_to_date.fill(rows, 0)
 
     def erasing(self, keys: Tensor, table_id: int) -> None:
         if table_id not in self.erased:
@@ -47,13 +47,16 @@ class Changes(Feature):
         if len(saved_keys):
             self.erased[table_id].append(saved_keys.cpu())
 
-    def start_from(self, checkpoint: str, table_id: int, columns: Iterable[Column]) -> None:
-        """Note that a checkpoint now holds these columns of a table."""
-        for rows in self._index.chunks(table_id):
+    def start_from(self, checkpoint: str, tables: Mapping[int, Iterable[Column]]) -> None:
+        """Note that a checkpoint now holds these columns of these tables."""
+        saved = torch.tensor(list(tables), dtype=torch.int32, device=self._index.device)
+        for rows, table_ids in self._index.used_rows(unless=self._up_to_date):
+            rows = rows[torch.isin(table_ids, saved)]
             self._in_checkpoint.fill(rows, 1)
-            self.up_to_date.fill(rows, 1)
-        self.erased[table_id] = []
-        self._baselines[table_id] = (checkpoint, [weakref.ref(column) for column in columns])
+            self._up_to_date.fill(rows, 1)
+        for table_id, columns in tables.items():
+            self.erased[table_id] = []
+            self._baselines[table_id] = (checkpoint, [weakref.ref(column) for column in columns])
 
     def continues(self, checkpoint: str, table_id: int, columns: Iterable[Column]) -> bool:
         """Whether the changes noted are all that separates these columns from that checkpoint."""

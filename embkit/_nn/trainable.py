@@ -85,8 +85,9 @@ class TrainableModule(TableModule):
         store = self._store
         for table_id in self._table_ids:
             for rows in store.index.chunks(table_id):
-                store.columns["counts"].clear(rows)
-                store.mark_changed(rows)
+                counted = rows[store.columns["counts"].read(rows).any(1)]
+                store.columns["counts"].clear(counted)
+                store.mark_changed(counted)
 
     def shrink(self) -> int:
         """With `ScoreDecay`, let a day pass: decay the counters, and delete what has faded.

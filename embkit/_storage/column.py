@@ -124,6 +124,10 @@ class Column:
         values = values.detach().to(self.device, self.dtype).contiguous()
         self._kernels.write_rows(self.blocks, rows, values)
 
+    def differs(self, rows: Tensor, values: Tensor) -> Tensor:
+        """Whether each row is other than what `read` gave. Bits count, so a NaN equals itself."""
+        return (self.read(rows).view(torch.uint8) != values.view(torch.uint8)).any(1)
+
     def fill(self, rows: Tensor, value: int) -> None:
         """Set every element of these rows to one value."""
         self.write(rows, rows.new_full((len(rows), self.width), value, dtype=self.dtype))

@@ -19,6 +19,7 @@ from .._base.ranks import ALONE, Ranks
 from .column import Column
 from .features.admission import Admission
 from .features.base import Feature
+from .features.changes import Changes
 from .index import KeyIndex
 from .initializer import Initializer
 from .optimizer_state import OptimizerState
@@ -29,6 +30,7 @@ from .saved import RestorePlan, SavedTable, plan_restore
 from .tier import Tier
 
 F = TypeVar("F", bound=Feature)
+_COMPARED_VALUES = 1 << 22
 
 
 class Store:
@@ -122,17 +124,38 @@ class Store:
         return rows
 
     @uninterrupted
-    def write(self, keys: Tensor, table_id: int, values: Mapping[Column, Tensor]) -> None:
-        """Insert distinct keys, and overwrite their vectors and any other columns given."""
+    def write(
+        self, keys: Tensor, table_id: int, values: Mapping[Column, Tensor], compare: bool = False
+    ) -> None:
+        """Insert distinct keys, and overwrite their vectors and any other columns given.
+
+        With `compare`, a row that ends as it was is not marked as changed.
+        """
         # Convert first, so that running out of memory leaves no key without its values.
         values = {c: value.detach().to(self.index.device, c.dtype) for c, value in values.items()}
+        before = {}
+        if compare:
+            held = self.index.find(self.index.ids(keys, table_id))
+            before = {column: column.read(held) for column in {*self.columns.values(), *values}}
         rows = self.insert(keys, table_id, initialize=False)
         for feature in self.features:
             feature.written(rows)
         for column, value in values.items():
             column.write(rows, value)
+        if compare:
+            differences = [column.differs(rows, old) for column, old in before.items()]
+            rows = rows[torch.stack([held < 0, *differences]).any(0)]
         self.mark_changed(rows)
         self.version += 1
+
+    def replace_column(self, column: Column, new: Column) -> None:
+        """Give a column the contents of another, and mark the rows in which the two differ."""
+        self.index.graphs.revoke()
+        for used, _ in self.index.used_rows():
+            for rows in used.split(max(1, _COMPARED_VALUES // column.width)):
+                rows = rows.clone()  # A copy is aligned, as kernels expect.
+                self.mark_changed(rows[column.differs(rows, new.read(rows))])
+        column.swap_contents(new)
 
     def mark_changed(self, rows: Tensor) -> None:
         for feature in self.features:
@@ -214,12 +237,14 @@ class Store:
         # The room was counted without the erased keys.
         index.raw.entries.drop_tombstones(index.raw, index.top)
         seeds = list(self.initializer.seeds)
+        # Going back to an earlier state, as `fit` does, must not put every row in the next delta.
+        compare = self.feature(Changes) is not None and not clear_other_columns
         for table_id, table in plan.tables.items():
             for keys, values in table.segments():
                 if values is None:
                     self.erase(keys.to(index.device), table_id)
                 else:
-                    self.write(keys.to(index.device), table_id, values)
+                    self.write(keys.to(index.device), table_id, values, compare)
             if table.seed is not None:
                 seeds[table_id] = table.seed
         self.initializer.set_seeds(seeds)

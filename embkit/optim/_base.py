@@ -203,12 +203,12 @@ class SparseOptimizer(torch.optim.Optimizer):
         super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         for (store, state), saved in pairs:
             index = store.index
-            index.graphs.revoke()
             columns = {n: index.add_column(c.width, c.dtype) for n, c in state.columns.items()}
             for rows, table, own in _saved_rows(store, state, saved):
                 for field, column in columns.items():
                     column.write(rows, table[field][own])
-            state.columns = columns
+            for field, column in columns.items():
+                store.replace_column(state.columns[field], column)
             state.steps = saved["steps"]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -270,7 +270,6 @@ def test_a_mismatch_is_named_and_changes_nothing(tmp_path, make, message):
 BREAKS = {
     "saved-elsewhere": lambda path, parts: ek.save(path / "other", *parts),
     "overwritten": lambda path, parts: ek.save(path, *setup(seed=1)),
-    "optimiser-loaded": lambda path, parts: parts[1].load_state_dict(parts[1].state_dict()),
     "cast": lambda path, parts: parts[0].half().float(),
 }
 

@@ -133,6 +133,11 @@ def _apply(
     dense_pairs = [pair for pair in pairs if not isinstance(pair[0], SparseOptimizer)]
     _load_all_or_none([(module, weights), *dense_pairs])
 
+    # An optimiser that was left out loses its rows' state, so its count of steps must go too.
+    for store, plan in prepared.plans.items():
+        for state in store.optimizer_states:
+            if state.table_ids <= plan.tables.keys():
+                state.steps = 0
     # The rest has been checked. An embkit optimiser's state by key comes with the rows.
     for optimizer, saved in pairs:
         if isinstance(optimizer, SparseOptimizer):

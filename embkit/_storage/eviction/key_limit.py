@@ -6,15 +6,42 @@ import torch
 from torch import Tensor
 
 from ..._base import checks as check
+from ..._base.ranks import Ranks
 from ..features.base import StepEnd
 from .base import Eviction, EvictionPolicy, Rows
 
 _CHUNK_VALUES = 1 << 22
 
 
-def _lowest(count: int, values: Tensor) -> tuple[Tensor, Tensor]:
+def _total(count: int, ranks: Ranks) -> int:
+    if ranks.size == 1:
+        return count
+    return int(ranks.all_reduce(torch.tensor(count, device=ranks.device)))
+
+
+def _kth_over_ranks(count: int, values: Tensor, ranks: Ranks) -> float:
+    """The value in that place among all ranks' values, by a quickselect that moves none of them."""
+    while True:
+        own = (len(values), values.median().item() if len(values) else 0)
+        _, pivot = max(ranks.all_gather_object(own))  # It halves the fullest rank, at least.
+        lower = values[values < pivot]
+        num_lower = _total(len(lower), ranks)
+        num_up_to = _total(int((values <= pivot).sum()), ranks)
+        if count <= num_lower:
+            values = lower
+        elif count <= num_up_to:
+            return pivot
+        else:
+            values = values[values > pivot]
+            count -= num_up_to
+
+
+def _lowest(count: int, values: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:
     """Which values are surely among that many lowest, and which tie for the last places."""
-    if values.is_cuda:  # There, kthvalue would run on one thread block.
+    edge: Tensor | float
+    if ranks.size > 1:
+        edge = _kth_over_ranks(count, values, ranks)
+    elif values.is_cuda:  # There, kthvalue would run on one thread block.
         edge = values.topk(count, largest=False, sorted=False).values.max()
     else:
         edge = values.kthvalue(count).values
@@ -31,30 +58,40 @@ class KeyLimit(EvictionPolicy, abc.ABC):
     def _scores(self, rows: Rows) -> Tensor:
         """One number for each row. The lowest go first."""
 
+    def _scores_of(self, eviction: Eviction, rows: Tensor) -> Tensor:
+        if not len(rows):  # Only other ranks have rows to judge.
+            return rows.new_empty(0, dtype=torch.float64)
+        chunks = rows.split(_CHUNK_VALUES // eviction.vectors.width)
+        return torch.cat([self._scores(Rows(eviction, chunk)) for chunk in chunks])
+
     def _victims(self, eviction: Eviction, end: StepEnd) -> Tensor | None:
+        """Ranks decide together, since keys never fall to them in exactly equal shares."""
         index = eviction.index
-        # The ranks' limits add up to exactly `max_keys`.
-        limit = len(range(end.ranks.rank, self.max_keys, end.ranks.size))
+        ranks = end.ranks
         # The bound comes first because it does not stall.
-        if index.size_bound() <= limit or len(index) <= limit:
+        if ranks.size == 1 and index.size_bound() <= self.max_keys:
+            return None
+        size = _total(len(index), ranks)
+        if size <= self.max_keys:
             return None
         # Evict a tenth more than is needed, so that the next steps need not.
-        count = len(index) - (limit - limit // 10)
+        count = size - (self.max_keys - self.max_keys // 10)
         rows = eviction.evictable(end.trainable)
-        if count >= len(rows):
+        if count >= _total(len(rows), ranks):
             return rows
 
-        chunks = rows.split(_CHUNK_VALUES // eviction.vectors.width)
-        scores = torch.cat([self._scores(Rows(eviction, chunk)) for chunk in chunks])
-        below, tied = _lowest(count, scores)
+        with ranks.raise_together():  # A user's score may fail on one rank alone.
+            scores = self._scores_of(eviction, rows)
+        below, tied = _lowest(count, scores, ranks)
         victims = [rows[below]]
-        count -= len(victims[-1])
+        count -= _total(len(victims[-1]), ranks)
 
         # Break ties by key and then by table, so that row numbers never decide anything.
         rows = rows[tied]
         keys, table_ids = index.keys_of(rows)
-        below, tied = _lowest(count, keys)
+        below, tied = _lowest(count, keys, ranks)
         victims.append(rows[below])
-        count -= len(victims[-1])
-        victims.append(rows[tied][table_ids[tied].argsort()][:count])
+        count -= _total(len(victims[-1]), ranks)
+        below, last = _lowest(count, table_ids[tied], ranks)
+        victims.append(rows[tied][below | last])
         return torch.cat(victims)

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _compat
 from .._base import checks as check
 from .._base.guards import eager, uninterrupted
+from .._storage import relocation
 from .._storage.index import KeyIndex
 
 
@@ -51,5 +53,13 @@ class HashMap:
     def __repr__(self) -> str:
         return f"HashMap({len(self)} keys, device='{self._index.device}')"
 
-    def __reduce__(self) -> Any:
-        raise TypeError("a HashMap cannot be copied or pickled; a HashEmbedding can")
+    def __getstate__(self) -> dict[str, Any]:
+        """By key, with the free rows in their order, so that a copy hands out the same rows."""
+        index = self._index
+        keys, rows = index.items(0)
+        free = index.raw.free[: index.top - len(keys)].clone()
+        return _compat.versioned({"keys": keys, "rows": rows, "free": free})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _compat.check_format(state)
+        self._index = relocation.index_with_rows(state["keys"], state["rows"], state["free"])

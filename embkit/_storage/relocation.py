@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from embkit_kernels import backend_for
 from embkit_kernels.layout import Index
@@ -12,6 +13,21 @@ from .column import Column, zeros
 from .index import KeyIndex
 
 _CHUNK_ROWS = 1 << 16
+
+
+def index_with_rows(keys: Tensor, rows: Tensor, free: Tensor) -> KeyIndex:
+    """An index of one table, in which these keys have these rows and the `free` ones are holes."""
+    top = len(rows) + len(free)
+    index = KeyIndex(1, top, keys.device)
+    index.keys.write(rows, keys)
+    index.table_ids.fill(rows, 1)
+    stack = zeros(len(free) + 1, torch.int32, keys.device)
+    stack[: len(free)] = free
+    raw = index.raw._replace(free=stack, top=top)
+    raw.size.fill_(len(rows))
+    index.kernels.rebuild(raw, top)
+    index.adopt(raw, len(rows))
+    return index
 
 
 def compact(index: KeyIndex) -> None:

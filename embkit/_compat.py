@@ -19,6 +19,8 @@ State = dict[str, Any]
 
 # A state dict may hold these even if the table has no feature that reads them.
 ALWAYS_ACCEPTED_FIELDS = ("steps", "export", "sketch", "waiting_keys", "waiting_counts")
+# Columns that the first release did not save, and the value that its rows are to have in them.
+LATER_COLUMNS = {"exported": 1}
 
 # Classes that pickles hold but that have no public path: their lasting names, and today's homes.
 _PRIVATE = {

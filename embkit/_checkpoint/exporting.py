@@ -55,13 +55,18 @@ def _write_table(
     assert isinstance(store, Store)
     index = store.index
     segments = []
-    stays = (index.find(index.ids(keys_before.to(index.device), table.table_id)) >= 0).cpu()
+    scoring = _scoring(store)
+    rows_before = index.find(index.ids(keys_before.to(index.device), table.table_id))
+    stays = rows_before >= 0
+    if scoring:  # A key that was erased and came back is no longer the one that was exported.
+        stays = scoring[0].columns["exported"].read(rows_before).view(-1) > 0
+    stays = stays.cpu()
     if not stays.all():
         segments.append(writer.add({"keys": keys_before[~stays]}) | {"holds": "erased"})
     keys = [keys_before[stays]]
     written_rows = []
     for rows in store.chunks(table.table_id, max(1, files.SEGMENT_BYTES // (8 * store.dim + 32))):
-        if scoring := _scoring(store):
+        if scoring:
             eviction, policy = scoring
             rows = policy._worth_exporting(eviction, rows, delta)
         if len(rows):
@@ -131,6 +136,7 @@ def export_by_score(
             eviction.scalars["export"][tables[name].table_id] = _as_integer(writer.id)
             for rows in written_rows.get(name, ()):
                 eviction.columns["delta_score"].clear(rows)
+                eviction.columns["exported"].fill(rows, 1)
                 store.mark_changed(rows)
 
     with writing(path, ranks, delta, check) as writer:

@@ -112,10 +112,13 @@ class TableModule(nn.Module):
     def _entry_names(self, prefix: str) -> tuple[set[str], set[str]]:
         """The names that a state dict must have for these tables, and all that it may have."""
         tables = [prefix + table for table in self._saved_tables().values()]
-        fields = ["keys", *self._SCALARS, *self._widths()]
-        required = {table + field for table in tables for field in fields}
-        optional = {table + field for table in tables for field in self._optional_fields()}
-        return required, required | optional
+        fields = {"keys", *self._SCALARS, *self._widths()}
+        required = fields - _compat.LATER_COLUMNS.keys()
+        known = fields | self._optional_fields()
+        return (
+            {table + field for table in tables for field in required},
+            {table + field for table in tables for field in known},
+        )
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False

@@ -244,6 +244,7 @@ class Store:
                 if values is None:
                     self.erase(keys.to(index.device), table_id)
                 else:
+                    values = self._with_later_columns(values, len(keys))
                     self.write(keys.to(index.device), table_id, values, compare)
             if table.seed is not None:
                 seeds[table_id] = table.seed
@@ -252,6 +253,17 @@ class Store:
         for feature in self.features:
             feature.load_state(states, self.shards)
         index.generation += 1
+
+    def _with_later_columns(
+        self, values: Mapping[Column, Tensor], num_rows: int
+    ) -> dict[Column, Tensor]:
+        """Saved values, with defaults for the columns that an earlier release did not have."""
+        defaults = {
+            self.columns[name]: torch.full((num_rows, 1), value, device=self.index.device)
+            for name, value in _compat.LATER_COLUMNS.items()
+            if name in self.columns
+        }
+        return defaults | dict(values)
 
     def __getstate__(self) -> dict[str, Any]:
         """By key, so that pickles hold no addresses and outlive changes to the layout."""

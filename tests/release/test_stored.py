@@ -29,8 +29,9 @@ def stored(tmp_path_factory):
 
 
 def assert_holds(found, expected, **tolerance):
-    """Every stored entry is there. Later releases may add settings to an optimiser."""
-    assert_close(found["module"], expected["module"], **tolerance)
+    """Every stored entry is there. Later releases may add columns, and optimisers' settings."""
+    module = {name: found["module"][name] for name in expected["module"]}
+    assert_close(module, expected["module"], **tolerance)
     for ours, theirs in zip(found["optimizers"], expected["optimizers"], strict=True):
         assert theirs["param_groups"][0].items() <= ours["param_groups"][0].items()
         for part in theirs.keys() - {"param_groups"}:

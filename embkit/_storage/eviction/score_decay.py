@@ -39,7 +39,12 @@ class ScoreDecay(EvictionPolicy):
 
     _COUNTERS = 2
     # `delta_score` is what a key has gained since it was last exported.
-    _COLUMNS: ClassVar = {"unseen_days": torch.int32, "delta_score": torch.float64}
+    # `exported` tells a row that an export has written from a later row of the same key.
+    _COLUMNS: ClassVar = {
+        "unseen_days": torch.int32,
+        "delta_score": torch.float64,
+        "exported": torch.int16,
+    }
     _SCALARS = ("export",)  # It names the export that those gains count from.
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 READY := .venv/ready
 FLOOR := .venv/triton-floor
+FLOORS := .venv/floors
 
 # Python compiles the few installed modules that are used, as it meets them.
 unexport PYTHONDONTWRITEBYTECODE
@@ -13,7 +14,7 @@ TEST_NEEDS := $(FLOOR)/ready
 export EMBKIT_TRITON_FLOOR := $(CURDIR)/$(FLOOR)
 endif
 
-.PHONY: lab demo quick test test-browser lint bench peers notebooks
+.PHONY: lab demo quick test test-browser test-floors lint bench peers notebooks
 
 lab: $(READY)
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) notebooks
@@ -37,6 +38,11 @@ test: lint $(TEST_NEEDS)
 # Needs Chromium, from the system's packages.
 test-browser: $(READY)
 	$(BIN)/pytest -q tests/browser.py
+
+# The oldest versions that pyproject.toml allows, in front of the environment's own.
+test-floors: $(FLOORS)/ready
+	PYTHONPATH=$(abspath $(FLOORS)) NUMBA_CACHE_DIR=$(abspath $(FLOORS))/kernel-cache \
+		$(BIN)/python -m pytest -q tests/floors.py $(FLOOR_TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -62,4 +68,9 @@ $(READY): pyproject.toml constraints.txt
 # The oldest supported Triton, which the tests also compile every kernel with.
 $(FLOOR)/ready: | $(READY)
 	$(PIP) --no-deps --upgrade --target $(FLOOR) triton==3.6.0
+	touch $@
+
+$(FLOORS)/ready: pyproject.toml | $(READY)
+	rm -rf $(FLOORS)
+	$(PIP) --no-warn-conflicts --only-binary :all: --target $(FLOORS) $$($(BIN)/python tests/oldest.py)
 	touch $@

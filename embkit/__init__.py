@@ -31,6 +31,7 @@ __all__ = [
     "StaticHashMap",
     "clip_grad_norm_",
     "datasets",
+    "default_optimizers",
     "evaluate",
     "export_by_score",
     "fit",
@@ -94,7 +95,7 @@ if TYPE_CHECKING or not _deferred:
     from ._storage.report import MemoryReport
     from ._training.evaluation import evaluate
     from ._training.importance import slot_importance
-    from ._training.loop import fit
+    from ._training.loop import default_optimizers, fit
     from ._training.planner import plan_memory
     from ._training.tiering import stage, tier
     from .optim._clip import clip_grad_norm_

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from .torch_internals import has_no_memory
+from .torch_internals import has_no_memory, stand_in_maker
 
 MAX_DIM = 4096
 _INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
@@ -60,24 +61,70 @@ def names(name: str, values: Any) -> tuple[str, ...]:
     return result
 
 
-def tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor:
-    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
+def _dense(name: str, value: Any, device: torch.device | None) -> Tensor:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got {type(value).__name__}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; expected {device}")
     return value
 
 
+def _has_memory(name: str, value: Tensor) -> bool:
+    """False for a stand-in, such as a fake tensor. Raises if the memory was taken away."""
+    try:
+        storage = value.untyped_storage()
+        if type(value) is not Tensor and storage.device.type == "meta":
+            return False
+        address = storage.data_ptr()
+    except RuntimeError:  # A wrapper, such as those of `torch.func`, has no storage to show.
+        return False
+    needed = value.nbytes
+    if not needed:
+        return True
+    if not value.is_contiguous():
+        steps = zip(value.shape, value.stride(), strict=True)
+        needed = (1 + sum((size - 1) * stride for size, stride in steps)) * value.itemsize
+    if start := value.storage_offset():
+        needed += start * value.itemsize
+    if (held := storage.nbytes()) < needed:
+        raise ValueError(
+            f"{name} needs {needed:,} bytes, but its storage was resized to {held:,}, so its "
+            "values are gone"
+        )
+    return address != 0
+
+
+def stored(name: str, value: Tensor) -> Tensor:
+    """A tensor whose values lie in memory, where a kernel can read them.
+
+    A tracer's tensors pass. They reach only operators, as `guards.eager` keeps tracers from kernels.
+    """
+    if is_compiling() or _has_memory(name, value) or value.is_meta or stand_in_maker():
+        return value
+    raise TypeError(
+        f"{name} is a {type(value).__name__} with no memory of its own, as fake tensors and those "
+        "of torch.func are; expected an ordinary tensor"
+    )
+
+
+def tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor:
+    """A dense tensor for torch's operators, which take stand-ins too."""
+    _dense(name, value, device)
+    if not is_compiling():
+        _has_memory(name, value)
+    return value
+
+
 def int64s(name: str, value: Any, device: torch.device | None = None) -> Tensor:
     """An integer tensor as contiguous int64. A uint64 keeps its bits."""
-    result = tensor(name, value, device)
+    result = stored(name, _dense(name, value, device))
+    if result.dtype is torch.int64:
+        return result.contiguous()
     if result.dtype == torch.uint64:
-        result = result.view(torch.int64)
-    elif result.dtype in _INTEGERS:
-        result = result.long()
-    elif result.dtype != torch.int64:
-        raise TypeError(f"{name} must be an integer tensor, got {describe(value)}")
-    return result.contiguous()
+        return result.view(torch.int64).contiguous()
+    if result.dtype in _INTEGERS:
+        return result.long().contiguous()
+    raise TypeError(f"{name} must be an integer tensor, got {describe(value)}")
 
 
 def keys_and_mask(keys: Any, mask: Any, device: torch.device) -> tuple[Tensor, Tensor | None]:
@@ -88,7 +135,7 @@ def keys_and_mask(keys: Any, mask: Any, device: torch.device) -> tuple[Tensor, T
     if tensor("mask", mask, device).dtype != torch.bool:
         raise TypeError(f"mask must be a boolean tensor, got {describe(mask)}")
     shaped("mask", mask, keys.shape)
-    return flat, mask.contiguous().view(-1)
+    return flat, stored("mask", mask).contiguous().view(-1)
 
 
 def floats(
@@ -106,7 +153,7 @@ def plain(value: Tensor) -> Tensor:
     """The values in contiguous memory of their own, which is how kernels need a gradient."""
     if has_no_memory(value):
         return value.clone(memory_format=torch.contiguous_format)
-    return value.resolve_neg().contiguous()
+    return stored("the gradient", value).resolve_neg().contiguous()
 
 
 def shaped(name: str, value: Tensor, shape: tuple[int, ...]) -> None:

@@ -8,20 +8,39 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from .torch_internals import stand_in_maker
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 def eager(function: Callable[P, R]) -> Callable[P, R]:
-    """Make a function a graph break under `torch.compile`, without importing the compiler."""
+    """Run a function only on real tensors, as kernels need.
+
+    Under `torch.compile` it is a graph break, without importing the compiler.
+    """
+
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        if maker := stand_in_maker():
+            raise _untraceable(maker)
+        return function(*args, **kwargs)
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(function)(*args, **kwargs)
+            return torch.compiler.disable(checked)(*args, **kwargs)
+        if maker := stand_in_maker():  # As in `checked`, which would be one more call.
+            raise _untraceable(maker)
         return function(*args, **kwargs)
 
     return wrapper
+
+
+def _untraceable(maker: str) -> RuntimeError:
+    return RuntimeError(
+        f"this call runs kernels on its tensors' memory, so it cannot run under {maker}. "
+        "To trace a table's lookups, use embkit.freeze(model)"
+    )
 
 
 def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:

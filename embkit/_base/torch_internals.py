@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["TorchDispatchMode", "pytree"]
 
 register_namedtuple = pytree._register_namedtuple
+_num_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transforming = torch._C._are_functorch_transforms_active
 
 
 def version_of(tensor: Tensor) -> int:
@@ -46,9 +48,30 @@ def backward_retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def first_run_had_gradients() -> bool:
+    """Inside `backward()`: whether this is a repeat by a checkpoint with `use_reentrant=False`."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def is_dispatch_intercepted() -> bool:
-    """Whether a dispatch mode, such as a tracer's, wants to see every operator."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    """Whether a dispatch mode or a `torch.func` transform wants to see every operator."""
+    return _num_dispatch_modes() > 0 or _is_transforming()
+
+
+def stand_in_maker() -> str | None:
+    """The running tool of torch's, if any, under which new tensors get no memory."""
+    if _num_dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        return "fake tensors, which torch.export uses too"
+    if _is_transforming():
+        kinds = [each.key() for each in torch._C._functorch.get_interpreter_stack()]
+        if torch._C._functorch.TransformType.Functionalize in kinds:
+            return "torch.func.functionalize"
+    return None
 
 
 def operator_arguments(operator: Any, args: Any, kwargs: Any) -> list[tuple[str, Any, bool]]:

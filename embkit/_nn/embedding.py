@@ -9,6 +9,7 @@ from embkit_kernels.layout import SUM
 
 from .._base import checks as check
 from .._base.guards import eager
+from .._base.locks import reads, writes
 from .._base.ranks import Routing
 from .._storage.column import Column
 from .._storage.eviction.base import EvictionPolicy
@@ -76,12 +77,14 @@ class HashEmbedding(TrainableModule):
             flat = check.int64s("keys", keys, self.device).view(-1)
             for each in values:
                 check.floats("values", each, (*keys.shape, self.dim), self.device)
+                check.stored("values", each)
             if shards is None:
                 return flat, None
             owners = shards.owners(flat)
         routing = shards.routing(owners)
         return routing.send(flat), routing
 
+    @reads
     def _read(self, keys: Tensor, column: Column) -> Tensor:
         index = self._store.index
         flat, routing = self._to_owners(keys)
@@ -123,6 +126,7 @@ class HashEmbedding(TrainableModule):
         return self._read(keys, self._store.vectors)
 
     @eager
+    @writes
     def set(self, keys: Tensor, values: Tensor) -> None:
         """Insert or overwrite vectors. Of a repeated key's values, the last stays."""
         flat, routing = self._to_owners(keys, values)
@@ -150,6 +154,7 @@ class HashEmbedding(TrainableModule):
         return self._read(keys, self._store.index.table_ids).view(keys.shape) > 0
 
     @eager
+    @writes
     def erase(self, keys: Tensor) -> None:
         """Remove keys, with their optimiser state and pending gradients."""
         flat, routing = self._to_owners(keys)
@@ -166,6 +171,7 @@ class HashEmbedding(TrainableModule):
         return keys if shards is None else shards.all_gather(keys).sort().values
 
     @eager
+    @reads
     def local_keys(self) -> Tensor:
         """The keys stored on this rank, in ascending order. Never collective."""
         return self._store.index.items(self._table_id)[0]

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import _compat
 from .._base import checks as check
 from .._base.guards import eager, uninterrupted
+from .._base.locks import TableLock, reads, writes
 from .._storage import relocation
 from .._storage.index import KeyIndex
 
@@ -27,21 +28,28 @@ class HashMap:
         capacity = check.integer("capacity", capacity)
         self._index = KeyIndex(1, capacity, check.resolve_device(device))
 
+    @property
+    def _table_lock(self) -> TableLock:
+        return self._index._table_lock
+
     def _ids(self, keys: Tensor) -> Any:
         return self._index.ids(check.int64s("keys", keys, self._index.device).view(-1), 0)
 
     @eager
+    @writes
     @uninterrupted
     def insert(self, keys: Tensor) -> Tensor:
         """Each key's row, as int64 of the same shape. Absent keys are added."""
         return self._index.insert(self._ids(keys))[0].long().view(keys.shape)
 
     @eager
+    @reads
     def find(self, keys: Tensor) -> Tensor:
         """Each key's row, or -1."""
         return self._index.find(self._ids(keys)).long().view(keys.shape)
 
     @eager
+    @writes
     @uninterrupted
     def erase(self, keys: Tensor) -> None:
         """Remove keys. Absent ones are ignored."""

@@ -13,7 +13,8 @@ from .._base import checks as check
 from .._base.constants import constant
 from .._base.guards import eager
 from .._base.ranks import in_a_group
-from .._base.torch_internals import backward_retains_graph
+from .._base.saved_tensors import check_form, form_of
+from .._base.torch_internals import backward_retains_graph, is_in_backward
 from .._storage import capture
 from .._storage.column import Column
 from .._storage.index import Slots
@@ -21,6 +22,7 @@ from .._storage.partition import RemoteLookup
 from .._storage.pending import BagGradients
 from .._storage.store import Store
 from .cvm import masked
+from .recomputation import check_repeatable
 
 
 class OutputLayout(NamedTuple):
@@ -76,20 +78,25 @@ def _save(ctx: Any, lookup: _Lookup) -> None:
     # So the batch's tensors go only there. The plan stands in for the keys, to let them be freed.
     ids = lookup.ids
     ctx.save_for_backward(lookup.rows, ids.offsets, ids.weights, ids.places)
+    ctx.forms = form_of(ids.offsets), form_of(ids.weights)
     ctx.lookup = lookup._replace(rows=None, ids=Ids(ids.plan, ids.plan, ids.num_tables))
 
 
-def _saved(ctx: Any) -> tuple[_Lookup, Ids, Tensor]:
-    lookup = ctx.lookup
+def _saved(ctx: Any) -> Ids:
+    """Backward kernels need only the number of keys, so the rows stand in for them."""
     rows, offsets, weights, places = ctx.saved_tensors
+    check_form("offsets", offsets, ctx.forms[0])
+    check_form("weights", weights, ctx.forms[1])
+    ids = ctx.lookup.ids
+    return Ids(rows, ids.plan, ids.num_tables, offsets, weights, places=places)
+
+
+def _check_not_stale(lookup: _Lookup) -> None:
     if lookup.generation != lookup.store.index.generation:
         raise RuntimeError(
             "this backward() is stale: keys were erased, or the table was loaded, moved, "
             "compacted or staged, after its lookup. Run the forward pass again"
         )
-    # Backward kernels need only the number of keys, so the rows can stand in for them.
-    ids = Ids(rows, lookup.ids.plan, lookup.ids.num_tables, offsets, weights, places=places)
-    return lookup, ids, rows
 
 
 def _without_cvm_heads(layout: OutputLayout, upstream: Tensor) -> tuple[Slots, Tensor]:
@@ -125,6 +132,41 @@ def _bag_gradients(
     return gradients, counts
 
 
+def _add_pending(ctx: Any, ids: Ids, upstream: Tensor) -> None:
+    lookup = ctx.lookup
+    _check_not_stale(lookup)
+    rows = ids.keys
+    store = lookup.store
+    if upstream.requires_grad:
+        upstream = upstream.detach()
+    gradients, counts = _bag_gradients(lookup.layout, ids, rows, upstream, ctx.feedback)
+    samples = ctx.feedback.samples
+    if counts is not None:  # A second backward through the same graph must not count again.
+        ctx.feedback = ctx.feedback._replace(events=None)
+
+    overflow = None
+    if lookup.remote is not None:
+        # Ranks' gradients are averaged as DDP's are, unless a mean is to be taken later.
+        scale = 1.0 if store.options.mean_gradients else 1 / store.ranks.size
+        gradients, counts, overflow = lookup.remote.push(gradients, counts, scale)
+        samples = lookup.remote.samples
+
+    for group in store.pending.groups:
+        table_ids = group.table_ids & lookup.learning
+        if not table_ids:
+            continue
+        own = gradients.of_tables(store.index, table_ids)
+        # Gradients from other ranks lie in memory that the next lookup will reuse.
+        if group.table_ids <= store.pending.fused and lookup.remote is None:
+            group.keep_unsummed(*own)
+        else:
+            group.add_gradients(*own, overflow)
+            for feature in store.features:
+                feature.mask_untrained(*group.gradients.entries())
+        if counts is not None:
+            group.add_counts(*counts.of_tables(store.index, table_ids), samples)
+
+
 class _Pool(torch.autograd.Function):
     """Its backward returns nothing, and adds to the store's pending gradients and counts."""
 
@@ -142,39 +184,28 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     @eager
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
-        lookup, ids, rows = _saved(ctx)
-        store = lookup.store
-        if upstream.requires_grad:
-            upstream = upstream.detach()
-        gradients, counts = _bag_gradients(lookup.layout, ids, rows, upstream, ctx.feedback)
-        samples = ctx.feedback.samples
-        if counts is not None:  # A second backward through the same graph must not count again.
-            ctx.feedback = ctx.feedback._replace(events=None)
-
-        overflow = None
-        if lookup.remote is not None:
-            # Ranks' gradients are averaged as DDP's are, unless a mean is to be taken later.
-            scale = 1.0 if store.options.mean_gradients else 1 / store.ranks.size
-            gradients, counts, overflow = lookup.remote.push(gradients, counts, scale)
-            samples = lookup.remote.samples
-
-        for group in store.pending.groups:
-            table_ids = group.table_ids & lookup.learning
-            if not table_ids:
-                continue
-            own = gradients.of_tables(store.index, table_ids)
-            # Gradients from other ranks lie in memory that the next lookup will reuse.
-            if group.table_ids <= store.pending.fused and lookup.remote is None:
-                group.keep_unsummed(*own)
-            else:
-                group.add_gradients(*own, overflow)
-                for feature in store.features:
-                    feature.mask_untrained(*group.gradients.entries())
-            if counts is not None:
-                group.add_counts(*counts.of_tables(store.index, table_ids), samples)
+        # Getting the saved tensors may repeat other tables' lookups, so it comes before the lock.
+        ids = _saved(ctx)
+        store = ctx.lookup.store
+        store._table_lock.write(_add_pending, ctx, ids, upstream)
         if not backward_retains_graph():
             ctx.hold = None
         return None, None, None
+
+
+def _weight_gradients(lookup: _Lookup, ids: Ids, upstream: Tensor) -> Tensor:
+    _check_not_stale(lookup)
+    store = lookup.store
+    # A sharded lookup has its own copies of the vectors.
+    if lookup.remote is None and lookup.version != store.version:
+        raise RuntimeError(
+            "the gradient of the weights needs the vectors as they were at the lookup, "
+            "but step() or set() has changed them. Call backward() first"
+        )
+    rows = ids.keys
+    out = torch.zeros_like(rows, dtype=torch.float32)
+    store.index.kernels.weight_gradients(lookup.columns[0].blocks, ids, rows, upstream, out)
+    return out
 
 
 class _WeightGradient(torch.autograd.Function):
@@ -190,17 +221,9 @@ class _WeightGradient(torch.autograd.Function):
     @eager
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        lookup, ids, rows = _saved(ctx)
-        store = lookup.store
-        # A sharded lookup has its own copies of the vectors.
-        if lookup.remote is None and lookup.version != store.version:
-            raise RuntimeError(
-                "the gradient of the weights needs the vectors as they were at the lookup, "
-                "but step() or set() has changed them. Call backward() first"
-            )
+        ids = _saved(ctx)
         upstream = check.plain(upstream)
-        out = torch.zeros_like(rows, dtype=torch.float32)
-        store.index.kernels.weight_gradients(lookup.columns[0].blocks, ids, rows, upstream, out)
+        out = ctx.lookup.store._table_lock.read(_weight_gradients, ctx.lookup, ids, upstream)
         return upstream, out, None
 
 
@@ -249,6 +272,8 @@ def _serve(store: Store, remote: RemoteLookup, learning: frozenset[int]) -> Tens
     ids, repeats = remote.served_ids(learning)
     if not learning:
         return store.index.find(ids)
+    if is_in_backward():
+        check_repeatable(store, ids)
     if not callable(store.options.init):
         return store.training_rows(ids, repeats)
     # A user's function may fail on one rank alone, which would leave the others waiting.
@@ -271,13 +296,33 @@ def look_up(
     """Pool checked tensors into `[B, columns, width]`. `remote` is theirs, if prefetched."""
     if keys.shape[0] > MAX_ROWS:
         raise ValueError(f"keys holds {keys.shape[0]:,} ids; a lookup takes at most {MAX_ROWS:,}")
-    index = store.index
+    if weights is not None:
+        check.stored("weights", weights)
     recording = torch.is_grad_enabled()
     learning = layout.table_ids & store.trainable if training and recording else frozenset()
-    weights_learn = recording and weights is not None and weights.requires_grad
+    if learning:
+        _warn_of_misuse(store, learning)
+    # A sharded lookup uses the store's workspaces, even if it learns nothing.
+    lock = store._table_lock
+    run = lock.write if learning or store.shards is not None else lock.read
+    return run(_look_up, store, layout, learning, keys, offsets, weights, mask, feedback, remote)
+
+
+def _look_up(
+    store: Store,
+    layout: OutputLayout,
+    learning: frozenset[int],
+    keys: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    mask: Tensor | None,
+    feedback: Feedback,
+    remote: RemoteLookup | None,
+) -> Tensor:
+    index = store.index
+    weights_learn = weights is not None and weights.requires_grad and torch.is_grad_enabled()
     if learning:
         capture.before_lookup(store, keys.shape[0])
-        _warn_of_misuse(store, learning)
     if learning or weights_learn:
         offsets = _savable(offsets)
         weights = _savable(weights)
@@ -290,6 +335,8 @@ def look_up(
         remote = remote or begin_remote(store, layout.slots, ids, feedback.samples)
         rows, columns = remote.pull(_serve(store, remote, learning), columns, keep=weights_learn)
     elif learning:
+        if is_in_backward():
+            check_repeatable(store, ids)
         rows = store.training_rows(ids)
     elif weights_learn or index.active_pass is not None:
         rows = index.find(ids)

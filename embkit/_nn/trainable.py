@@ -12,6 +12,7 @@ from .. import _compat
 from .._base import checks as check
 from .._base.guards import uninterrupted
 from .._base.keys import signed
+from .._base.locks import TableLock, reads, writes
 from .._storage import capture, placement
 from .._storage.eviction.base import Eviction
 from .._storage.eviction.score_decay import ScoreDecay
@@ -52,6 +53,11 @@ class TrainableModule(TableModule):
     def device(self) -> torch.device:
         return self._store.index.device
 
+    @property
+    def _table_lock(self) -> TableLock:
+        return self._store._table_lock
+
+    @reads
     def num_keys(self) -> int:
         store = self._store
         if len(self._table_ids) < len(store.names):
@@ -62,6 +68,7 @@ class TrainableModule(TableModule):
             count = len(store.index)
         return sum(store.ranks.all_gather_object(count))
 
+    @reads
     def memory_report(self) -> MemoryReport:
         store = self._store
         index = store.index
@@ -78,6 +85,7 @@ class TrainableModule(TableModule):
         sizes["workspaces"] += index.scratch.nbytes
         return MemoryReport._of(len(index), **sizes)
 
+    @writes
     def reset_counts(self) -> None:
         """Set every key's counters to zero. Vectors stay, earned ones included."""
         if not self.counters:
@@ -89,6 +97,7 @@ class TrainableModule(TableModule):
                 store.columns["counts"].clear(counted)
                 store.mark_changed(counted)
 
+    @writes
     def shrink(self) -> int:
         """With `ScoreDecay`, let a day pass: decay the counters, and delete what has faded.
 
@@ -111,6 +120,7 @@ class TrainableModule(TableModule):
 
         return sum(store.ranks.all_gather_object(pass_a_day()))
 
+    @writes
     def reserve(self, num_keys: int) -> None:
         """Make room now for that many keys in all, over a bag's tables and on this rank.
 
@@ -178,6 +188,7 @@ class TrainableModule(TableModule):
         own = {name for feature in self._store.features for name in feature.state_names}
         return {"shard", *own, *_compat.ALWAYS_ACCEPTED_FIELDS}
 
+    @writes
     def _restore(self, tables: Mapping[int, dict[str, Tensor]]) -> None:
         store = self._store
         saved = {

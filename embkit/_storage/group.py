@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from embkit_kernels.layout import Ids
 
 from .._base import checks as check
+from .._base.locks import writes
+from .._base.saved_tensors import Form, check_form, form_of
 from .._base.torch_internals import after_backward, backward_pass_id, has_alias, version_of
 from .index import KeyIndex
 from .sums import Entries, RowSums
@@ -26,6 +28,7 @@ class Unsummed(NamedTuple):
     rows: Tensor
     upstream: Tensor
     version: int
+    form: Form
 
     def checked(self) -> tuple[Ids, Tensor, Tensor]:
         if version_of(self.upstream) != self.version or _is_shared_with_numpy(self.upstream):
@@ -34,6 +37,7 @@ class Unsummed(NamedTuple):
                 "changed in place or handed to NumPy before that. Call zero_grad(), and from now "
                 "on step first, pass a copy, or use fused=False"
             )
+        check_form("the gradient given to backward()", self.upstream, self.form)
         return self.ids, self.rows, self.upstream
 
 
@@ -91,6 +95,7 @@ class Group:
         self, index: KeyIndex, table_ids: frozenset[int], handle: Handle, num_counters: int
     ) -> None:
         self._index = index
+        self._table_lock = index._table_lock
         self.table_ids = table_ids
         self.handle = handle
         handle.group = weakref.ref(self)
@@ -129,10 +134,11 @@ class Group:
             return
         # A loader may reuse the offsets, and another optimiser's step may change the weights.
         ids = self._index.kernels.detach_ids(ids, rows, upstream, self._index.scratch)
-        self.unsummed = Unsummed(ids, rows, upstream, version_of(upstream))
+        self.unsummed = Unsummed(ids, rows, upstream, version_of(upstream), form_of(upstream))
         self.has_gradients = True
         after_backward(self._sum_if_aliased)
 
+    @writes
     def _sum_if_aliased(self) -> None:
         """Autograd may have made that memory a parameter's `.grad`, which gets unscaled unseen."""
         if self.unsummed is not None and has_alias(self.unsummed.upstream):
@@ -174,12 +180,14 @@ class Group:
         # A parameter is shaped like its gradient, but this one needs no memory of its own.
         self.handle.data = self._shown.new_empty(()).expand_as(self._shown)
 
+    @writes
     def shown_gradients(self) -> Tensor | None:
         if self._assigned is not _UNASSIGNED:
             return self._assigned
         self.sum_now()
         return self._shown
 
+    @writes
     def assign(self, gradient: Tensor | None) -> None:
         """`handle.grad = gradient`. It takes effect at the next `follow_handle`."""
         if gradient is not None and self.has_gradients:

@@ -14,6 +14,7 @@ from embkit_kernels.capture import is_capturing, refuse_lasting_memory
 from embkit_kernels.layout import MAX_ROWS, SUM, FirstValues, Ids, Index
 from embkit_kernels.workspace import Workspace
 
+from .._base.locks import TableLock
 from .column import Column, zeros
 from .graphs import Graphs
 from .size import SizeBound
@@ -72,6 +73,7 @@ class KeyIndex:
         self.active_pass: BackingTable | None = None
         self.generation = 0
         self.graphs = Graphs()
+        self._table_lock = TableLock()
         entries = backend_for(device).new_entries(device, zeros)
         size = zeros(1, torch.int32, device)
         free = zeros(1, torch.int32, device)

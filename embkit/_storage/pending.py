@@ -9,6 +9,7 @@ from torch import Tensor
 
 from embkit_kernels.layout import Ids
 
+from .._base.locks import writes
 from .group import Group, Handle
 from .index import KeyIndex, Slots
 from .sums import Entries
@@ -55,6 +56,7 @@ class Pending:
 
     def __init__(self, index: KeyIndex, dim: int, num_counters: int) -> None:
         self._index = index
+        self._table_lock = index._table_lock
         self._num_counters = num_counters
         self.fused: frozenset[int] = frozenset()
         self._holds: weakref.WeakSet[Hold] = weakref.WeakSet()
@@ -85,6 +87,7 @@ class Pending:
             group.follow_handle()
         return [group for group in groups if group.has_gradients]
 
+    @writes
     def discard(self, table_ids: frozenset[int]) -> None:
         for group in self.groups_of(table_ids):
             group.clear(discarded=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from embkit_kernels import backend_for
 
 from .._base.guards import uninterrupted
+from .._base.locks import writes
 from . import relocation
 from .features.changes import Changes
 from .index import KeyIndex
@@ -52,6 +53,7 @@ def _renumbering(store: Store) -> Iterator[None]:
             pending.regroup([group.table_ids for group in pending.groups], carried)
 
 
+@writes
 @uninterrupted
 def move(store: Store, device: torch.device, dtype: torch.dtype) -> None:
     """Follow `.to()`. A tiered store's rows stay where they are, and only its passes move."""
@@ -72,6 +74,7 @@ def move(store: Store, device: torch.device, dtype: torch.dtype) -> None:
         store.tier = store.tier._replace(device=device)
 
 
+@writes
 @uninterrupted
 def compact(store: Store) -> None:
     with _renumbering(store):
@@ -80,6 +83,7 @@ def compact(store: Store) -> None:
         feature.compact()
 
 
+@writes
 @uninterrupted
 def offload(store: Store, tier: Tier) -> None:
     """Move the rows to host memory or to files, from where passes will fetch them."""
@@ -88,6 +92,7 @@ def offload(store: Store, tier: Tier) -> None:
     store.tier = tier
 
 
+@writes
 @uninterrupted
 def begin_pass(store: Store, rows: Tensor) -> None:
     """Bring these rows to the device, and those that have something pending."""
@@ -100,11 +105,14 @@ def begin_pass(store: Store, rows: Tensor) -> None:
         except BaseException:
             current.end(changed=False)
             raise
+        store._table_lock.reading_writes = True
 
 
+@writes
 @uninterrupted
 def end_pass(store: Store, version_before: int) -> None:
     current = store.index.active_pass
     if current is not None:
         with _renumbering(store):
             current.end(changed=store.version != version_before)
+        store._table_lock.reading_writes = False

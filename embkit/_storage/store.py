@@ -15,6 +15,7 @@ from embkit_kernels.layout import Ids
 from .. import _compat
 from .._base import user_code
 from .._base.guards import uninterrupted
+from .._base.locks import reads, writes
 from .._base.ranks import ALONE, Ranks
 from .column import Column
 from .features.admission import Admission
@@ -60,6 +61,7 @@ class Store:
         self.tier = tier
         self.shards: Shards | None = None
         self.index = KeyIndex(len(self.names), capacity, device, tier.folder if tier else None)
+        self._table_lock = self.index._table_lock
         self.vectors = self.index.add_column(self.dim, dtype)
         self.initializer = Initializer(self.index, self.vectors, self.names, options.init, seed)
         # Mean gradients count occurrences, even in a table that has no counters.
@@ -181,6 +183,7 @@ class Store:
         self.index.generation = generation  # No row that a lookup has saved changed its meaning.
         self.version += 1
 
+    @reads
     def size(self, table_id: int) -> int:
         return sum(len(rows) for rows in self.index.chunks(table_id))
 
@@ -198,6 +201,7 @@ class Store:
             state |= feature.state(table_id)
         return state
 
+    @reads
     def export(self, table_id: int) -> dict[str, Tensor]:
         """A table's entries in a state dict. They are sorted by key, and hold no row numbers."""
         keys, rows = self.index.items(table_id)
@@ -206,6 +210,7 @@ class Store:
             self.read(rows) | seed | self.feature_state(table_id) | shard_entry(self.shards, keys)
         )
 
+    @writes
     def prepare_restore(self, tables: Mapping[int, SavedTable]) -> RestorePlan:
         """Check saved tables and reserve room for them. No row changes."""
         self.index.check_not_staged()
@@ -215,6 +220,7 @@ class Store:
                     feature.check_state(state)
         return plan_restore(self.index, tables)
 
+    @writes
     @uninterrupted
     def restore(self, plan: RestorePlan, clear_other_columns: bool = False) -> None:
         """Replace tables, in place. Every kind of load ends here.
@@ -265,6 +271,7 @@ class Store:
         }
         return defaults | dict(values)
 
+    @reads
     def __getstate__(self) -> dict[str, Any]:
         """By key, so that pickles hold no addresses and outlive changes to the layout."""
         options = vars(self.options).items()

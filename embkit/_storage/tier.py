@@ -15,7 +15,7 @@ from .index import KeyIndex
 
 _CHUNK_ROWS = 1 << 17
 # What makes an index the object that others hold. The rest of its attributes are its contents.
-_IDENTITY = {"keys", "table_ids", "columns", "active_pass", "generation", "graphs"}
+_IDENTITY = {"keys", "table_ids", "columns", "active_pass", "generation", "graphs", "_table_lock"}
 
 
 class Tier(NamedTuple):

@@ -7,14 +7,18 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import ipywidgets as widgets
 import torch
-from ipympl.backend_nbagg import Canvas, FigureManager
 from IPython.display import display
 
 from ..bench._records import hardware
 from ._plot import KEPT_RUNS, Plot, Run, check_record
+
+# Importing ipympl makes it matplotlib's back end, which is the user's to choose.
+with mock.patch("matplotlib.use"):
+    from ipympl.backend_nbagg import Canvas, FigureManager
 
 _REDRAW_SECONDS = 0.7
 

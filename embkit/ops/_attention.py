@@ -12,6 +12,8 @@ from embkit_kernels.layout import History
 
 from .._base import checks as check
 from .._base.guards import eager
+from .._base.saved_tensors import check_form, form_of
+from .._base.torch_internals import stand_in_maker
 
 
 class _AttentionInputs(torch.autograd.Function):
@@ -29,6 +31,7 @@ class _AttentionInputs(torch.autograd.Function):
         outs = [attention, mask, side, seen]
         backend_for(history.device).attention_inputs(shape, history, ads, outs)
         ctx.save_for_backward(history, ads)
+        ctx.forms = form_of(history), form_of(ads)
         ctx.mark_non_differentiable(mask)
         ctx.shape = shape
         return attention, mask, side, seen
@@ -38,6 +41,8 @@ class _AttentionInputs(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         history, ads = ctx.saved_tensors
+        check_form("input", history, ctx.forms[0])
+        check_form("ad_input", ads, ctx.forms[1])
         attention_grad, _, side_grad, seen_grad = upstream
         gradients = [check.plain(grad) for grad in (attention_grad, side_grad, seen_grad)]
         history_grad = torch.empty_like(history)
@@ -71,7 +76,7 @@ def _flat(name: str, value: Tensor, size: int, shape: tuple[int, ...]) -> Tensor
         raise ValueError(
             f"{name} has shape {tuple(value.shape)}; expected {flat} or {(size, *shape)}"
         )
-    return value.reshape(flat).float().contiguous()
+    return check.stored(name, value).reshape(flat).float().contiguous()
 
 
 def fused_seq_tensor(
@@ -115,7 +120,8 @@ def fused_seq_tensor(
         lengths = check.int64s("lengths", lengths, device)
         check.shaped("lengths", lengths, (size,) if lengths.ndim == 1 else (size, groups))
 
-    attention_inputs = _traceable if torch.compiler.is_compiling() else _AttentionInputs.apply
+    is_traced = torch.compiler.is_compiling() or stand_in_maker()
+    attention_inputs = _traceable if is_traced else _AttentionInputs.apply
     shape = History(size, groups, slots, steps, dim, ads, int(ad_slot_offset))
     outputs = attention_inputs(history, candidates, shape)
     attention, mask, side, seen = (output.to(input.dtype) for output in outputs)

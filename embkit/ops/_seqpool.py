@@ -14,6 +14,7 @@ from .._base import checks as check
 from .._base.batch import check_offsets
 from .._base.constants import constant
 from .._base.guards import eager
+from .._base.saved_tensors import check_form, form_of
 from .._nn.cvm import CVM, masked, sample_mask
 
 
@@ -54,6 +55,7 @@ class _Seqpool(torch.autograd.Function):
             rows, ids, layout, constant(thresholds, rows.dtype, rows.device), out
         )
         ctx.save_for_backward(offsets, places, counts, mask)
+        ctx.forms = form_of(offsets), form_of(counts)
         ctx.layout = layout
         ctx.shape = rows.shape
         return out
@@ -63,6 +65,8 @@ class _Seqpool(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         offsets, places, counts, mask = ctx.saved_tensors
+        check_form("offsets", offsets, ctx.forms[0])
+        check_form("cvm", counts, ctx.forms[1])
         out = upstream.new_empty(ctx.shape)
         ids = Ids(out, _plan(upstream.shape[1], out.device), 1, offsets, places=places)
         counts = None if counts is None else masked(counts.float(), mask)
@@ -95,7 +99,7 @@ def fused_seqpool_cvm(
         **options: those of `embkit.CVM`.
     """
     settings = _checked_options(options)
-    device = check.floats("rows", rows).device
+    device = check.stored("rows", check.floats("rows", rows)).device
     size = check.integer("batch_size", batch_size)
     counters = settings.cvm_offset
     if rows.ndim != 2 or not counters < rows.shape[1] <= counters + check.MAX_DIM:

@@ -12,6 +12,7 @@ from embkit_kernels.layout import Number
 from .. import _compat
 from .._base import checks as check
 from .._base.guards import eager
+from .._base.locks import lock_of, reads, writes
 from .._base.torch_internals import hooked_when_needed
 from .._nn.module import stores_in
 from .._storage import capture
@@ -59,7 +60,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         if not stores:
             raise ValueError(f"module, a {type(module).__name__}, holds no embkit table")
         self._check_settings(settings)
-        self._attach(stores, settings)
+        lock_of(stores).write(self._attach, stores, settings)
 
     def _set_flags(self, fused: bool, capturable: bool) -> None:
         """Call this before `__init__`."""
@@ -94,6 +95,7 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def _attach(self, stores: Mapping[Store, frozenset[int]], settings: dict[str, Any]) -> None:
         handles = []
+        self._table_lock = lock_of(stores)
         self._states: dict[Store, OptimizerState] = {}
         for store, table_ids in stores.items():
             columns = {
@@ -142,6 +144,7 @@ class SparseOptimizer(torch.optim.Optimizer):
             self.zero_grad()
 
     @eager
+    @writes
     def _take_step(self) -> None:
         try:
             if self._capturable:
@@ -153,11 +156,13 @@ class SparseOptimizer(torch.optim.Optimizer):
             vars(self).pop("found_inf", None)
             raise
 
+    @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the pending gradients and counts."""
         for store, state in self._states.items():
             store.pending.discard(state.table_ids)
 
+    @reads
     def state_dict(self) -> dict[str, Any]:
         """torch's entries, and under "modules" each module's step count and state by key."""
         modules = []
@@ -192,6 +197,7 @@ class SparseOptimizer(torch.optim.Optimizer):
                 keys = checked_rows(f"table {name!r}: ", table, widths)
                 own_rows(store.shards, table | {"keys": keys})
 
+    @writes
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Replace the state. Its keys are inserted if absent, so the module may load after."""
         self._check_saved(state_dict)

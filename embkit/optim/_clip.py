@@ -8,6 +8,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from .._base import checks as check
 from .._base.guards import eager
+from .._base.locks import lock_of
 from .._nn.module import stores_in
 from .._storage.step import summed_gradients
 
@@ -19,6 +20,10 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> Tensor:
     Returns the norm before scaling. With a GradScaler, unscale every optimiser first. With sharded
     tables this is collective, and takes dense gradients to be the same on all ranks, as DDP's are.
     """
+    return lock_of(stores_in(module)).write(_clip, module, max_norm)
+
+
+def _clip(module: nn.Module, max_norm: float) -> Tensor:
     stores = stores_in(module)
     if max_norm != math.inf:
         check.number("max_norm", max_norm)

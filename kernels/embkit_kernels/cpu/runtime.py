@@ -19,7 +19,7 @@ import torch
 from numba.core import event
 from torch import Tensor
 
-from .threads import on_threads, start_pool
+from .threads import on_threads, pool
 
 # Wrappers for C callers are never used, and would take a good part of the time to compile.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -53,7 +53,21 @@ def _digest(path: Path) -> str:
 def _compile(function: Any, name: str, scope: dict[str, Any]) -> Any:
     copy = types.FunctionType(function.__code__, scope)
     copy.__qualname__ = name  # Numba files its cache under this.
-    return numba.njit(copy, cache=True, **_OPTIONS)
+    try:
+        return numba.njit(copy, cache=True, **_OPTIONS)
+    except RuntimeError as error:
+        if "no locator available" not in str(error):
+            raise
+    _say_uncached()
+    return numba.njit(copy, **_OPTIONS)
+
+
+@functools.cache
+def _say_uncached() -> None:
+    logging.getLogger("embkit_kernels").warning(
+        "embkit has no folder that it can write compiled kernels to, so every process compiles "
+        "them again. To keep them, set NUMBA_CACHE_DIR to a writable folder"
+    )
 
 
 def _every_task(tasks: int, arguments: tuple[Any, ...]) -> int:
@@ -112,7 +126,7 @@ class Kernel:
         serial, parallel = version
         if tasks == 1:
             return serial(0, 1, *arguments)
-        with start_pool():
+        with pool.launching():
             if not parallel(tasks, arguments):
                 raise MemoryError(f"a thread of {self._body.__name__} ran out of memory")
 
@@ -122,7 +136,7 @@ def tasks_for(ids: int, width: int = 1) -> int:
     worthwhile = ids * (1 + width // 32) // _MIN_WORK
     if worthwhile < 2:
         return 1
-    return min(worthwhile, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    return min(worthwhile, torch.get_num_threads(), pool.most_threads)
 
 
 def address(tensor: Tensor | None) -> int:

@@ -20,6 +20,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from ..layout import dtype_name, int8_row_bytes
+from . import halves
 
 Kind = Any
 _FLOAT = ir.FloatType()
@@ -88,12 +89,16 @@ def _widen(builder: Any, stored: Any, dtype: str) -> Any:
         return builder.bitcast(builder.shl(bits, splat(builder, _INT(16), width)), floats)
     if dtype == "int8":
         return builder.sitofp(stored, floats)
+    if dtype == "float16" and not halves.has_instructions():
+        return halves.widen(builder, stored)
     return (builder.fptrunc if dtype == "float64" else builder.fpext)(stored, floats)
 
 
 def _narrow(builder: Any, value: Any, dtype: str) -> Any:
     width = value.type.count
     stored = ir.VectorType(_STORED[dtype][0], width)
+    if dtype == "float16" and not halves.has_instructions():
+        return halves.narrow(builder, value)
     if dtype != "bfloat16":
         return (builder.fpext if dtype == "float64" else builder.fptrunc)(value, stored)
     one, shift, half, nan = (splat(builder, _INT(c), width) for c in (1, 16, 0x7FFF, 0x7FC0))

@@ -5,7 +5,8 @@ to compile for each kernel, and longer to launch.
 """
 
 import contextlib
-import functools
+import multiprocessing
+import os
 import threading
 from typing import Any
 
@@ -20,15 +21,44 @@ _WORD = ir.IntType(64)
 _ADDRESS = cgutils.voidptr_t
 
 
-@functools.cache
-def start_pool() -> contextlib.AbstractContextManager[Any]:
-    """Start Numba's threads, and return what a parallel launch must hold."""
+class _Pool:
+    """Numba's threads, as this process may use them."""
+
+    def __init__(self) -> None:
+        self.most_threads: int = numba.config.NUMBA_NUM_THREADS
+        self._starting = threading.Lock()
+        self._launching: contextlib.AbstractContextManager[Any] | None = None
+
+    def launching(self) -> contextlib.AbstractContextManager[Any]:
+        """What a parallel launch must hold. The first call starts the threads."""
+        if self._launching is None:
+            with self._starting:
+                self._launching = self._launching or _start_threads()
+        return self._launching
+
+    def after_fork(self) -> None:
+        """OpenMP's threads do not survive a fork, and a child that calls on them dies or hangs."""
+        self.most_threads = 1
+        # torch may share the runtime whose threads we started.
+        if self._launching is not None and numba.threading_layer() == "omp":
+            torch.set_num_threads(1)
+
+
+def _start_threads() -> contextlib.AbstractContextManager[Any]:
     threads = torch.get_num_threads()
+    start_method = multiprocessing.get_start_method(allow_none=True)
     numba.get_num_threads()
     if torch.get_num_threads() != threads:  # The two can share one OpenMP runtime.
         torch.set_num_threads(threads)
+    if start_method is None:  # Numba asked for it, which settles it. That is the program's choice.
+        multiprocessing.set_start_method(None, force=True)
     reentrant = numba.threading_layer() != "workqueue"
     return contextlib.nullcontext() if reentrant else threading.Lock()
+
+
+pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pool.after_fork)
 
 
 def _define_worker(context: Any, module: Any, compiled: Any, shared_type: Any) -> Any:

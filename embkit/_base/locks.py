@@ -1,0 +1,172 @@
+"""Sharing a table between threads: any number may read it at once, or one may change it.
+
+Kernels run without the GIL on raw addresses, so a change under one of them could crash the process.
+A lock is held for one call only, and never from a lookup to its backward, which a GPU's autograd
+runs on another thread.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from threading import get_ident
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_NOBODY = 0
+_LOST = -1  # The writer was a thread that a fork left behind.
+
+
+class TableLock:
+    """A reentrant readers-writer lock, on which a waiting writer goes before later readers.
+
+    A reader only adds itself to a set, which the GIL makes atomic. That takes a fraction of the time
+    of a lock built on conditions. The methods take a function, as Ctrl-C can interrupt a context
+    manager's exit, which would leave the lock held.
+
+    Attributes:
+        reading_writes: makes readers take turns too. In a pass, a lookup may fetch rows.
+    """
+
+    def __init__(self) -> None:
+        self.reading_writes = False
+        self._readers: set[int] = set()
+        self._writer = _NOBODY
+        self._turn = threading.RLock()
+        self._reader_left = threading.Event()
+        _LOCKS.add(self)
+
+    def __reduce__(self) -> Any:
+        return TableLock, ()
+
+    def read(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call a function while no other thread writes."""
+        thread = get_ident()
+        readers = self._readers
+        if thread in readers or thread == self._writer:
+            return function(*args, **kwargs)
+        try:
+            # Each side announces itself before it looks for the other, so one always sees the other.
+            readers.add(thread)
+            if self._writer:
+                self._wait_for_writer(thread)
+            if not self.reading_writes:
+                return function(*args, **kwargs)
+        finally:
+            readers.discard(thread)
+            if self._writer:
+                self._reader_left.set()
+        return self.write(function, *args, **kwargs)
+
+    def write(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call a function while no other thread reads or writes."""
+        thread = get_ident()
+        if thread == self._writer:
+            return function(*args, **kwargs)
+        with self._turn:
+            if self._writer:
+                raise _half_changed()
+            try:
+                self._writer = thread
+                if self._readers:
+                    self._wait_for_readers(thread)
+                return function(*args, **kwargs)
+            finally:
+                self._writer = _NOBODY
+
+    def _wait_for_writer(self, thread: int) -> None:
+        self._readers.discard(thread)
+        self._reader_left.set()
+        with self._turn:
+            if self._writer:
+                raise _half_changed()
+            self._readers.add(thread)
+
+    def _wait_for_readers(self, thread: int) -> None:
+        while self._readers - {thread}:
+            self._reader_left.wait(0.1)  # An interrupted reader may leave without a word.
+            self._reader_left.clear()
+
+    def _forget_other_threads(self) -> None:
+        thread = get_ident()
+        self._readers &= {thread}
+        self._reader_left = threading.Event()
+        if self._writer != thread:
+            self._turn = threading.RLock()
+            self._writer = _LOST if self._writer else _NOBODY
+
+
+def _half_changed() -> RuntimeError:
+    return RuntimeError(
+        "this process was forked while another thread was changing the table, so its copy may be "
+        "half changed. Fork while the table is idle, or start processes with spawn"
+    )
+
+
+_LOCKS: weakref.WeakSet[TableLock] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for lock in _LOCKS:
+        lock._forget_other_threads()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def reads(function: Callable[P, R]) -> Callable[P, R]:
+    """Run a function as a reader of its first argument's `_table_lock`."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> R:
+        return args[0]._table_lock.read(function, *args, **kwargs)
+
+    return wrapper
+
+
+def writes(function: Callable[P, R]) -> Callable[P, R]:
+    """Run a function as the writer of its first argument's `_table_lock`."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> R:
+        return args[0]._table_lock.write(function, *args, **kwargs)
+
+    return wrapper
+
+
+class _Several:
+    """Locks that are taken together. The order is always the same, so no two threads deadlock."""
+
+    def __init__(self, locks: Iterable[TableLock]) -> None:
+        self._locks = sorted(locks, key=id)
+
+    def read(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with contextlib.ExitStack() as held:
+            for lock in self._locks:
+                held.enter_context(lock._turn)  # This keeps writers out, and lets readers in.
+            return function(*args, **kwargs)
+
+    def write(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        # Nested calls of `TableLock.write` would pass the recursion limit with a thousand tables.
+        thread = get_ident()
+        with contextlib.ExitStack() as held:
+            for lock in self._locks:
+                if lock._writer != thread:
+                    held.enter_context(lock._turn)
+                    if lock._writer:
+                        raise _half_changed()
+                    held.callback(setattr, lock, "_writer", _NOBODY)
+                    lock._writer = thread
+                    lock._wait_for_readers(thread)
+            return function(*args, **kwargs)
+
+
+def lock_of(stores: Iterable[Any]) -> TableLock | _Several:
+    """One lock over all these stores."""
+    locks = [store._table_lock for store in stores]
+    return locks[0] if len(locks) == 1 else _Several(locks)

@@ -170,3 +170,11 @@ def lock_of(stores: Iterable[Any]) -> TableLock | _Several:
     """One lock over all these stores."""
     locks = [store._table_lock for store in stores]
     return locks[0] if len(locks) == 1 else _Several(locks)
+
+
+def held_still(stores: Iterable[Any]) -> Callable[..., Any]:
+    """Calls a function while other threads may read these stores, but not write or hold them.
+
+    Unlike a reader, that function may go on to write. It suits long work, such as a save.
+    """
+    return _Several(store._table_lock for store in stores).read

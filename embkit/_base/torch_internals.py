@@ -12,6 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
+# What `torch.compile` and `checkpoint_wrapper` call the module that they wrap.
+WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
 register_namedtuple = pytree._register_namedtuple
 _num_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transforming = torch._C._are_functorch_transforms_active

@@ -41,7 +41,8 @@ class SideWork:
         # What came from a side stream needs no wait for all that the current one has queued.
         for event in {_ready_event(each) for each in inputs if each is not None}:
             self._stream.wait_event(event or torch.cuda.current_stream(self._device).record_event())
-        with torch.cuda.stream(self._stream):
+        # A loader's thread starts on device 0, and would otherwise take memory there.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             yield
             self._done = self._stream.record_event()
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from embkit_kernels.capture import is_capturing
 from embkit_kernels.layout import HEAD_WIDTHS, MAX_ROWS, SUM, Cvm, Ids, TableRows
 
 from .._base import checks as check
@@ -340,6 +341,8 @@ def _look_up(
         rows = store.training_rows(ids)
     elif weights_learn or index.active_pass is not None:
         rows = index.find(ids)
+    elif keys.is_cuda and is_capturing(index.device):
+        rows = index.find(ids)  # This is where a replay is kept from memory that has moved.
 
     # Pool them.
     if learning and layout.cvm is not None and layout.cvm.positions > 1:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from embkit_kernels.capture import is_capturing
+from embkit_kernels.capture import capture_id, is_capturing
 from embkit_kernels.layout import LEARNS, MAX_ROWS
 
 from .graphs import CapturedStep, Lease
@@ -27,7 +27,9 @@ def reserve(store: Store, num_keys: int) -> None:
     graphs = index.graphs
     num_keys = max(num_keys, graphs.reserved)
     capturable = _is_capturable(store)
-    index.make_room(min(num_keys + graphs.last_step_ids * capturable, MAX_ROWS))
+    # A graph from before may take larger steps than the last eager one.
+    step_ids = max(graphs.last_step_ids, graphs.lease.most_step_ids if graphs.lease else 0)
+    index.make_room(min(num_keys + step_ids * capturable, MAX_ROWS))
     graphs.reserved = num_keys
     graphs.step_ids = 0  # Lookups that only filled the table are no part of a step.
     if capturable:
@@ -53,7 +55,7 @@ def _lease_for_capture(store: Store) -> Lease:
         raise RuntimeError(f"{refusal}: give the table a built-in optimiser with capturable=True")
     if not store.index.graphs.reserved:
         raise RuntimeError(f"{refusal}: a graph cannot grow a table, so call reserve(num_keys)")
-    if store.index.graphs.lease is None:
+    if store.index.graphs.lease is None or not store.index.graphs.last_step_ids:
         raise RuntimeError(f"{refusal} yet: warm up with an eager step")
     if store.pending.with_gradients():
         raise RuntimeError(f"{refusal}: gradients are pending from before. Call zero_grad() first")
@@ -71,28 +73,38 @@ def _begin_step(first: Store) -> None:
         index = store.index
         clocks = [state.clock for state in store.optimizer_states]
         lease.kept += [*index.lasting_tensors(), *store.pending.buffers(), *clocks]
+        lease.columns += index.columns
         index.graphs.watched = list(dict.fromkeys([*index.graphs.watched, lease, leases[first]]))
         index.graphs.step_ids = 0
         discard = functools.partial(store.pending.discard, frozenset(range(len(store.names))))
-        index.graphs.step = CapturedStep(passed, lease.fallback, discard)
+        index.graphs.step = CapturedStep(capture_id(index.device), passed, lease.fallback, discard)
+
+
+def _check_same_capture(store: Store) -> None:
+    """The table could change between the replays of two graphs, after the step's one test."""
+    step = store.index.graphs.step
+    if step is not None and step.capture_id != capture_id(store.device):
+        raise RuntimeError(
+            "this step cannot be captured in a CUDA graph: it began in another. "
+            "Its lookups, backward() and step() must be in the same capture"
+        )
 
 
 def before_lookup(store: Store, num_ids: int) -> None:
     """Called for every training lookup."""
     graphs = store.index.graphs
     if is_capturing(store.device):
+        _check_same_capture(store)
         if graphs.step is None:
             _begin_step(store)
-        elif graphs.lease is not None:
-            # The step may have begun in another graph, so this one needs a test of its own.
-            fits = store.index.raw.size - graphs.step_ids <= graphs.lease.limits
-            graphs.step = graphs.step._replace(passed=graphs.step.passed & fits)
         if graphs.reserved + graphs.step_ids + num_ids > store.index.room:
             graphs.abandon_step()
             raise RuntimeError(
                 "this step cannot be captured in a CUDA graph yet: reserve() has left no room for "
                 "so many ids. Warm up with an eager step on batches of the same shape"
             )
+        assert graphs.lease is not None
+        graphs.lease.most_step_ids = max(graphs.lease.most_step_ids, graphs.step_ids + num_ids)
     graphs.step_ids += num_ids
 
 
@@ -104,12 +116,27 @@ def before_step(states: Mapping[Store, OptimizerState]) -> None:
             refuse_step(states, "its optimiser must be a built-in one with capturable=True")
         elif store.index.graphs.step is None and store.pending.with_gradients(state.table_ids):
             refuse_step(states, "its lookup and backward() must be in the same capture")
+        else:
+            _check_same_capture(store)
 
 
 def refuse_step(states: Mapping[Store, OptimizerState], reason: str) -> None:
     for store in states:
         store.index.graphs.abandon_step()
     raise RuntimeError(f"this step cannot be captured in a CUDA graph: {reason}")
+
+
+def settings_changed(store: Store, name: str) -> None:
+    """End the graphs that were captured with an optimiser's former setting."""
+    graphs = store.index.graphs
+    if graphs.lease in graphs.watched:
+        graphs.revoke(f"the optimiser's {name} was replaced, which a replay cannot follow")
+
+
+def keep_alive(store: Store, tensor: Tensor) -> None:
+    """For a tensor of the user's that the step being captured reads."""
+    if store.index.graphs.lease is not None:
+        store.index.graphs.lease.kept.append(tensor)
 
 
 def is_taken(store: Store) -> Tensor | bool:

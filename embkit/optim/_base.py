@@ -22,7 +22,7 @@ from .._storage.partition import own_rows, shard_entry
 from .._storage.saved import checked_rows
 from .._storage.step import Apply, Step, take_step
 from .._storage.store import Store
-from ._capturable import LiveSettings, wind_clocks
+from ._capturable import LiveSettings, send_lr_for_step
 
 
 def _tables_with_state(store: Store, state: OptimizerState) -> dict[str, int]:
@@ -117,7 +117,7 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def _follow_lr(self) -> None:
         if self._capturable:
-            self.param_groups[0] = LiveSettings(self.param_groups[0], self._states.values())
+            self.param_groups[0] = LiveSettings(self.param_groups[0], self.defaults, self._states)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -148,7 +148,7 @@ class SparseOptimizer(torch.optim.Optimizer):
     def _take_step(self) -> None:
         try:
             if self._capturable:
-                wind_clocks(self._states, self.param_groups[0]["lr"])
+                send_lr_for_step(self._states, self.param_groups[0]["lr"])
             take_step(self._states, self._prepare, getattr(self, "grad_scale", None))
         except BaseException:
             # GradScaler removes these only after a success. Left here, they would count twice.
@@ -206,6 +206,8 @@ class SparseOptimizer(torch.optim.Optimizer):
         for (store, state), saved in pairs:
             for _ in _saved_rows(store, state, saved):
                 pass
+        for store in self._states:
+            capture.settings_changed(store, "state")
         super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         for (store, state), saved in pairs:
             index = store.index

@@ -41,7 +41,8 @@ def test_missing_dense_features_are_named():
         model(ek.Batch(ek.SparseBatch.from_lists({"a": [5]})))
 
 
-def test_dense_layers_under_autocast(device):
+def test_dense_layers_under_autocast(fast_device):
+    device = fast_device
     batch = next(ek.datasets.synthetic(16, num_slots=2).batches(16)).to(device)
     model = ek.models.DCNv2(batch.sparse.slots, 4, num_dense=13, rank=2, device=device)
     optimizer, gradients = ek.optim.SGD(model), []

@@ -1,6 +1,7 @@
 """Steps replayed by a CUDA graph, against the same steps taken eagerly on the CPU."""
 
 import copy
+import gc
 import io
 import random
 from functools import partial
@@ -147,6 +148,62 @@ def test_a_learning_rate_tensor_may_be_changed_in_place(gpu):
         trainer.optimizer.param_groups[0]["lr"].mul_(3)
     step_both(pair, batches(2))
     assert_same(*pair)
+
+
+def test_a_capture_straight_after_loading_has_the_loaded_learning_rate(gpu):
+    trainer, twin = pair = started(gpu, ek.optim.SGD)
+    for each in pair:
+        state = each.optimizer.state_dict()
+        state["param_groups"][0]["lr"] = 0.5
+        each.optimizer.load_state_dict(state)
+    trainer.model.reserve(100)
+    trainer.capture()
+    step_both(pair, batches(1))
+    assert_same(trainer, twin)
+
+
+@pytest.mark.parametrize("name", ["betas", "lr"])
+def test_a_setting_that_a_replay_cannot_follow_ends_the_graph(gpu, name):
+    trainer, twin = pair = started(gpu)
+    group = trainer.optimizer.param_groups[0]
+    group.update(eps=group["eps"], initial_lr=1.0)  # Neither is a change.
+    step_both(pair, batches(1))
+    group[name] = (0.5, 0.9) if name == "betas" else torch.tensor(0.1, device=gpu)
+    trainer.graph.replay()
+    with pytest.raises(RuntimeError, match=f"^1 replayed step .* optimiser's {name} was replaced"):
+        trainer.model.num_keys()
+    assert_same(trainer, twin)
+
+
+def test_a_graph_keeps_the_state_of_a_dropped_optimiser(gpu):
+    trainer, twin = pair = started(gpu)
+    columns = len(trainer.model._store.index.columns)
+    del trainer.optimizer
+    gc.collect()
+    assert len(trainer.model._store.index.columns) == columns
+    step_both(pair, batches(1))
+    assert_close(trainer.model.state_dict(), twin.model.state_dict(), check_device=False)
+
+
+def test_ids_after_the_last_bag_are_padding(gpu):
+    trainer, twin = started(gpu, **CASES["adam"])
+    short = ek.SparseBatch(SLOTS, torch.arange(50, 58), torch.arange(9))
+    trainer.batch.keys.fill_(999)[:8] = short.keys.to(gpu)
+    trainer.batch.offsets.copy_(short.offsets)
+    trainer.graph.replay()
+    twin.batch = short
+    twin.run()
+    assert_same(trainer, twin)
+
+
+def test_a_small_eager_step_leaves_room_for_the_graphs_larger_one(gpu):
+    trainer, _ = started(gpu, ek.optim.SGD)
+    index = trainer.model._store.index
+    trainer.model.table("a")(trainer.batch.keys[:1]).sum().backward()
+    trainer.optimizer.step()
+    reserved = index.room - 1
+    trainer.model.reserve(reserved)
+    assert index.room >= reserved + len(trainer.batch.keys)
 
 
 def test_eager_steps_and_lookups_may_come_between_replays(gpu):
@@ -326,7 +383,7 @@ def test_what_a_capture_needs_first_is_named(gpu):
     with pytest.raises(RuntimeError, match=r"call reserve\(num_keys\)"):
         trainer.capture()
     trainer.model.reserve(100)
-    with pytest.raises(RuntimeError, match="Warm up"):
+    with pytest.raises(RuntimeError, match="warm up"):
         trainer.capture()
     trainer.graph = None
     step_both(pair, batches(2))
@@ -359,6 +416,22 @@ def test_part_of_a_step_cannot_be_captured(gpu):
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         trainer.optimizer.step()
+    step_both(pair, batches(1))
+    assert_same(trainer, twin)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("rest", ["step", "lookup"])
+def test_a_step_cannot_span_two_captures(gpu, rest):
+    trainer, twin = pair = started(gpu)
+    trainer.graph = None
+    first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(first):
+        plain_loss(trainer.model, trainer.batch).backward()
+    with pytest.raises(RuntimeError, match="began in another"), torch.cuda.graph(second):
+        trainer.optimizer.step() if rest == "step" else trainer.model(trainer.batch)
+    with pytest.raises(RuntimeError, match=r"ended before the table's step\(\)"):
+        trainer.model.num_keys()
     step_both(pair, batches(1))
     assert_same(trainer, twin)
 

@@ -134,8 +134,10 @@ class _Functions(TorchFunctionMode):
             on_device = wish.ambient == DEVICE
         ambient = explicit or (DEVICE if on_device else HOST)
         if name in _FROM_DATA:  # Made on the host, and then copied.
+            is_leaf_with_grad = kwargs.pop("requires_grad", False)
             with _wishing(None, HOST):
-                return _moved(function(*args, **kwargs), ambient)
+                made = _moved(function(*args, **kwargs), ambient)
+            return made.requires_grad_() if is_leaf_with_grad else made
         with _wishing(explicit, ambient):
             return function(*args, **kwargs)
 
@@ -175,6 +177,7 @@ def _patch_cuda(patch):
     for name, replacement in replacements.items():
         patch.setattr(torch.cuda, name, replacement)
 
+    patch.setattr("embkit._storage.capture.capture_id", lambda device: id(gpu.capture))
     patch.setattr(
         Tensor, "record_stream", lambda self, stream: memory_of(self).recorded.add(stream)
     )

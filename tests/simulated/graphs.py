@@ -94,7 +94,7 @@ class CUDAGraph:
 
 
 @contextlib.contextmanager
-def graph(cuda_graph, pool=None, stream=None):
+def graph(cuda_graph, pool=None, stream=None, capture_error_mode=None):
     gpu.synchronize()
     cuda_graph.stream = stream or Stream()
     Gpu.capture = cuda_graph

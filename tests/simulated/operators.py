@@ -125,6 +125,9 @@ def _dispatch(operator, args, kwargs):
             return operator(*args, **kwargs)
         return _create(name, operator, args, kwargs, tensors)
 
+    if name == "clone" and tensors[0]._is_zerotensor():  # It has no memory to tell its place by.
+        return put(operator(*args, **kwargs), wish.ambient)
+
     on_device = [place_of(tensor) == DEVICE for tensor in tensors]
     wish.ambient = DEVICE if any(on_device) else wish.ambient
     if name == "copy_" and any(on_device) and not all(on_device):

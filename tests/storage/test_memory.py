@@ -154,7 +154,10 @@ def test_the_plan_counts_a_gpus_room_for_lookups_in_flight(simulation, monkeypat
     plan, report = ek.plan_memory(0, 32, device="cuda", **options), table.memory_report()
     assert report["vectors"] >= 500_000 * 128
     assert report.pop("index") <= plan.pop("index") * 1.001
-    assert plan == pytest.approx(report, rel=0.05)
+    for part, size in report.items():  # Each of a part's columns may have a huge page to spare.
+        assert (
+            0.95 * size - (4 << 20) * (part in ("keys", "optimizer")) <= plan[part] <= 1.05 * size
+        )
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def _sum_and_update_kernel(
         group = first + tl.arange(0, ROWS)
         live = group < num_groups
         row = tl.load(rows + group, mask=live, other=-1)
-        loaded = load_vectors(vectors, row, column, WIDTH, DTYPE)  # They arrive during the sum.
+        loaded = load_vectors(vectors, row, column, WIDTH, DTYPE)
         gradient = sum_groups(inputs, group, live, column, WIDTH)
         apply_rule(state, settings, row, column, loaded, gradient, ON_DEVICE, RULE, WIDTH, DTYPE)
         if out_rows is not None:

@@ -110,7 +110,8 @@ def _sum_rows_kernel(
     while first < length:
         group = first + tl.arange(0, ROWS)
         live = group < num_groups
-        # The entries after the last sum become padding. Most already are, from the step before.
+        # The entries after the last sum become padding: row -1, and zeros. Whatever has row -1
+        # holds zeros already, and most do, from the step before.
         spare = (group >= num_groups) & (group < length)
         written = live | (tl.load(out_rows + group, mask=spare, other=-1) >= 0)
         for left in range(0, WIDTH, COLUMNS):

@@ -2,9 +2,9 @@
 
 This is a counting sort in three launches, which never looks at more bits than it needs:
 
-1. Count. Each row takes a cell in a scratch hash map, and each of its ids draws a rank.
+1. Count. Each row takes a cell in a scratch hash map, and each of its ids draws a *turn*, from 0.
 2. Allot. Each distinct row, now called a *group*, is given a stretch of the list of terms.
-3. Place. Each id writes its *term*, which says where its gradient lies, at its rank there.
+3. Place. Each id writes its *term*, which says where its gradient lies, at its turn there.
 
 A row with more than SHORT ids is cut into *pieces*, which many programs can sum at once.
 The scratch map holds zeros between calls, so no launch is spent on clearing it.
@@ -40,10 +40,10 @@ class Groups(NamedTuple):
 
     totals: Tensor
     rows: Tensor  # Each group's row,
-    firsts: Tensor  # its first term, or -1 less its first piece,
+    firsts: Tensor  # its first term, or `-1 - first_piece` if it was cut,
     counts: Tensor  # and how many of those it has.
     pieces: Tensor  # [n, 2]: each piece's first term, and how many it has.
-    terms: Tensor  # A row of `upstream`; or -1 less that row, if it must be multiplied by
+    terms: Tensor  # A row of `upstream`; or `-1 - row`, if it must be multiplied by
     factors: Tensor  # this float32. A plain sum never touches these.
 
 
@@ -65,7 +65,7 @@ def _count_kernel(
     slots: tl.tensor,
     batch_size: tl.tensor,
     cell_of_id: tl.tensor,
-    ranks: tl.tensor,
+    turns: tl.tensor,
     cell_of_group: tl.tensor,
     COUNT: tl.constexpr,
 ) -> None:
@@ -90,13 +90,13 @@ def _count_kernel(
         searching = searching & (owner != row + 1)
         at = advance(at, searching, capacity)
 
-    rank = tl.atomic_add(cells + 2 * at + 1, 1, mask=row >= 0, sem="relaxed")
-    rank = tl.where(row >= 0, rank, -1)
+    turn = tl.atomic_add(cells + 2 * at + 1, 1, mask=row >= 0, sem="relaxed")
+    turn = tl.where(row >= 0, turn, -1)
     tl.store(cell_of_id + position, at.to(tl.int32), mask=inside)
-    tl.store(ranks + position, rank, mask=inside)
-    if any_lane(rank == 0):
-        group = _draw(scratch + NUM_GROUPS, (rank == 0).to(tl.int32))
-        tl.store(cell_of_group + group, at.to(tl.int32), mask=rank == 0)
+    tl.store(turns + position, turn, mask=inside)
+    if any_lane(turn == 0):
+        group = _draw(scratch + NUM_GROUPS, (turn == 0).to(tl.int32))
+        tl.store(cell_of_group + group, at.to(tl.int32), mask=turn == 0)
 
 
 @kernel()
@@ -152,7 +152,7 @@ def _allot_kernel(
 def _place_kernel(
     scratch: tl.tensor,
     cell_of_id: tl.tensor,
-    ranks: tl.tensor,
+    turns: tl.tensor,
     start_of_cell: tl.tensor,
     plan: tl.tensor,
     offsets: tl.tensor,
@@ -168,8 +168,8 @@ def _place_kernel(
     COUNT: tl.constexpr,
 ) -> None:
     position = lanes(COUNT)
-    rank = tl.load(ranks + position, mask=position < length, other=-1)
-    live = rank >= 0
+    turn = tl.load(turns + position, mask=position < length, other=-1)
+    live = turn >= 0
     at = tl.load(cell_of_id + position, mask=live, other=0)
     start = tl.load(start_of_cell + at, mask=live, other=0)
     _, source, factor = origin(plan, offsets, position, length, slots, batch_size, columns)
@@ -178,8 +178,8 @@ def _place_kernel(
     if places is not None:
         source += tl.load(places + position, mask=live, other=0)
     scaled = factor != 1.0
-    tl.store(terms + start + rank, tl.where(scaled, -1 - source, source).to(tl.int32), mask=live)
-    tl.store(factors + start + rank, factor, mask=live & scaled)
+    tl.store(terms + start + turn, tl.where(scaled, -1 - source, source).to(tl.int32), mask=live)
+    tl.store(factors + start + turn, factor, mask=live & scaled)
 
     if tl.program_id(0) == 0:  # The running counts are final, and go back to zero.
         field = tl.arange(0, HEADER)
@@ -188,21 +188,20 @@ def _place_kernel(
         tl.store(scratch + field, 0)
 
 
-def _in_input_order(cell_of_id: Tensor, ranks: Tensor, cell_of_group: Tensor) -> None:
-    """Redraw the ranks, and reorder the groups, as if no id had overtaken another."""
-    ordered, order = torch.where(ranks >= 0, cell_of_id, -1).sort(stable=True)
-    in_turn = torch.arange(len(ranks), device=ranks.device) - torch.searchsorted(ordered, ordered)
-    ranks.copy_(torch.where(ranks >= 0, in_turn[order.argsort()], -1))
-    cell_of_group.copy_(cell_of_id[(ranks != 0).to(torch.uint8).argsort(stable=True)])
+def _in_input_order(cell_of_id: Tensor, turns: Tensor, cell_of_group: Tensor) -> None:
+    """Redraw the turns, and reorder the groups, as if no id had overtaken another."""
+    ordered, order = torch.where(turns >= 0, cell_of_id, -1).sort(stable=True)
+    redrawn = torch.arange(len(turns), device=turns.device) - torch.searchsorted(ordered, ordered)
+    turns.copy_(torch.where(turns >= 0, redrawn[order.argsort()], -1))
+    cell_of_group.copy_(cell_of_id[(turns != 0).to(torch.uint8).argsort(stable=True)])
 
 
 def _empty_groups(rows: Tensor) -> Groups:
     """Room for the worst case, in one allocation, of which a step touches only what it needs."""
     length = rows.shape[0]
     sizes = (_HEADER, length, length, length, 2 * (length // (SHORT + 1) + 1), length, length)
-    aligned = [
-        programs(size, 4) * 4 for size in sizes
-    ]  # Each list starts at a multiple of 16 bytes.
+    # Each list starts at a multiple of 16 bytes.
+    aligned = [programs(size, 4) * 4 for size in sizes]
     *lists, factors = rows.new_empty(sum(aligned)).split_with_sizes(aligned)
     return Groups._make((*lists, factors.view(torch.float32)))
 
@@ -217,7 +216,7 @@ def group_by_row(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -
     capacity = min(2 * length, (1 << 31) - 1)
     groups = _empty_groups(rows)
     cell_of_id = scratch.take("cell of id", torch.int32, length)
-    ranks = scratch.take("ranks", torch.int32, length)
+    turns = scratch.take("turns", torch.int32, length)
     cell_of_group = scratch.take("cell of group", torch.int32, length)
     start_of_cell = scratch.take("start of cell", torch.int32, capacity)
     lookup = (ids.plan, ids.offsets, length, ids.plan.shape[0], ids.batch_size)
@@ -226,12 +225,12 @@ def group_by_row(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -
         launch(
             _count_kernel,
             (programs(length, WARP),),
-            *(cells, capacity, rows, *lookup, cell_of_id, ranks, cell_of_group),
+            *(cells, capacity, rows, *lookup, cell_of_id, turns, cell_of_group),
             COUNT=WARP,
             num_warps=1,
         )
         if torch.are_deterministic_algorithms_enabled():
-            _in_input_order(cell_of_id, ranks, cell_of_group)
+            _in_input_order(cell_of_id, turns, cell_of_group)
         launch(
             _allot_kernel,
             (striding(length, 128),),
@@ -246,7 +245,7 @@ def group_by_row(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -
         launch(
             _place_kernel,
             (programs(length, 256),),
-            *(cells, cell_of_id, ranks, start_of_cell, *lookup, upstream.shape[1]),
+            *(cells, cell_of_id, turns, start_of_cell, *lookup, upstream.shape[1]),
             *(ids.weights, ids.places, groups.totals, groups.terms, groups.factors),
             COUNT=256,
         )

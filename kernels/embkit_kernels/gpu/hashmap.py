@@ -20,7 +20,7 @@ from .. import layout
 from ..layout import FirstValues, Ids, Index
 from ..workspace import Workspace
 from .hashing import GOLDEN, advance, mix
-from .ids import LEARNS, TABLE_ID, any_lane, lanes, planned, search, unmasked
+from .ids import LEARNS, TABLE_ID, any_lane, in_a_bag, lanes, planned, search, unmasked
 from .memory import cells
 from .rows import init_arguments, init_options, init_tile
 from .runtime import WARP, kernel, launch, programs
@@ -117,7 +117,8 @@ def _find_kernel(
     inside = position < length
     key = tl.load(keys + position, mask=inside, other=0)
     table_id = planned(plan, search(offsets, position, slots, batch_size), TABLE_ID)
-    live = unmasked(mask, position, inside & (table_id >= 0))
+    live = inside & (table_id >= 0) & in_a_bag(offsets, position, slots, batch_size)
+    live = unmasked(mask, position, live)
     row, at = probe(entries, capacity, stored_keys, key, table_id, live)
     if ERASE:  # of a key's duplicates, only the one that gets there first frees the row
         before = tl.atomic_xchg(entries + at, ERASED, mask=row >= 0, sem="relaxed")
@@ -152,7 +153,8 @@ def _claim_kernel(
     slot = search(offsets, position, slots, batch_size)
     table_id = planned(plan, slot, TABLE_ID)
     learns = planned(plan, slot, LEARNS) != 0
-    live = unmasked(mask, position, inside & (table_id >= 0))
+    live = inside & (table_id >= 0) & in_a_bag(offsets, position, slots, batch_size)
+    live = unmasked(mask, position, live)
     at, tag = hash_key(key, table_id, capacity)
     row = tl.full([KEYS], -1, tl.int32)
     # A link is the entry that a lane claimed, or -2 - the position of its duplicate that did.

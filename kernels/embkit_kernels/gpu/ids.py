@@ -48,6 +48,17 @@ def search(
 
 
 @triton.jit
+def in_a_bag(
+    offsets: tl.tensor, position: tl.tensor, slots: tl.tensor, batch_size: tl.tensor
+) -> tl.tensor:
+    """False after the last bag, where a CUDA graph's input of fixed size holds padding."""
+    found = position >= 0
+    if offsets is not None:
+        found = position < tl.load(offsets + slots.to(tl.int64) * batch_size)
+    return found
+
+
+@triton.jit
 def bag_range(offsets: tl.tensor, bag: tl.tensor, length: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     if offsets is None:
         start = bag

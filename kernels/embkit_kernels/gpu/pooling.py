@@ -49,7 +49,7 @@ def _sum_ids(
 ) -> tl.tensor:
     """Each lane's sum over every STRIDE-th of the `left` ids from its position on.
 
-    If there is a `gap`, its ids are stepped over.
+    `gap` is None, or the start and end of the ids to step over, as their spans are summed already.
     """
     stored_keys, entries, capacity, pilots, directory, vectors, table_id = table
     keys, mask, weights, rows, column = inputs
@@ -107,7 +107,7 @@ def _sum_long_bag(
         left -= ((stop - first) * SPAN).to(tl.int32)
         gap = (first * SPAN, stop * SPAN)
         sums = _sum_ids(table, inputs, start + lane, left, gap, LANES, WIDTH, DTYPE, COLUMNS)
-        column = inputs[4]
+        _keys, _mask, _weights, _rows, column = inputs
         while first < stop:
             span = (first + lane)[:, None]
             wanted = (span < stop) & (column < WIDTH)
@@ -196,8 +196,8 @@ def _pool_kernel(
         count = tl.where(sample < batch_size, end - start, 0).to(tl.int32)
         table = (stored_keys, entries, capacity, pilots, directory, vectors, table_id)
         inputs = (keys, mask, weights, rows, column)
-        SETS_ASIDE: tl.constexpr = offsets is not None and (BAGS > 1 or span_sums is not None)
-        long = (count > 16 * IDS) & SETS_ASIDE
+        LONG_BAGS_LAST: tl.constexpr = offsets is not None and (BAGS > 1 or span_sums is not None)
+        long = (count > 16 * IDS) & LONG_BAGS_LAST
         left = tl.where(long, 0, count) - lane % IDS
         position = start + lane % IDS
         pooled = _sum_ids(table, inputs, position, left, None, IDS, WIDTH, DTYPE, COLUMNS)
@@ -208,7 +208,7 @@ def _pool_kernel(
         target = out + (samples * out_columns + planned(plan, slot, COLUMN)) * WIDTH + column
         tl.store(target, pooled, mask=(samples < batch_size) & (column < WIDTH))
 
-        if SETS_ASIDE:
+        if LONG_BAGS_LAST:
             while any_lane(long):
                 leader = tl.min(tl.where(long, lane, BAGS * IDS), 0)
                 own = first + leader // IDS

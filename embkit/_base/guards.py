@@ -8,12 +8,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from .torch_internals import stand_in_maker
+from .torch_internals import is_exporting, stand_in_maker
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_USE_FREEZE = "To trace a table's lookups, use embkit.freeze(model)"
 
 
 def eager(function: Callable[P, R]) -> Callable[P, R]:
@@ -30,7 +28,9 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(checked, reason=_USE_FREEZE)(*args, **kwargs)
+            if is_exporting():
+                raise _untraceable("torch.export")
+            return torch.compiler.disable(checked)(*args, **kwargs)
         if maker := stand_in_maker():  # As in `checked`, which would be one more call.
             raise _untraceable(maker)
         return function(*args, **kwargs)
@@ -41,7 +41,7 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
 def _untraceable(maker: str) -> RuntimeError:
     return RuntimeError(
         f"this call runs kernels on its tensors' memory, so it cannot run under {maker}. "
-        f"{_USE_FREEZE}"
+        "To trace a table's lookups, use embkit.freeze(model)"
     )
 
 

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -25,6 +26,8 @@ def _as_bytes(values: Tensor) -> Tensor:
 class Ranks:
     """The processes of a group. Every method is collective: all call it, in the same order."""
 
+    _gpu: torch.device | None = None
+
     def __init__(self, group: Any = None, alone: bool = False) -> None:
         self.group = group
         self.joined = in_a_group() and not alone
@@ -40,7 +43,19 @@ class Ranks:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"group": None}
+        whole = (distributed.get_rank(), distributed.get_world_size()) if in_a_group() else None
+        if self.joined and self.group is not None and whole not in (None, (self.rank, self.size)):
+            warnings.warn(
+                "a pickle cannot hold a subgroup of ranks, so this rank's share will not find the "
+                "others again. To keep a sharded table, use embkit.save and embkit.load",
+                stacklevel=2,
+            )
+        return vars(self) | {"group": None, "_gpu": None}
+
+    def follow(self, device: torch.device) -> Self:
+        """Send host data through this device, if it is a GPU, and not through the current one."""
+        self._gpu = device if device.type == "cuda" else None
+        return self
 
     def _connected(self) -> bool:
         """Whether there is a group to send to. An unpickled table may have lost its own."""
@@ -61,7 +76,9 @@ class Ranks:
     def device(self) -> torch.device:
         """Where host data must be to travel."""
         only_gpus = self._connected() and "cpu:" not in distributed.get_backend_config(self.group)
-        return torch.device("cuda" if only_gpus else "cpu")
+        if not only_gpus:
+            return torch.device("cpu")
+        return self._gpu or torch.device("cuda")
 
     def start_all_to_all(
         self, values: Tensor, sent: Sequence[int], out: Tensor, received: Sequence[int]
@@ -124,7 +141,10 @@ class Ranks:
     def all_gather_object(self, value: Any) -> list[Any]:
         """Each rank's small Python value."""
         values = [value] * self.size
-        if self._connected():
+        if not self._connected():
+            return values
+        # Under NCCL, torch sends objects through the current GPU, which is 0 unless it was set.
+        with torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext():
             distributed.all_gather_object(values, value, self.group)
         return values
 

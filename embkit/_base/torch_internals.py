@@ -66,6 +66,11 @@ def is_dispatch_intercepted() -> bool:
     return _num_dispatch_modes() > 0 or _is_transforming()
 
 
+def is_exporting() -> bool:
+    """In some versions, `torch.compiler.is_exporting()` is true under `torch.compile` as well."""
+    return torch.compiler._is_exporting_flag
+
+
 def stand_in_maker() -> str | None:
     """The running tool of torch's, if any, under which new tensors get no memory."""
     if _num_dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._nn.module import ranks_of, unwrapped
+from .._nn.module import holds_tables_still, unwrapped
 from .._storage.eviction.base import Eviction
 from .._storage.eviction.score_decay import ScoreDecay
 from .._storage.store import Store
+from . import dense
 from . import folder as files
-from .folder import Content, Writer
+from .folder import Content, Reader, Writer
 from .parts import Table, as_folder, tables_of
 from .saving import as_json, commit, fields_of, write_parts, writing
 from .segments import segments_of
@@ -36,10 +37,10 @@ def _scoring(store: Store) -> tuple[Eviction, ScoreDecay] | None:
     return eviction, eviction.policy
 
 
-def _exported_keys(folder: Path, saved: Content, table: Table) -> Tensor:
+def _exported_keys(folder: Path, name: str, saved: Content, table: Table) -> Tensor:
     """The keys that an export holds, of those that belong to this rank."""
     keys = torch.empty(0, dtype=torch.int64, device="cpu")
-    for erases, fields in segments_of(folder, saved, table.shards):
+    for erases, fields in segments_of(Reader(folder), name, saved, table.shards):
         if erases:
             keys = keys[~torch.isin(keys, fields["keys"])]
         else:
@@ -94,8 +95,12 @@ def export_by_score(
             last written, and the deletions. Smaller changes wait, so the result is approximate.
         metadata: as for `save`. A delta keeps the earlier one by default.
     """
-    module = unwrapped(module)
-    ranks = ranks_of(module)
+    _export(unwrapped(module), path, delta, metadata)
+
+
+@holds_tables_still
+def _export(module: nn.Module, path: Any, delta: bool, metadata: Any) -> None:
+    ranks = dense.ranks_for_checkpoint(module)
     with ranks.raise_together():
         metadata = as_json(metadata)
         tables = tables_of(module, ())
@@ -107,6 +112,7 @@ def export_by_score(
                 scored[name] = (table.store, scoring[0])
         if not scored:
             raise ValueError("module has no table with evict=ScoreDecay(), so no score; use save()")
+    dense_state = dense.gathered(module, (), ranks)
     written_rows: dict[str, list[Tensor]] = {}
 
     def check(folder: Path, previous: Content) -> None:
@@ -126,8 +132,8 @@ def export_by_score(
 
     def write_table(name: str, table: Table) -> Content:
         keys_before = torch.empty(0, dtype=torch.int64, device="cpu")
-        if delta and writer.previous:
-            keys_before = _exported_keys(as_folder(path), writer.previous["tables"][name], table)
+        if base:
+            keys_before = _exported_keys(as_folder(path), name, base["tables"][name], table)
         content, written_rows[name] = _write_table(writer, table, keys_before, delta)
         return content
 
@@ -139,9 +145,9 @@ def export_by_score(
                 eviction.columns["exported"].fill(rows, 1)
                 store.mark_changed(rows)
 
-    with writing(path, ranks, delta, check) as writer:
-        if delta and writer.previous and metadata is None:
-            metadata = writer.previous["metadata"]
-        content = write_parts(writer, ranks, module, (), tables, write_table, delta)
-        content |= {"metadata": metadata, "export": True}
+    with writing(path, ranks, tables, delta, check) as (writer, base):
+        if base and metadata is None:
+            metadata = base["metadata"]
+        content = write_parts(writer, ranks, dense_state, tables, write_table, base)
+        content |= {"optimizers": [], "metadata": metadata, "export": True}
         commit(writer, ranks, content, then=count_gains_from_here)

@@ -1,63 +1,45 @@
 """A checkpoint's files: checked on reading, and replaced all at once on writing."""
 
-import contextlib
+import errno
 import itertools
 import json
 import os
 import re
 import sys
 import uuid
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Self
 
 import safetensors.torch
 import xxhash
 from torch import Tensor
 
 from .._base.ranks import Ranks
+from .forms import CONTENT, SEGMENT_NAME, check_form
 
 VERSION = 1
 MANIFEST = "embkit.json"
 SEGMENT_BYTES = 32 << 20
-_SEGMENT = re.compile(r"embkit-[0-9a-f]{32}-[0-9]+\.safetensors")
+_SMALL_FILE = 1 << 20
 _JOURNAL = re.compile(r"embkit-[0-9a-f]{32}\.saving")
 
 Segment = dict[str, Any]
 Content = dict[str, Any]
 
 
-@contextlib.contextmanager
-def locked(folder: Path, writing: bool) -> Iterator[None]:
-    """One writer or many readers, so that no save removes what a load is about to read."""
+def sync(folder: Path) -> None:
+    """Make the folder's list of files survive a crash, where the file system can."""
     if sys.platform == "win32":
-        yield
         return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
-        except OSError as error:  # as on some network file systems
-            if writing:
-                warnings.warn(
-                    f"{folder} cannot be locked ({error}); save from one process only", stacklevel=5
-                )
-        yield
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # as on some network mounts
+            raise
     finally:
         os.close(descriptor)
-
-
-def sync(folder: Path) -> None:
-    """Make the folder's list of files survive a crash."""
-    if sys.platform != "win32":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _write(path: Path, data: bytes) -> None:
@@ -88,22 +70,25 @@ def files_of(content: Content | None) -> set[str]:
 
 
 def read_manifest(folder: Path) -> Content:
-    path = folder / MANIFEST
+    return _parsed(folder / MANIFEST, (folder / MANIFEST).read_bytes())
+
+
+def _parsed(path: Path, data: bytes) -> Content:
     try:
-        manifest = json.loads(path.read_bytes())
-    except ValueError as error:
+        manifest = json.loads(data)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != "embkit":
-        raise ValueError(f"{path} is not an embkit manifest")
+        raise ValueError(f"{path} is not an embkit manifest: its format is not 'embkit'")
     version = manifest.get("version")
     if version not in range(1, VERSION + 1):
-        raise ValueError(f"{path} has format version {version}; this embkit reads up to {VERSION}")
+        raise ValueError(
+            f"{path} has format version {version!r}; this embkit reads up to {VERSION}"
+        )
     content: Any = manifest.get("content")
     if manifest.get("checksum") != _checksum(content):
-        raise ValueError(f"{path} is damaged: it does not match its checksum")
-    for name in files_of(content):
-        if not _SEGMENT.fullmatch(name):
-            raise ValueError(f"{path} names {name!r}, which is not a segment in its folder")
+        raise ValueError(f"{path} is damaged: its content does not match its checksum")
+    check_form(content, CONTENT, f"{path} is damaged: content")
     return {"metadata": None, **content}
 
 
@@ -114,16 +99,68 @@ def check_size(folder: Path, segment: Segment) -> None:
         raise ValueError(f"{path} is damaged: it has {size:,} bytes; expected {segment['bytes']:,}")
 
 
-def read_segment(folder: Path, segment: Segment) -> dict[str, Tensor]:
-    path = folder / segment["file"]
-    check_size(folder, segment)
-    data = path.read_bytes()
-    if xxhash.xxh64_hexdigest(data) != segment["xxh64"]:
-        raise ValueError(f"{path} is damaged: it does not match its checksum")
-    try:
-        return safetensors.torch.load(data)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is not a safetensors file: {error}") from None
+def _leaves_descriptors_free(file: BinaryIO) -> bool:
+    """Whether half of what this process may open is left, as each file takes the lowest number."""
+    if sys.platform == "win32":  # There, an open file would make a save fail.
+        return False
+    return file.fileno() < os.sysconf("SC_OPEN_MAX") // 2
+
+
+class Reader:
+    """Reads a folder's segments, and checks them.
+
+    A load reads a training table's segments twice, and changes the table in the second pass. Where
+    locks do not work, a save may delete them in between. So those read with `keep` stay within
+    reach until the reader is closed: some small ones in memory, and the rest as open files.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._in_memory: dict[str, bytes] = {}
+        self._memory_left = SEGMENT_BYTES
+        self._open: dict[str, BinaryIO] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        for file in self._open.values():
+            file.close()
+
+    def _bytes(self, segment: Segment, keep: bool) -> bytes:
+        name = segment["file"]
+        if name not in self._in_memory and name not in self._open:
+            check_size(self.folder, segment)
+            if keep:
+                self._keep(name, segment["bytes"])
+        if name in self._in_memory:
+            return self._in_memory[name]
+        if name in self._open:
+            self._open[name].seek(0)
+            return self._open[name].read()
+        return (self.folder / name).read_bytes()
+
+    def _keep(self, name: str, size: int) -> None:
+        path = self.folder / name
+        if size <= min(self._memory_left, _SMALL_FILE):
+            self._in_memory[name] = path.read_bytes()
+            self._memory_left -= size
+            return
+        file = path.open("rb", buffering=0)
+        if _leaves_descriptors_free(file):
+            self._open[name] = file
+        else:
+            file.close()
+
+    def read(self, segment: Segment, keep: bool = False) -> dict[str, Tensor]:
+        path = self.folder / segment["file"]
+        data = self._bytes(segment, keep)
+        if xxhash.xxh64_hexdigest(data) != segment["xxh64"]:
+            raise ValueError(f"{path} is damaged: it does not match its checksum")
+        try:
+            return safetensors.torch.load(data)
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{path} is not a safetensors file: {error}") from None
 
 
 class Writer:
@@ -137,7 +174,8 @@ class Writer:
     def __init__(self, folder: Path, previous: Content | None, ranks: Ranks) -> None:
         self.id = ranks.all_gather_object(uuid.uuid4().hex)[0]
         self._folder = folder
-        self.previous = previous
+        self._previous = previous
+        self._manifests: dict[bytes, Content] = {}  # With many tables, parsing one takes long.
         self._stem = f"embkit-{self.id}"
         self._journal = folder / f"{self._stem}.saving"
         # Each rank numbers its segments apart from the others'.
@@ -152,7 +190,7 @@ class Writer:
     def __enter__(self) -> "Writer":
         self._tidy()
         try:
-            _write(self._journal, "\n".join(files_of(self.previous)).encode())
+            _write(self._journal, "\n".join(files_of(self._previous)).encode())
             sync(self._folder)
         except BaseException:
             self._tidy()
@@ -163,7 +201,13 @@ class Writer:
         self._tidy()
 
     def _current(self) -> Content | None:
-        return read_manifest(self._folder) if (self._folder / MANIFEST).exists() else None
+        path = self._folder / MANIFEST
+        if not path.exists():
+            return None
+        data = path.read_bytes()
+        if data not in self._manifests:
+            self._manifests[data] = _parsed(path, data)
+        return self._manifests[data]
 
     def _tidy(self) -> None:
         """Delete every journal, and the files that it covers but the manifest does not need."""
@@ -175,7 +219,7 @@ class Writer:
             outdated = set((folder / journal).read_text(errors="replace").split())
             if outdated - keep:
                 sync(folder)  # or a crash could bring back the manifest that needs them
-            for name in filter(_SEGMENT.fullmatch, names - keep):
+            for name in filter(SEGMENT_NAME.fullmatch, names - keep):
                 if name.startswith(stem) or name in outdated:
                     (folder / name).unlink(missing_ok=True)
             (folder / f"{stem}.json").unlink(missing_ok=True)
@@ -194,11 +238,13 @@ class Writer:
         content = {"id": self.id, **content}
         manifest = {"format": "embkit", "version": VERSION, "checksum": _checksum(content)}
         staged = self._folder / f"{self._stem}.json"
-        _write(staged, json.dumps(manifest | {"content": content}, indent=1).encode())
+        data = json.dumps(manifest | {"content": content}, indent=1).encode()
+        self._manifests[data] = content
+        _write(staged, data)
         sync(self._folder)
         # Where locks do not work, another save may have committed, or tidied our files away.
         needed = [self._journal, *(self._folder / name for name in files_of(content))]
-        if self._current() != self.previous or not all(path.exists() for path in needed):
+        if self._current() != self._previous or not all(path.exists() for path in needed):
             raise OSError(
                 f"another save to {self._folder} ran at the same time; this one was dropped"
             )

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from .._storage.features.changes import Changes
 from .._storage.partition import Shards
 from .._storage.store import Store
 from ..optim._base import SparseOptimizer
+from .names import plain_name
 
 
 def track_changes(store: Store) -> Changes:
@@ -80,6 +81,18 @@ def as_folder(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
+def check_same_names(
+    folder: Path, what: str, saved: Iterable[str], own: Iterable[str], advice: str = ""
+) -> None:
+    lacking = sorted(set(own) - set(saved))
+    extra = sorted(set(saved) - set(own))
+    if lacking or extra:
+        raise ValueError(
+            f"{folder} does not fit the module: of the {what}, it lacks {lacking} and adds "
+            f"{extra}{advice}"
+        )
+
+
 def tables_of(module: nn.Module, optimizers: Sequence[Any]) -> dict[str, Table]:
     """Each table once, named by its first place in the module."""
     found: dict[tuple[AnyStore, int], Table] = {}
@@ -87,6 +100,7 @@ def tables_of(module: nn.Module, optimizers: Sequence[Any]) -> dict[str, Table]:
     for path, child in module.named_modules():
         if not isinstance(child, TableModule):
             continue
+        path = plain_name(module, path)
         for table_id, prefix in child._prefixes.items():
             if (child._store, table_id) in found:
                 continue

@@ -13,13 +13,16 @@ from torch import Tensor, nn
 
 from embkit_kernels.layout import dtype_name
 
+from .. import _compat
 from .._base.guards import uninterrupted
 from .._base.ranks import Ranks
-from .._nn.module import dense_only, ranks_of, unwrapped
+from .._nn.module import holds_tables_still, unwrapped
 from .._storage.store import Store
-from ..optim._base import SparseOptimizer
+from . import dense
 from . import folder as files
-from .folder import MANIFEST, Content, Segment, Writer, locked, read_manifest
+from .folder import MANIFEST, Content, Segment, Writer, read_manifest
+from .lock import locked
+from .names import with_plain_tables
 from .parts import Table, as_folder, describe_optimizer, start_from, tables_of, track_changes
 from .tree import Encoder
 
@@ -66,6 +69,13 @@ def _write_segments(
             yield writer.add(_read(table, rows)) | {"holds": "rows"}
 
 
+def _has_fields(table: Table, saved: dict[str, Any]) -> bool:
+    """Whether a table has these fields, and beyond them only what an earlier release lacked."""
+    own = fields_of(table)
+    later = _compat.LATER_COLUMNS.keys() - saved.keys()
+    return {field: spec for field, spec in own.items() if field not in later} == saved
+
+
 def _check_delta(
     folder: Path, previous: Content, tables: dict[str, Table], described: list[Any]
 ) -> None:
@@ -74,7 +84,7 @@ def _check_delta(
             name in tables
             and name in previous["tables"]
             and tables[name].continues(previous["id"])
-            and fields_of(tables[name]) == previous["tables"][name]["fields"]
+            and _has_fields(tables[name], previous["tables"][name]["fields"])
         ):
             raise ValueError(
                 f"table {name!r} does not continue the checkpoint in {folder}. A delta needs the "
@@ -91,17 +101,7 @@ def _check_delta(
             files.check_size(folder, segment)  # a delta on a broken chain could never be loaded
 
 
-def _optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    if not isinstance(optimizer, SparseOptimizer):
-        return optimizer.state_dict()
-    steps = [state.steps for state in optimizer._states.values()]
-    return torch.optim.Optimizer.state_dict(optimizer) | {"steps": steps}
-
-
-def _write_dense(writer: Writer, module: nn.Module, optimizers: Sequence[Any]) -> Content:
-    with dense_only():
-        state = {"module": module.state_dict(), "optimizers": [*map(_optimizer_state, optimizers)]}
-    state["versions"] = getattr(state["module"], "_metadata", {})
+def _write_dense(writer: Writer, state: dense.State) -> Content:
     encoder = Encoder(writer)
     tree = encoder.encode(state, "state")
     encoder.flush()
@@ -128,9 +128,16 @@ def _write_table(writer: Writer, table: Table, changed: dict[int, Tensor] | None
 
 @contextlib.contextmanager
 def writing(
-    path: Any, ranks: Ranks, delta: bool, check: Callable[[Path, Content], None]
-) -> Iterator[Writer]:
-    """A save in progress on every rank. `check` may refuse the checkpoint that is there."""
+    path: Any,
+    ranks: Ranks,
+    tables: dict[str, Table],
+    delta: bool,
+    check: Callable[[Path, Content], None],
+) -> Iterator[tuple[Writer, Content | None]]:
+    """A save in progress on every rank, and the checkpoint that it adds to, if it is a delta.
+
+    `check` may refuse the checkpoint that is there.
+    """
     with contextlib.ExitStack() as stack:
         with ranks.raise_together():
             folder = as_folder(path)
@@ -141,29 +148,30 @@ def writing(
                     files.sync(folder.parent)
                 stack.enter_context(locked(folder, writing=True))
                 previous = read_manifest(folder) if delta or (folder / MANIFEST).exists() else None
-        writer = Writer(folder, ranks.all_gather_object(previous)[0], ranks)
+        previous = ranks.all_gather_object(previous)[0]
+        writer = Writer(folder, previous, ranks)
         with ranks.raise_together():
-            if writer.previous is not None:
-                check(folder, writer.previous)
+            if previous is not None:
+                previous = with_plain_tables(previous, tables)
+                check(folder, previous)
             if ranks.rank == 0:
                 stack.enter_context(writer)
         with ranks.raise_together():
             writer.check_shared()
-        yield writer
+        yield writer, previous if delta else None
 
 
 def write_parts(
     writer: Writer,
     ranks: Ranks,
-    module: nn.Module,
-    optimizers: Sequence[Any],
+    dense_state: dense.State | None,
     tables: dict[str, Table],
     write_table: Callable[[str, Table], Content],
-    delta: bool,
+    base: Content | None,
 ) -> Content:
     """Write the segments, and give the manifest's content. Rank 0 writes what all ranks have."""
     with ranks.raise_together():
-        dense = _write_dense(writer, module, optimizers) if ranks.rank == 0 else None
+        dense_part = None if dense_state is None else _write_dense(writer, dense_state)
         own = {
             name: write_table(name, table)
             for name, table in tables.items()
@@ -173,14 +181,13 @@ def write_parts(
     described = {}
     for name in tables:
         parts = [each[name] for each in by_rank if name in each]
-        earlier = writer.previous["tables"][name]["segments"] if delta and writer.previous else []
+        earlier = base["tables"][name]["segments"] if base else []
         described[name] = parts[0] | {
             "keys": sum(part["keys"] for part in parts),
             "segments": earlier + [segment for part in parts for segment in part["segments"]],
             "policy": [segment for part in parts for segment in part.get("policy", ())],
         }
-    covering = [describe_optimizer(each, tables) for each in optimizers]
-    return {"optimizers": covering, "dense": dense, "tables": described}
+    return {"dense": dense_part, "tables": described}
 
 
 @uninterrupted
@@ -192,16 +199,17 @@ def commit(writer: Writer, ranks: Ranks, content: Content, then: Callable[[], No
     then()
 
 
+@holds_tables_still
 def _save(
-    path: Any, module: nn.Module, optimizers: Sequence[Any], delta: bool, metadata: Any = None
+    module: nn.Module, path: Any, optimizers: Sequence[Any], delta: bool, metadata: Any = None
 ) -> None:
-    module = unwrapped(module)
-    ranks = ranks_of(module)
+    ranks = dense.ranks_for_checkpoint(module)
     with ranks.raise_together():
         metadata = as_json(metadata)
         tables = tables_of(module, optimizers)
         covering = [describe_optimizer(each, tables) for each in optimizers]
     ranks.check_same("the tables and optimisers", (list(tables), covering, delta))
+    dense_state = dense.gathered(module, optimizers, ranks)
 
     def check(folder: Path, previous: Content) -> None:
         if delta:
@@ -212,11 +220,14 @@ def _save(
         return track_changes(store).changed_rows()
 
     def write_table(name: str, table: Table) -> Content:
-        return _write_table(writer, table, changed_rows(table.store) if delta else None)
+        if not delta:
+            return _write_table(writer, table, None)
+        assert isinstance(table.store, Store)
+        return _write_table(writer, table, changed_rows(table.store))
 
-    with writing(path, ranks, delta, check) as writer:
-        content = write_parts(writer, ranks, module, optimizers, tables, write_table, delta)
-        content["metadata"] = writer.previous["metadata"] if delta and writer.previous else metadata
+    with writing(path, ranks, tables, delta, check) as (writer, base):
+        content = write_parts(writer, ranks, dense_state, tables, write_table, base)
+        content |= {"optimizers": covering, "metadata": base["metadata"] if base else metadata}
         commit(writer, ranks, content, then=lambda: start_from(writer.id, tables))
 
 
@@ -238,9 +249,10 @@ def save(
     The folder's earlier checkpoint and its deltas are replaced only once this one is safely on
     disk, so a crash or a full disk leaves that one loadable. Other files are left alone.
     Pending gradients are not saved. `metadata` is any JSON value, which `load` returns.
-    With sharded tables this is collective: each rank writes its rows to the one shared folder.
+    With sharded tables or `fully_shard`, this is collective, and the ranks share one folder.
+    Other threads may read the tables meanwhile. One that would change them waits.
     """
-    _save(path, module, optimizers, delta=False, metadata=metadata)
+    _save(unwrapped(module), path, optimizers, delta=False, metadata=metadata)
 
 
 def save_delta(
@@ -250,4 +262,4 @@ def save_delta(
 
     Pass the same optimisers as then. Dense state is written whole.
     """
-    _save(path, module, optimizers, delta=True)
+    _save(unwrapped(module), path, optimizers, delta=True)

@@ -1,16 +1,17 @@
 """Reading a table's segments, for a training store or for a frozen one."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from .. import _compat
 from .._frozen.store import Fields, FrozenStore, decoded, encoded
 from .._storage import saved as storage
 from .._storage.features.ctr_rows import EarnedVectors
 from .._storage.partition import Shards, own_rows
 from .._storage.store import Store
-from .folder import Content, Segment, read_segment
+from .folder import MANIFEST, Content, Reader, Segment
 from .parts import Table
 
 
@@ -22,39 +23,62 @@ def _relevant(segments: Sequence[Segment], shards: Shards | None) -> Iterator[Se
             yield segment
 
 
+def _checked_keys(where: str, fields: Fields, widths: dict[str, int]) -> Tensor:
+    """A segment's keys, if it has the fields that the manifest lists, and no others."""
+    # A delta may add to segments of an earlier release, which had fewer columns.
+    absent = _compat.LATER_COLUMNS.keys() - fields.keys()
+    widths = {field: width for field, width in widths.items() if field not in absent}
+    if fields.keys() != {"keys", *widths}:
+        raise ValueError(
+            f"{where}the fields are {sorted(fields)}, but {MANIFEST} says that it holds "
+            f"{sorted(['keys', *widths])}"
+        )
+    try:
+        return storage.checked_rows(where, fields, widths, distinct=False)
+    except TypeError as error:  # It is the file that is wrong, and not an argument.
+        raise ValueError(error) from None
+
+
 def segments_of(
-    folder: Path, saved: Content, shards: Shards | None = None
+    reader: Reader, name: str, saved: Content, shards: Shards | None = None, keep: bool = False
 ) -> Iterator[tuple[bool, Fields]]:
     """In order, whether each segment erases, and those of its checked rows that belong here."""
     row_widths = {field: spec["width"] for field, spec in saved["fields"].items()}
-    for segment in _relevant(saved["segments"], shards):
-        fields = read_segment(folder, segment)
+    segments = list(_relevant(saved["segments"], shards))
+    num_rows = 0
+    for segment in segments:
+        fields = reader.read(segment, keep)
         erases = segment["holds"] == "erased"
-        where = f"in {folder / segment['file']}, "
-        widths = {} if erases else row_widths
-        fields["keys"] = storage.checked_rows(where, fields, widths, distinct=False)
+        where = f"in {reader.folder / segment['file']}, "
+        fields["keys"] = _checked_keys(where, fields, {} if erases else row_widths)
+        num_rows += 0 if erases else len(fields["keys"])
         own = own_rows(shards, {"keys": fields["keys"]})
         yield erases, {field: values[own] for field, values in fields.items()}
+    if len(segments) == len(saved["segments"]) and num_rows < saved["keys"]:
+        raise ValueError(
+            f"table {name!r} in {reader.folder} has {saved['keys']:,} keys, but its segments hold "
+            f"only {num_rows:,}"
+        )
 
 
 class _FeatureStates:
     """Each rank's saved state. It is read anew at every pass, since a sketch can be large."""
 
-    def __init__(self, folder: Path, saved: Content, shards: Shards | None) -> None:
-        self._folder = folder
+    def __init__(self, reader: Reader, saved: Content, shards: Shards | None) -> None:
+        self._reader = reader
         self._segments = list(_relevant(saved.get("policy", ()), shards))
 
     def __iter__(self) -> Iterator[Fields]:
-        return (read_segment(self._folder, segment) for segment in self._segments)
+        return (self._reader.read(segment, keep=True) for segment in self._segments)
 
 
-def for_training(folder: Path, name: str, table: Table, saved: Content) -> storage.SavedTable:
+def for_training(reader: Reader, name: str, table: Table, saved: Content) -> storage.SavedTable:
     store = table.store
     assert isinstance(store, Store)
     earned = store.feature(EarnedVectors)
 
     def segments() -> Iterator[storage.Segment]:
-        for erases, fields in segments_of(folder, saved, store.shards):
+        for erases, fields in segments_of(reader, name, saved, store.shards, keep=True):
             if erases:
                 yield storage.Segment(fields["keys"], None)
                 continue
@@ -67,29 +91,39 @@ def for_training(folder: Path, name: str, table: Table, saved: Content) -> stora
         if store.shards is not None:
             store.shards.check_complete(saved["keys"], is_whole_table=True)
 
-    states = _FeatureStates(folder, saved, store.shards)
+    states = _FeatureStates(reader, saved, store.shards)
     return storage.SavedTable(segments, saved["keys"], saved["seed"], states)
 
 
-def for_frozen(folder: Path, name: str, store: FrozenStore, saved: Content) -> Fields:
-    """A table as its last delta left it, converted for a frozen store."""
-    # Line up every mention of a key. Start with none, so that an empty table has its fields.
-    parts = [store.converted(name, store.read(store.keys.new_empty(0)))]
-    mentioned = [parts[0]["keys"]]
-    with_a_row = [parts[0]["keys"].bool()]
-    for erases, fields in segments_of(folder, saved):
-        mentioned.append(fields["keys"])
-        with_a_row.append(torch.full_like(fields["keys"], not erases, dtype=torch.bool))
-        if not erases:
-            parts.append(store.converted(name, fields))
-    has_row = torch.cat(with_a_row)
+def _folded(parts: list[tuple[bool, Fields]]) -> Fields:
+    """The rows that are left by segments, in order, each of which may erase. This empties them."""
+    mentioned = torch.cat([fields["keys"] for _, fields in parts])
+    has_row = torch.cat(
+        [torch.full_like(fields["keys"], not erases, dtype=torch.bool) for erases, fields in parts]
+    )
     row_of_mention = has_row.cumsum(0) - 1
 
     # A key's last mention decides, and a stable sort leaves it last among its equals.
-    keys, order = torch.cat(mentioned).sort(stable=True)
+    keys, order = mentioned.sort(stable=True)
     is_last = torch.ones_like(has_row)
     is_last[:-1] = keys[:-1] != keys[1:]
     chosen = row_of_mention[order[is_last & has_row[order]]]
-    return {
-        field: torch.cat([part.pop(field) for part in parts])[chosen] for field in list(parts[0])
-    }
+    rows = [fields for erases, fields in parts if not erases]
+    return {field: torch.cat([part.pop(field) for part in rows])[chosen] for field in list(rows[0])}
+
+
+def for_frozen(reader: Reader, name: str, store: FrozenStore, saved: Content) -> Fields:
+    """A table as its last delta left it, converted for a frozen store."""
+    # Start with no rows, so that an empty table has its fields.
+    parts = [(False, store.converted(name, store.read(store.keys.new_empty(0))))]
+    num_held = 0
+    limit = 2 * saved["keys"]
+    for erases, fields in segments_of(reader, name, saved):
+        # Deltas may repeat the same keys any number of times, so drop outdated rows on the way.
+        if num_held > limit:
+            parts = [(False, _folded(parts))]
+            num_held = len(parts[0][1]["keys"])
+            limit = 2 * max(num_held, saved["keys"])
+        parts.append((erases, fields if erases else store.converted(name, fields)))
+        num_held += len(fields["keys"])
+    return _folded(parts)

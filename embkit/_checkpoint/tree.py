@@ -1,5 +1,6 @@
 """Nested state, such as a torch optimiser's, as JSON with its tensors in segments."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Mapping
@@ -72,16 +73,31 @@ class Encoder:
         )
 
 
-def decode(node: Any, pieces: dict[str, Tensor]) -> Any:
+def decode(node: Any, pieces: dict[str, Tensor], where: str) -> Any:
     """Undo `Encoder.encode`. Pieces are removed as they are used, to free their memory."""
-    if isinstance(node, list):
-        return [decode(item, pieces) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if "tensor" in node:
-        return torch.cat([pieces.pop(name) for name in node["tensor"]]).view(node["shape"])
-    if "dict" in node:
-        return dict(decode(node["dict"], pieces))
-    if "tuple" in node:
-        return tuple(decode(node["tuple"], pieces))
-    return float(node["float"])
+    match node:
+        case list():
+            return [decode(item, pieces, f"{where}[{i}]") for i, item in enumerate(node)]
+        case {"tensor": list(names), "shape": list(shape)}:
+            try:
+                return torch.cat([pieces.pop(name) for name in names]).view(shape)
+            except (KeyError, TypeError, ValueError, RuntimeError):
+                raise ValueError(f"{where} is {node}, which the segments do not hold") from None
+        case {"dict": list(pairs)}:
+            return dict(_decode_pair(pair, pieces, where) for pair in pairs)
+        case {"tuple": list(items)}:
+            return tuple(decode(items, pieces, where))
+        case {"float": "inf" | "-inf" | "nan" as text}:
+            return float(text)
+        case dict():
+            raise ValueError(f"{where} is {node!r:.80}; expected a tensor, dict, tuple or float")
+    return node
+
+
+def _decode_pair(pair: Any, pieces: dict[str, Tensor], where: str) -> tuple[Any, Any]:
+    if isinstance(pair, list) and len(pair) == 2:
+        key = decode(pair[0], pieces, where)
+        with contextlib.suppress(TypeError):
+            hash(key)
+            return key, decode(pair[1], pieces, f"{where}[{key!r}]")
+    raise ValueError(f"{where} has the entry {pair!r:.80}; expected a key and a value")

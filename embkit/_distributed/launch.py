@@ -101,7 +101,11 @@ def _stop(processes: list[subprocess.Popen[bytes]], relays: list[threading.Threa
 
 
 def launch(
-    fn: Callable[..., Any], world_size: int, *args: Any, device: str | None = None
+    fn: Callable[..., Any],
+    world_size: int,
+    *args: Any,
+    device: str | None = None,
+    timeout: float | None = None,
 ) -> list[Any]:
     """Run `fn(*args)` on that many ranks, and return their results in rank order.
 
@@ -114,6 +118,8 @@ def launch(
         world_size: how many ranks.
         device: "cuda" gives each rank a GPU as its current device, and NCCL. "cpu" hides the
             GPUs, and uses Gloo. By default, GPUs if there are enough.
+        timeout: the seconds that a rank waits for the others in a collective call, before it
+            raises. By default torch's: 30 minutes for Gloo, and 10 for NCCL.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {check.describe(fn)}")
@@ -122,6 +128,8 @@ def launch(
     check.choice("device", device, [None, "cpu", "cuda"])
     if device == "cuda" and num_gpus < size:
         raise ValueError(f"world_size is {size}, but this machine has {num_gpus} GPUs")
+    if timeout is not None:
+        check.number("timeout", timeout, 0.001, 1e9)
     use_gpus = device != "cpu" and num_gpus >= size
     try:
         job = cloudpickle.dumps((fn, args))
@@ -133,11 +141,13 @@ def launch(
         processes: list[subprocess.Popen[bytes]] = []
         relays: list[threading.Thread] = []
         (folder / "job").write_bytes(job)
+        command = [sys.executable, "-m", f"{__package__}.rank", name, "cuda" if use_gpus else "cpu"]
+        command += [] if timeout is None else [str(float(timeout))]
 
         @uninterrupted
         def start(rank: int) -> None:
             process = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.rank", name, "cuda" if use_gpus else "cpu"],
+                command,
                 env=_environment(rank, size, use_gpus),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -1,6 +1,7 @@
 """One rank of `launch`. It leaves `<rank>.result` or `<rank>.error` in the run's folder."""
 
 import contextlib
+import datetime
 import os
 import pickle
 import signal
@@ -57,7 +58,7 @@ def _join_group(folder: Path, device: str, rank: int, size: int) -> None:
     _schedule("SCHED_OTHER")
 
 
-def main(folder: Path, device: str) -> None:
+def main(folder: Path, device: str, timeout: str | None = None) -> None:
     rank = int(os.environ["RANK"])
     size = int(os.environ["WORLD_SIZE"])
     # Standard input is a pipe from the parent. A thread watches it, and the job gets an empty one.
@@ -68,6 +69,9 @@ def main(folder: Path, device: str) -> None:
         _join_group(folder, device, rank, size)
         fn, args = pickle.loads((folder / "job").read_bytes())
         distributed.all_reduce(torch.zeros(1))  # no rank leaves while others are still connecting
+        if timeout is not None:  # Only from here, since ranks take unequal times to start.
+            assert distributed.group.WORLD is not None
+            distributed.group.WORLD.set_timeout(datetime.timedelta(seconds=float(timeout)))
         _report(folder, f"{rank}.result", fn(*args))
     except BaseException:
         _report(folder, f"{rank}.error", (time.time(), rank, traceback.format_exc()))
@@ -81,4 +85,4 @@ def main(folder: Path, device: str) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -11,6 +11,7 @@ from embkit_kernels.layout import BY_RANGE, BY_REMAINDER, MAX_ROWS
 
 from .._base import checks as check
 from .._base.guards import eager, uninterrupted
+from .._base.locks import reads, writes
 from .._nn.embedding import HashEmbedding
 from .._nn.trainable import TrainableModule, new_store
 from .._storage.column import Column
@@ -68,6 +69,7 @@ class ShardedEmbedding(HashEmbedding):
     ) -> None:
         ranks = ranks_of_group(group)
         with ranks.raise_together():
+            ranks.follow(check.resolve_device(device))
             limit = check.integer("num_embeddings", num_embeddings, 0, MAX_ROWS * ranks.size)
             check.choice("reduce", reduce, ["sum", "mean"])
             edges = () if bounds is None else _checked_bounds(bounds, limit, ranks.size)
@@ -79,7 +81,7 @@ class ShardedEmbedding(HashEmbedding):
         ranks.check_same("ShardedEmbedding's arguments", arguments)
         TrainableModule.__init__(self, store, {0: ""})
         self.num_embeddings = limit
-        store.shards = shards
+        store.shards = shards.follow(store.device)
         store.initializer.set_seeds(ranks.all_gather_object(store.initializer.seeds)[0])
         with ranks.raise_together():
             for start in range(0, len(own), CHUNK_ROWS):
@@ -95,6 +97,7 @@ class ShardedEmbedding(HashEmbedding):
     def erase(self, keys: Tensor) -> None:
         raise TypeError("a ShardedEmbedding keeps all its ids; to erase, shard a HashEmbedding")
 
+    @reads
     def _get_all(self, column: Column) -> Tensor:
         index = self._store.index
         ranks = self._store.ranks
@@ -106,6 +109,7 @@ class ShardedEmbedding(HashEmbedding):
             out[ranks.all_gather(keys[start : start + size]).cpu()] = values.cpu()
         return out
 
+    @writes
     @uninterrupted
     def _set_all(self, column: Column, values: Tensor) -> None:
         store = self._store
@@ -138,6 +142,7 @@ class ShardedEmbedding(HashEmbedding):
         return optimizer._states[self._store]
 
     @eager
+    @reads
     def all_get_optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """The optimiser's `steps`, and each of its states for this table as `[N, width]`."""
         with self._store.ranks.raise_together():
@@ -145,6 +150,7 @@ class ShardedEmbedding(HashEmbedding):
         return {"steps": own.steps} | {n: self._get_all(c) for n, c in own.columns.items()}
 
     @eager
+    @writes
     def all_set_optimizer_state(
         self, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]
     ) -> None:

@@ -9,6 +9,7 @@ from embkit_kernels.layout import BY_HASH, BY_REMAINDER
 
 from .._base import checks as check
 from .._base.guards import uninterrupted
+from .._base.locks import writes
 from .._base.ranks import Ranks
 from .._nn.module import stores_in
 from .._storage import placement
@@ -54,6 +55,7 @@ def _send_to_owners(store: Store, shards: Shards, table_id: int, rows: Tensor) -
     store.erase(keys, table_id)
 
 
+@writes
 @uninterrupted
 def _shard_store(store: Store, shards: Shards) -> None:
     store.initializer.set_seeds(shards.all_gather_object(store.initializer.seeds)[0])
@@ -115,10 +117,11 @@ def shard(module: M, group: Any = None, partition: str = "hash") -> M:
     """
     ranks = ranks_of_group(group)
     with ranks.raise_together():
-        check.choice("partition", partition, _RULES)
         reached = stores_in(module)
         if not reached:
             raise ValueError(f"module, a {type(module).__name__}, holds no embkit training table")
+        ranks.follow(next(iter(reached)).device)
+        check.choice("partition", partition, _RULES)
         for store in reached:
             _check_shardable(store, ranks)
     stores = [store for store in reached if store.shards is None]
@@ -129,5 +132,5 @@ def shard(module: M, group: Any = None, partition: str = "hash") -> M:
     ranks.check_same("partition, tables and optimisers", (partition, described))
     if ranks.joined:
         for store in stores:
-            _shard_store(store, AllToAllShards(group, _RULES[partition]))
+            _shard_store(store, AllToAllShards(group, _RULES[partition]).follow(store.device))
     return module

@@ -1,6 +1,7 @@
 """Turning a model into a read-only copy."""
 
 import copy
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from .._base import checks as check
 from .._distributed.sharded_embedding import ShardedEmbedding
 from .._nn.bag import HashEmbeddingBag
 from .._nn.embedding import HashEmbedding
-from .._nn.module import AnyStore, TableModule, tables_in, unwrapped
+from .._nn.module import AnyStore, TableModule, holds_tables_still, tables_in, unwrapped
 from .modules import FrozenEmbedding, FrozenEmbeddingBag
 from .store import DTYPES, FrozenStore
 
@@ -74,10 +75,17 @@ def freeze(
     check.choice("dtype", dtype, (None, *DTYPES))
     min_count = check.number("min_count", min_count)
     assert not isinstance(dtype, str)
-    tables = tables_in(module)
-    if not tables:
+    if not tables_in(module):
         raise ValueError(f"module, a {type(module).__name__}, holds no embkit table")
-    module = unwrapped(module)
+    return _frozen_copy(unwrapped(module), dtype, min_count)
+
+
+@holds_tables_still
+def _frozen_copy(module: nn.Module, dtype: torch.dtype | None, min_count: float) -> nn.Module:
+    tables = tables_in(module)
+    reached: dict[AnyStore, set[int]] = defaultdict(set)
+    for table in tables:
+        reached[table._store] |= table._table_ids
 
     # A bag and the views of its tables share a store, and so must their copies.
     stores: dict[AnyStore, FrozenStore] = {}
@@ -89,8 +97,7 @@ def freeze(
             )
         source = table._store
         if source not in stores:
-            reached = {i for each in tables if each._store is source for i in each._table_ids}
-            stores[source] = _frozen_store(table, reached, dtype, min_count)
+            stores[source] = _frozen_store(table, reached[source], dtype, min_count)
         if isinstance(table, HashEmbeddingBag | FrozenEmbeddingBag):
             replacements[id(table)] = FrozenEmbeddingBag(stores[source], table)
         else:

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from embkit_kernels.layout import SUM
 
 from .._base import checks as check
 from .._base.batch import SparseBatch
 from .._base.guards import eager
+from .._base.locks import reads, writes
 from .._base.torch_internals import buffers_of, child_of
 from .._nn.module import TableModule
 from .._nn.slots import Slotted, check_slot
@@ -25,6 +27,10 @@ class FrozenModule(TableModule):
     _store: FrozenStore
 
     @property
+    def dim(self) -> int:
+        return child_of(self, "_store").dim
+
+    @property
     def device(self) -> torch.device:
         return buffers_of(child_of(self, "_store"))["keys"].device
 
@@ -33,6 +39,7 @@ class FrozenModule(TableModule):
         """How vectors are stored."""
         return self._store.vectors.dtype
 
+    @reads
     def memory_report(self) -> MemoryReport:
         store = self._store
         return MemoryReport._of(
@@ -43,6 +50,12 @@ class FrozenModule(TableModule):
             counters=store.counts.nbytes,
         )
 
+    def _put_under_ddp(self, ddp: DistributedDataParallel, path: str) -> None:
+        """DDP would broadcast the whole table at every step, though it never changes."""
+        ddp.parameters_to_ignore.update(
+            name for name, _ in self.named_buffers(path, remove_duplicate=False)
+        )
+
     def _widths(self) -> dict[str, int]:
         widths = {"vectors": self.dim}
         if self.dtype == torch.int8:
@@ -51,6 +64,7 @@ class FrozenModule(TableModule):
             widths["counts"] = len(self.counters)
         return widths
 
+    @writes
     def _restore(self, tables: Mapping[int, dict[str, Tensor]]) -> None:
         store = self._store
         converted = {}
@@ -94,6 +108,7 @@ class FrozenEmbedding(FrozenModule):
     def _find(self, keys: Tensor) -> Tensor:
         return self._store.find(check.int64s("keys", keys, self.device).view(-1), self._table_id)
 
+    @reads
     def _read(self, keys: Tensor, field: str) -> Tensor:
         rows = self._find(keys)
         fields = self._store.read(rows)
@@ -113,10 +128,12 @@ class FrozenEmbedding(FrozenModule):
         return self._read(keys, "counts")
 
     @eager
+    @reads
     def contains(self, keys: Tensor) -> Tensor:
         return (self._find(keys) >= 0).view(keys.shape)
 
     @eager
+    @reads
     def keys(self) -> Tensor:
         """The stored keys, in ascending order."""
         rows = torch.cat(list(self._store.chunks(self._table_id, 1 << 22)))
@@ -147,7 +164,7 @@ class FrozenEmbeddingBag(FrozenModule, Slotted):
             _check_feedback(feedback)
         keys, offsets, weights = self._tensors(batch)
         plan = self._plan if batch.slots == self.slots else self._plan_for(batch.slots)
-        ids = (keys, offsets, None if weights is None else weights.detach(), None)
+        ids = (keys, offsets, weights, None)
         return self._pool(ids, plan, self._shape, self._options)
 
     def prefetch(self, batch: SparseBatch) -> None:

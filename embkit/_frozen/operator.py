@@ -1,22 +1,25 @@
 """The frozen lookup as a torch operator, for `torch.compile` and `torch.export`.
 
-Exported programs name this operator and hold its arguments, so both are a stored format.
+Exported programs name these operators and hold their arguments, so both are a stored format.
 """
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from embkit_kernels import backend_for
-from embkit_kernels.layout import PLAN_WIDTH, Cvm, Frozen, Ids
+from embkit_kernels.layout import MEAN, PLAN_WIDTH, SQRTN, SUM, Cvm, Frozen, Ids
 
 from .._base import checks as check
 from .._base.batch import SparseBatch
 from .._base.constants import constant
 from .._base.torch_internals import is_dispatch_intercepted
+
+_SIZE_POWERS = {SUM: 0, MEAN: 1, SQRTN: 0.5}  # A pooling divides by this power of a bag's size.
 
 
 @functools.cache
@@ -87,17 +90,79 @@ def _fake(keys: Tensor, offsets: Tensor | None, *rest: Any) -> Tensor:
     return _output(keys, offsets, rest[4], rest[5])
 
 
-torch.library.define(
-    "embkit::frozen_lookup",
-    "(Tensor keys, Tensor? offsets, Tensor? weights, Tensor? mask, Tensor[] table, int dim, "
-    "int[] plan, int[] shape, float[] cvm) -> Tensor",
+def _weight_gradients(
+    keys: Tensor,
+    offsets: Tensor,
+    table: Sequence[Tensor],
+    dim: int,
+    plan: Sequence[int],
+    upstream: Tensor,
+) -> Tensor:
+    """For each id, its vector times its bag's gradient. This stalls a GPU."""
+    keys = check.int64s("keys", keys, table[0].device)
+    offsets = check.int64s("offsets", offsets, keys.device)
+    out = torch.zeros_like(keys, dtype=torch.float32)
+    batch_size = upstream.shape[0]
+    if not batch_size:
+        return out
+    edges = offsets[::batch_size].clamp(0, len(keys)).tolist()
+    for slot, (start, end) in enumerate(itertools.pairwise(edges)):
+        table_id, column, pooling, _ = plan[slot * PLAN_WIDTH : (slot + 1) * PLAN_WIDTH]
+        if table_id < 0 or start >= end:
+            continue
+        own = offsets[slot * batch_size : (slot + 1) * batch_size + 1]
+        gradients = upstream[:, column] / own.diff().unsqueeze(1) ** _SIZE_POWERS[pooling]
+        positions = torch.arange(start, end, device=keys.device)
+        samples = torch.searchsorted(own[1:-1], positions, right=True)
+        ids = (keys[start:end].clone(), None, None, None)  # A copy is aligned, as kernels expect.
+        vectors = _lookup(*ids, table, dim, (table_id, 0, SUM, 0), (1, dim), ())
+        out[start:end] = (vectors[:, 0] * gradients[samples]).sum(1)
+    return out
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    keys, offsets, _, _, table, ctx.dim, ctx.plan, _, _ = inputs
+    ctx.save_for_backward(keys, offsets, *table)
+
+
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+    keys, offsets, *table = ctx.saved_tensors
+    arguments = (keys, offsets, table, ctx.dim, ctx.plan, upstream)
+    gradients = torch.ops.embkit.frozen_weight_gradients(*arguments)
+    return None, None, gradients, None, [None] * len(table), None, None, None, []
+
+
+def _define(
+    name: str, schema: str, real: Callable[..., Tensor], fake: Callable[..., Tensor]
+) -> None:
+    torch.library.define(f"embkit::{name}", f"({schema}) -> Tensor")
+    torch.library.impl(f"embkit::{name}", ("cpu", "cuda"), real)
+    torch.library.register_fake(f"embkit::{name}", fake)
+
+
+_LOOKUP = (
+    "Tensor keys, Tensor? offsets, Tensor? weights, Tensor? mask, Tensor[] table, int dim, "
+    "int[] plan, int[] shape, float[] cvm"
 )
-torch.library.impl("embkit::frozen_lookup", ("cpu", "cuda"), _checked)
-torch.library.register_fake("embkit::frozen_lookup", _fake)
+_define("frozen_lookup", _LOOKUP, _checked, _fake)
+# Having a backward slows every call of an operator, so weights that learn get one of their own.
+_define("frozen_lookup_with_backward", _LOOKUP, _checked, _fake)
+_define(
+    "frozen_weight_gradients",
+    "Tensor keys, Tensor offsets, Tensor[] table, int dim, int[] plan, Tensor upstream",
+    _weight_gradients,
+    lambda keys, *_: torch.empty_like(keys, dtype=torch.float32),
+)
+torch.library.register_autograd(
+    "embkit::frozen_lookup_with_backward", _backward, setup_context=_remember
+)
 
 
 def frozen_lookup(*arguments: Any) -> Tensor:
-    """`_lookup`, through the dispatcher only when it is being traced: that costs microseconds."""
+    """`_lookup`, through the dispatcher only when that is needed: it costs microseconds."""
+    weights = arguments[2]
+    if weights is not None and weights.requires_grad and torch.is_grad_enabled():
+        return torch.ops.embkit.frozen_lookup_with_backward(*arguments)
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_dispatch_intercepted():
         return torch.ops.embkit.frozen_lookup(*arguments)
     return _lookup(*arguments)

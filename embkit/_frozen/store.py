@@ -11,6 +11,7 @@ from embkit_kernels.layout import CAPACITY, FIRST, STORED, Frozen, int8_row_byte
 
 from .. import _compat
 from .._base import checks as check
+from .._base.locks import TableLock, writes
 from .._base.ranks import ALONE, Ranks
 from .._storage.column import zeros
 from .index import build_index, find_rows
@@ -47,7 +48,10 @@ def encoded(name: str, fields: Mapping[str, Tensor], dtype: torch.dtype) -> Fiel
 
 
 class FrozenStore(nn.Module):
-    """Buffers, so that `.to()` and `torch.export` find them. They are replaced, never written."""
+    """Buffers, so that `.to()` and `torch.export` find them. They are replaced, never written.
+
+    A lookup takes no lock, since it gets all the buffers at once. Other calls read under the lock.
+    """
 
     keys: Tensor
     pilots: Tensor
@@ -70,6 +74,7 @@ class FrozenStore(nn.Module):
         self.dim = dim
         self.counters = counters
         self.min_count = min_count
+        self._table_lock = TableLock()
         for name in ("keys", "pilots", "directory", "vectors", "counts"):
             self.register_buffer(name, like, persistent=False)
         self.register_buffer("output", like.new_empty(0, dtype=output), persistent=False)
@@ -83,11 +88,15 @@ class FrozenStore(nn.Module):
         return self.output.dtype
 
     def __getstate__(self) -> dict[str, Any]:
-        return _compat.versioned(super().__getstate__())
+        state = super().__getstate__()
+        del state["_table_lock"]
+        return _compat.versioned(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_compat.upgraded(state, _compat.frozen_store_from_format_1))
+        self._table_lock = TableLock()
 
+    @writes
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a move, and cast only what is float. Kernels trust the rest."""
         device = fn(self.output).device
@@ -138,8 +147,10 @@ class FrozenStore(nn.Module):
         kept = table["counts"][:, 0] >= self.min_count
         return {field: values[kept] for field, values in table.items()}
 
+    @writes
     def adopt(self, buffers: Fields) -> None:
-        self._buffers.update(buffers)
+        # A new dict, so that a lookup on another thread never has some old buffers and some new.
+        self._buffers = self._buffers | buffers
 
     def replaced(self, tables: Mapping[int, Fields]) -> Fields:
         """New buffers in which these tables hold converted tables, and the others stay."""

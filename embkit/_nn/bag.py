@@ -167,7 +167,7 @@ class HashEmbeddingBag(TrainableModule, Slotted):
             return
         slots = self._layout_for(batch.slots).slots
         ids = Ids(keys, store.index.plan(slots, frozenset()), len(store.names), offsets)
-        remote = begin_remote(store, slots, ids, batch.batch_size)
+        remote = store._table_lock.write(begin_remote, store, slots, ids, batch.batch_size)
         begun = _Prefetched(copy.copy(batch), _fingerprint(batch), remote)
         self._prefetched = (*self._prefetched[-1:], begun)
 

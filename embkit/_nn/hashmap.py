@@ -55,12 +55,14 @@ class HashMap:
         """Remove keys. Absent ones are ignored."""
         self._index.erase(self._ids(keys))
 
+    @reads
     def __len__(self) -> int:
         return len(self._index)
 
     def __repr__(self) -> str:
         return f"HashMap({len(self)} keys, device='{self._index.device}')"
 
+    @reads
     def __getstate__(self) -> dict[str, Any]:
         """By key, with the free rows in their order, so that a copy hands out the same rows."""
         index = self._index

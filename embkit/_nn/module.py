@@ -2,20 +2,24 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Protocol
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .. import _compat
 from .._base import checks as check
+from .._base.locks import TableLock, held_still, reads
 from .._base.ranks import ALONE, Ranks
 from .._base.torch_internals import uncompiled
 from .._storage.report import MemoryReport
 from .._storage.saved import checked_rows
 from .._storage.store import Store
+from . import torch_tools
 
+F = TypeVar("F", bound=Callable[..., Any])
 _DENSE_ONLY = contextvars.ContextVar("dense_only", default=False)
 
 
@@ -25,6 +29,7 @@ class AnyStore(Protocol):
     names: tuple[str, ...]
     dim: int
     counters: tuple[str, ...]
+    _table_lock: TableLock
 
     @property
     def ranks(self) -> Ranks: ...
@@ -41,7 +46,7 @@ class AnyStore(Protocol):
     def export(self, table_id: int) -> dict[str, Tensor]: ...
 
 
-class TableModule(nn.Module):
+class TableModule(torch_tools.NoticesWrappers):
     """Some tables of a store. `prefixes` gives each one's prefix in a state dict, by table id."""
 
     _store: AnyStore
@@ -52,12 +57,28 @@ class TableModule(nn.Module):
         self._store = store
         self._prefixes = prefixes
         self._table_ids = frozenset(prefixes)
+        torch_tools.watch_wrappers()
 
     def __getstate__(self) -> dict[str, Any]:
         return _compat.versioned(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_compat.upgraded(state, _compat.module_from_format_1))
+        torch_tools.watch_wrappers()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError as error:
+            # torch's `get_state_dict` expects each name in a state dict to be an attribute.
+            prefixes = vars(self).get("_prefixes", {}).values()
+            if name == "vectors" or any(prefix.startswith(f"{name}.") for prefix in prefixes):
+                raise AttributeError(f"{error}. {torch_tools.USE_SAVE}") from None
+            raise
+
+    @property
+    def _table_lock(self) -> TableLock:
+        return self._store._table_lock
 
     @property
     def dim(self) -> int:
@@ -103,6 +124,7 @@ class TableModule(nn.Module):
     def _saved_tables(self) -> dict[int, str]:
         return {} if _DENSE_ONLY.get() else self._prefixes
 
+    @reads
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for table_id, table in self._saved_tables().items():
@@ -200,6 +222,21 @@ def stores_in(module: nn.Module) -> dict[Store, frozenset[int]]:
         if isinstance(child._store, Store):
             found[child._store] = found.get(child._store, frozenset()) | child._table_ids
     return found
+
+
+def all_stores_in(module: nn.Module) -> list[AnyStore]:
+    """The stores under a module, frozen ones too."""
+    return list(dict.fromkeys(child._store for child in tables_in(module)))
+
+
+def holds_tables_still(function: F) -> F:
+    """While a function runs, other threads may read its first argument's tables, but no more."""
+
+    @functools.wraps(function)
+    def wrapper(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return held_still(all_stores_in(module))(function, module, *args, **kwargs)
+
+    return wrapper  # type: ignore[return-value]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -1,7 +1,7 @@
 """What the training modules have in common."""
 
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from .. import _compat
 from .._base import checks as check
 from .._base.guards import uninterrupted
 from .._base.keys import signed
-from .._base.locks import TableLock, reads, writes
+from .._base.locks import reads, writes
 from .._storage import capture, placement
 from .._storage.eviction.base import Eviction
 from .._storage.eviction.score_decay import ScoreDecay
@@ -21,6 +21,7 @@ from .._storage.report import MemoryReport, index_bytes
 from .._storage.saved import SavedTable
 from .._storage.store import Store
 from .module import TableModule
+from .torch_tools import RefusesDistributedCheckpoint
 
 
 def new_store(
@@ -52,10 +53,6 @@ class TrainableModule(TableModule):
     @property
     def device(self) -> torch.device:
         return self._store.index.device
-
-    @property
-    def _table_lock(self) -> TableLock:
-        return self._store._table_lock
 
     @reads
     def num_keys(self) -> int:
@@ -179,7 +176,23 @@ class TrainableModule(TableModule):
         check.choice("dtype", stored.dtype, DTYPES)
         placement.move(store, stored.device, stored.dtype)
         store.out_dtype = returned.dtype
+        if store.shards is not None:
+            store.shards.follow(store.device)
         return super()._apply(fn, recurse)
+
+    def _copied_for_averaging(self, path: str) -> None:
+        if self._table_ids & self._store.trainable:
+            raise TypeError(
+                f"AveragedModel cannot average the embkit table {path!r}: its rows are not "
+                "parameters, so they would stay as they are now. Average only the dense layers, "
+                "as in AveragedModel(model.tower), or call requires_grad_(False) on the table first"
+            )
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for table in self._saved_tables().values():
+            name = f"{prefix}{table}seed"
+            destination[name] = destination[name].as_subclass(RefusesDistributedCheckpoint)
 
     def _widths(self) -> dict[str, int]:
         return {field: column.width for field, column in self._store.columns.items()}

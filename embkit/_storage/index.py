@@ -82,7 +82,7 @@ class KeyIndex:
 
     def adopt(self, raw: Index, size: int) -> None:
         """Start from these tensors, after rows have moved. Whatever was cached is dropped."""
-        self.graphs.revoke()
+        self.graphs.memory_moves(raw.size.device)
         self.raw = raw._replace(keys=self.keys.blocks, table_ids=self.table_ids.blocks)
         self.device = raw.size.device
         self.kernels = backend_for(self.device)
@@ -150,7 +150,7 @@ class KeyIndex:
         if needed > MAX_ROWS:
             raise ValueError(f"a module holds at most {MAX_ROWS:,} keys; {needed:,} were asked for")
         refuse_lasting_memory(self.device)
-        self.graphs.revoke()
+        self.graphs.memory_moves(self.device)
         top = max(self.raw.top, self._bound.get())
         rows_in_use = min(self.keys.num_rows, self.table_ids.num_rows, top)
         try:
@@ -194,6 +194,8 @@ class KeyIndex:
         """Every id's row, or -1. During a pass, `fetch` first brings keys from the whole table."""
         if self.active_pass is not None and fetch:
             self.active_pass.fetch(ids)
+        if self.graphs.read_lease is not None and is_capturing(self.device):
+            ids = ids._replace(plan=self.graphs.read_lease.gated(ids.plan))
         rows = torch.empty_like(ids.keys, dtype=torch.int32)
         self.kernels.find(self.raw, ids, rows)
         return rows

@@ -293,6 +293,6 @@ class Store:
         Store.__init__(self, Options(**state["options"]), 0, 0, vectors.dtype, device, tier)
         self.out_dtype = state["out_dtype"]
         self.trainable = frozenset(state["trainable"])
-        self.shards = state["shards"]
+        self.shards = state["shards"] and state["shards"].follow(self.device)
         tables = [SavedTable.of_state(each, self.columns, self.shards) for each in state["tables"]]
         self.restore(self.prepare_restore(dict(enumerate(tables))))

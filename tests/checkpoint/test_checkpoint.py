@@ -209,7 +209,7 @@ def test_damage_names_the_file_and_changes_nothing(tmp_path):
     target = train(setup(seed=1), 5, 6)
     frozen = ek.freeze(target[0])
     before = snapshot(target), frozen.state_dict()
-    for path in sorted(tmp_path.iterdir()):
+    for path in sorted(set(tmp_path.iterdir()) - {tmp_path / "embkit.lock"}):
         good = path.read_bytes()
         for bad in (good[:-9], good[:-70] + bytes([good[-70] ^ 1]) + good[-69:], None):
             path.unlink() if bad is None else path.write_bytes(bad)
@@ -228,7 +228,7 @@ def test_damage_names_the_file_and_changes_nothing(tmp_path):
         (lambda m: m.clear() or m.update(content=1), "not an embkit manifest"),
         (
             lambda m: m["content"]["dense"]["segments"][0].update(file="../notes.txt"),
-            "not a segment",
+            "expected the name of a segment",
         ),
     ],
     ids=["newer", "foreign", "pointing-elsewhere"],
@@ -319,7 +319,7 @@ def test_the_folder_is_loadable_at_every_moment_of_a_save(tmp_path, monkeypatch,
         assert_same(snapshot(target), states[number > names.index("replace")])
         ek.save(left, *target)  # which clears away what the killed one left
         listed = folder.files_of(folder.read_manifest(left))
-        assert {p.name for p in left.iterdir()} == {*listed, *theirs, "embkit.json"}
+        assert {p.name for p in left.iterdir()} == {*listed, *theirs, "embkit.json", "embkit.lock"}
 
 
 @pytest.mark.slow

@@ -39,13 +39,13 @@ def test_ftrl_resumes_on_another_number_of_ranks(rank_device):
     ranks.assert_same(model, expected[0], **TOLERANCE)
 
 
-def test_each_rank_keeps_its_highest_scores(rank_device):
-    policy = ek.LowestScore(lambda rows: rows.keys, max_keys=4 * place()[1])
+def test_the_highest_scores_of_all_ranks_stay(rank_device):
+    policy = ek.LowestScore(lambda rows: rows.keys, max_keys=9)
     table = ek.shard(ek.HashEmbedding(1, evict=policy, device=rank_device), partition="remainder")
     optimizer = ek.optim.SGD(table)
     table(torch.arange(120, device=rank_device)).sum().backward()
     optimizer.step()
-    assert table.keys().tolist() == list(range(120 - 4 * place()[1], 120))
+    assert table.keys().tolist() == list(range(111, 120))
 
 
 def test_an_initialiser_that_fails_on_one_rank_raises_on_all(rank_device):

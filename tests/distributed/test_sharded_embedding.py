@@ -73,7 +73,7 @@ def test_it_trains_with_no_process_group(device):
     table.all_set_embedding(values)
     optimizer = ek.optim.SGD(table, 1.0)
     table(torch.tensor([4, 4, 1], device=device)).sum().backward()
-    assert ek.clip_grad_norm_(table, 3.0) == pytest.approx(2.0)
+    assert ek.clip_grad_norm_(table, 3.0).item() == pytest.approx(2.0)
     optimizer.step()
     values[[1, 4]] -= 1
     assert_close(table.all_get_embedding(), values)

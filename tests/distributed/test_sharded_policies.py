@@ -1,6 +1,7 @@
 """Admission and eviction on ranks, against one process."""
 
 import pytest
+import torch
 
 import embkit as ek
 from tests.distributed.ranks import (
@@ -17,6 +18,8 @@ from tests.distributed.ranks import (
 POLICIES = {
     "exact-ttl": {"admit": ek.MinCount(3), "evict": ek.TTL(2)},
     "sketch-score": {"admit": ek.MinCount(2, sketch_bytes=1 << 20), "evict": ek.ScoreDecay()},
+    "lru": {"evict": ek.LRU(23)},
+    "lfu": {"evict": ek.LFU(23), "counters": ["click"]},
 }
 
 
@@ -55,7 +58,10 @@ def test_shrinking_and_exporting_by_score_equal_one_process(rank_device):
     assert found.bag.num_keys() < model.bag.num_keys()
 
 
-def test_max_keys_is_a_limit_over_all_ranks(rank_device):
-    model, optimizers = build(rank_device, evict=ek.LRU(23))
-    train_shares(ek.shard(model), optimizers, joined_batches(place()[1], steps=8), rank_device)
-    assert 20 <= model.bag.num_keys() <= 23
+def test_keys_within_max_keys_all_stay_however_they_fall_to_ranks(rank_device):
+    table = ek.shard(ek.HashEmbedding(1, evict=ek.LRU(1000), device=rank_device))
+    optimizer = ek.optim.SGD(table)
+    for keys, kept in [(range(1000), range(1000)), ([1000], range(101, 1001))]:
+        table(torch.tensor(keys, device=rank_device)).sum().backward()
+        optimizer.step()
+        assert table.keys().tolist() == list(kept)

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import random
 
 import pytest
@@ -145,3 +147,17 @@ def test_a_host_far_ahead_of_the_device_waits_only_for_old_inserts(interpreter, 
     assert len(table) == 64
     assert lags and min(lags) >= size_module.RUN_AHEAD
     assert len(table._index.raw.entries.array) <= 64 * (size_module.RUN_AHEAD + 2) / 0.4 + 64
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+@pytest.mark.parametrize("size", [0, 40])
+def test_a_copy_keeps_each_keys_row_and_hands_out_the_free_ones(device, copied, size):
+    keys = torch.tensor(reference.vocabulary(60), device=device)
+    table = ek.HashMap(device=device)
+    rows = table.insert(keys[:size]).tolist()
+    table.erase(keys[:10])
+    other = copied(table)
+    table.erase(keys)
+    assert other.find(keys[:size]).tolist() == ([-1] * 10 + rows[10:])[:size]
+    assert len(other) == len(rows[10:])
+    assert sorted(other.insert(keys).tolist()) == list(range(60))

@@ -121,17 +121,17 @@ class SparseBatch:
         offsets = check.int64s("offsets", self.offsets, device)
         if keys.ndim != 1:
             raise ValueError(f"keys must be 1-D, got {check.describe(keys)}")
-        if offsets.ndim != 1 or not offsets.shape[0] or (offsets.shape[0] - 1) % len(self.slots):
+        num_bags = offsets.numel() - 1
+        if offsets.ndim != 1 or num_bags < 0 or num_bags % len(self.slots):
             raise ValueError(
                 f"offsets has shape {tuple(offsets.shape)}; "
                 f"expected {len(self.slots)} slots * batch size + 1 values"
             )
-        if offsets.shape[0] == 1 and keys.shape[0]:
+        if num_bags == 0 and keys.shape[0]:
             raise ValueError(f"offsets describe no bags, but there are {keys.shape[0]} keys")
         if self.weights is None:
             return keys, offsets, None
-        weights = check.floats("weights", self.weights, keys.shape, device)
-        return keys, offsets, weights.float().contiguous()
+        return keys, offsets, check.float32s("weights", self.weights, keys.shape, device)
 
     @property
     def batch_size(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .torch_internals import has_no_memory, stand_in_maker
 
@@ -69,27 +69,40 @@ def _dense(name: str, value: Any, device: torch.device | None) -> Tensor:
     return value
 
 
+def is_ordinary(value: Any) -> bool:
+    """Whether this is a plain contiguous tensor that lies within its memory.
+
+    Nearly all are, and this spares them the slower checks that tell what is wrong with the rest.
+    """
+    if type(value) is not Tensor or is_dynamo_compiling() or value.is_nested:
+        return False
+    try:
+        storage = value.untyped_storage()
+        start = storage.data_ptr()
+    except RuntimeError:
+        return False
+    fits = value.data_ptr() + value.nbytes <= start + storage.nbytes()
+    return fits and start != 0 and value.is_contiguous()
+
+
 def _has_memory(name: str, value: Tensor) -> bool:
     """False for a stand-in, such as a fake tensor. Raises if the memory was taken away."""
     try:
         storage = value.untyped_storage()
-        if type(value) is not Tensor and storage.device.type == "meta":
+        if storage.device.type == "meta":
             return False
         address = storage.data_ptr()
     except RuntimeError:  # A wrapper, such as those of `torch.func`, has no storage to show.
         return False
-    needed = value.nbytes
-    if not needed:
+    if not value.numel():
         return True
-    if not value.is_contiguous():
-        steps = zip(value.shape, value.stride(), strict=True)
-        needed = (1 + sum((size - 1) * stride for size, stride in steps)) * value.itemsize
-    if start := value.storage_offset():
-        needed += start * value.itemsize
-    if (held := storage.nbytes()) < needed:
+    axes = zip(value.shape, value.stride(), strict=True)
+    last = value.storage_offset() + sum((size - 1) * stride for size, stride in axes)
+    needed = (last + 1) * value.itemsize
+    if needed > storage.nbytes():
         raise ValueError(
-            f"{name} needs {needed:,} bytes, but its storage was resized to {held:,}, so its "
-            "values are gone"
+            f"{name} needs {needed:,} bytes, but its storage was resized to {storage.nbytes():,}, "
+            "so its values are gone"
         )
     return address != 0
 
@@ -97,9 +110,11 @@ def _has_memory(name: str, value: Tensor) -> bool:
 def stored(name: str, value: Tensor) -> Tensor:
     """A tensor whose values lie in memory, where a kernel can read them.
 
-    A tracer's tensors pass. They reach only operators, as `guards.eager` keeps tracers from kernels.
+    A tracer's tensors pass. They reach only operators, since `guards.eager` refuses tracers.
     """
-    if is_compiling() or _has_memory(name, value) or value.is_meta or stand_in_maker():
+    if is_ordinary(value) or is_dynamo_compiling() or _has_memory(name, value):
+        return value
+    if value.is_meta or stand_in_maker():
         return value
     raise TypeError(
         f"{name} is a {type(value).__name__} with no memory of its own, as fake tensors and those "
@@ -110,13 +125,15 @@ def stored(name: str, value: Tensor) -> Tensor:
 def tensor(name: str, value: Any, device: torch.device | None = None) -> Tensor:
     """A dense tensor for torch's operators, which take stand-ins too."""
     _dense(name, value, device)
-    if not is_compiling():
+    if not (is_ordinary(value) or is_dynamo_compiling()):
         _has_memory(name, value)
     return value
 
 
 def int64s(name: str, value: Any, device: torch.device | None = None) -> Tensor:
     """An integer tensor as contiguous int64. A uint64 keeps its bits."""
+    if is_ordinary(value) and value.dtype is torch.int64 and value.device == device:
+        return value
     result = stored(name, _dense(name, value, device))
     if result.dtype is torch.int64:
         return result.contiguous()
@@ -127,9 +144,19 @@ def int64s(name: str, value: Any, device: torch.device | None = None) -> Tensor:
     raise TypeError(f"{name} must be an integer tensor, got {describe(value)}")
 
 
+def float32s(name: str, value: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """A floating-point tensor as contiguous float32, for a kernel to read."""
+    is_ready = is_ordinary(value) and value.dtype is torch.float32 and not value.is_neg()
+    if is_ready and value.shape == shape and value.device == device:
+        return value
+    return stored(name, floats(name, value, shape, device)).float().resolve_neg().contiguous()
+
+
 def keys_and_mask(keys: Any, mask: Any, device: torch.device) -> tuple[Tensor, Tensor | None]:
     """The arguments of an unpooled lookup, flattened."""
-    flat = int64s("keys", keys, device).view(-1)
+    flat = int64s("keys", keys, device)
+    if flat.ndim != 1:
+        flat = flat.view(-1)
     if mask is None:
         return flat, None
     if tensor("mask", mask, device).dtype != torch.bool:
@@ -151,6 +178,8 @@ def floats(
 
 def plain(value: Tensor) -> Tensor:
     """The values in contiguous memory of their own, which is how kernels need a gradient."""
+    if is_ordinary(value) and not value.is_neg():
+        return value
     if has_no_memory(value):
         return value.clone(memory_format=torch.contiguous_format)
     return stored("the gradient", value).resolve_neg().contiguous()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .torch_internals import is_exporting, stand_in_maker
 
@@ -27,10 +28,10 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             if is_exporting():
                 raise _untraceable("torch.export")
-            return torch.compiler.disable(checked)(*args, **kwargs)
+            return torch.compiler.disable(checked, reason=_USE_FREEZE)(*args, **kwargs)
         if maker := stand_in_maker():  # As in `checked`, which would be one more call.
             raise _untraceable(maker)
         return function(*args, **kwargs)
@@ -41,7 +42,7 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
 def _untraceable(maker: str) -> RuntimeError:
     return RuntimeError(
         f"this call runs kernels on its tensors' memory, so it cannot run under {maker}. "
-        "To trace a table's lookups, use embkit.freeze(model)"
+        + _USE_FREEZE
     )
 
 
@@ -51,7 +52,7 @@ def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         handler = signal.getsignal(signal.SIGINT)
-        if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        if not callable(handler) or threading.get_ident() != threading.main_thread().ident:
             return function(*args, **kwargs)
         held: list[Any] = []
         signal.signal(signal.SIGINT, lambda *arrived: held.append(arrived))

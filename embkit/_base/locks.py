@@ -24,9 +24,11 @@ _LOST = -1  # The writer was a thread that a fork left behind.
 class TableLock:
     """A reentrant readers-writer lock, on which a waiting writer goes before later readers.
 
-    A reader only adds itself to a set, which the GIL makes atomic. That takes a fraction of the time
-    of a lock built on conditions. The methods take a function, as Ctrl-C can interrupt a context
-    manager's exit, which would leave the lock held.
+    A reader only adds itself to a set, which the GIL makes atomic. That takes a fraction of the
+    time of a lock built on conditions. The methods take a function, as Ctrl-C can interrupt a
+    context manager's exit, which would leave the lock held.
+
+    A reader must not go on to write: two that did would wait for each other. See `held_still`.
 
     Attributes:
         reading_writes: makes readers take turns too. In a pass, a lookup may fetch rows.
@@ -50,7 +52,7 @@ class TableLock:
         if thread in readers or thread == self._writer:
             return function(*args, **kwargs)
         try:
-            # Each side announces itself before it looks for the other, so one always sees the other.
+            # Each side announces itself before it looks for the other, so they cannot both miss.
             readers.add(thread)
             if self._writer:
                 self._wait_for_writer(thread)
@@ -68,28 +70,29 @@ class TableLock:
         if thread == self._writer:
             return function(*args, **kwargs)
         with self._turn:
-            if self._writer:
-                raise _half_changed()
             try:
-                self._writer = thread
-                if self._readers:
-                    self._wait_for_readers(thread)
+                self._become_writer(thread)
                 return function(*args, **kwargs)
             finally:
-                self._writer = _NOBODY
+                if self._writer == thread:
+                    self._writer = _NOBODY
+
+    def _become_writer(self, thread: int) -> None:
+        """For the thread whose turn it is."""
+        if self._writer == _LOST:
+            raise _half_changed()
+        self._writer = thread
+        while self._readers and self._readers - {thread}:
+            self._reader_left.wait(0.1)  # An interrupted reader may leave without a word.
+            self._reader_left.clear()
 
     def _wait_for_writer(self, thread: int) -> None:
         self._readers.discard(thread)
         self._reader_left.set()
         with self._turn:
-            if self._writer:
+            if self._writer == _LOST:
                 raise _half_changed()
             self._readers.add(thread)
-
-    def _wait_for_readers(self, thread: int) -> None:
-        while self._readers - {thread}:
-            self._reader_left.wait(0.1)  # An interrupted reader may leave without a word.
-            self._reader_left.clear()
 
     def _forget_other_threads(self) -> None:
         thread = get_ident()
@@ -149,21 +152,26 @@ class _Several:
         with contextlib.ExitStack() as held:
             for lock in self._locks:
                 held.enter_context(lock._turn)  # This keeps writers out, and lets readers in.
+                if lock._writer == _LOST:
+                    raise _half_changed()
             return function(*args, **kwargs)
 
     def write(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         # Nested calls of `TableLock.write` would pass the recursion limit with a thousand tables.
         thread = get_ident()
-        with contextlib.ExitStack() as held:
+        taken = []
+        try:
             for lock in self._locks:
                 if lock._writer != thread:
-                    held.enter_context(lock._turn)
-                    if lock._writer:
-                        raise _half_changed()
-                    held.callback(setattr, lock, "_writer", _NOBODY)
-                    lock._writer = thread
-                    lock._wait_for_readers(thread)
+                    lock._turn.acquire()
+                    taken.append(lock)
+                    lock._become_writer(thread)
             return function(*args, **kwargs)
+        finally:
+            for lock in taken:
+                if lock._writer == thread:
+                    lock._writer = _NOBODY
+                lock._turn.release()
 
 
 def lock_of(stores: Iterable[Any]) -> TableLock | _Several:

@@ -18,6 +18,7 @@ WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 register_namedtuple = pytree._register_namedtuple
 _num_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transforming = torch._C._are_functorch_transforms_active
+_is_jit_tracing = torch._C._is_tracing
 
 
 def version_of(tensor: Tensor) -> int:
@@ -72,14 +73,23 @@ def is_exporting() -> bool:
 
 
 def stand_in_maker() -> str | None:
-    """The running tool of torch's, if any, under which new tensors get no memory."""
-    if _num_dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
-        return "fake tensors, which torch.export uses too"
+    """The running tool of torch's, if any, that traces a program with stand-ins for its tensors."""
+    if _num_dispatch_modes():
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return "fake tensors, which torch.export uses too"
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+            return "make_fx"
     if _is_transforming():
-        kinds = [each.key() for each in torch._C._functorch.get_interpreter_stack()]
-        if torch._C._functorch.TransformType.Functionalize in kinds:
-            return "torch.func.functionalize"
-    return None
+        # `vmap` alone leaves the tensors that it does not batch as they are.
+        for transform in torch._C._functorch.get_interpreter_stack():
+            if transform.key() != torch._C._functorch.TransformType.Vmap:
+                return f"torch.func.{transform.key().name.lower()}"
+    return "torch.jit.trace" if _is_jit_tracing() else None
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python part, which serves only `torch.func` and takes long."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def operator_arguments(operator: Any, args: Any, kwargs: Any) -> list[tuple[str, Any, bool]]:
@@ -107,7 +117,7 @@ def hooked_when_needed(step: Callable[..., Any]) -> Callable[..., Any]:
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
-            or torch.compiler.is_compiling()
+            or torch.compiler.is_dynamo_compiling()
             or torch.autograd._profiler_enabled()
         )
         return (hooked if needed else step)(self, *args, **kwargs)

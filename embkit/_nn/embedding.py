@@ -115,10 +115,11 @@ class HashEmbedding(TrainableModule):
     ) -> Tensor:
         flat, mask = check.keys_and_mask(keys, mask, self.device)
         layout = OutputLayout(((self._table_id, 0, SUM),), 1, self._table_ids)
-        events = None if labels is None else self._events(*labels, keys.shape)
-        feedback = Feedback(events, len(keys) if keys.ndim else 1)
+        shape = keys.shape
+        events = None if labels is None else self._events(*labels, shape)
+        feedback = Feedback(events, shape[0] if shape else 1)
         out = look_up(self._store, layout, self.training, flat, mask=mask, feedback=feedback)
-        return out.view(*keys.shape, self.dim)
+        return out.view(*shape, self.dim)
 
     @eager
     def get(self, keys: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from .._base.constants import constant
 from .._base.guards import eager
 from .._base.ranks import in_a_group
 from .._base.saved_tensors import check_form, form_of
-from .._base.torch_internals import backward_retains_graph, is_in_backward
+from .._base.torch_internals import backward_retains_graph, direct_apply, is_in_backward
 from .._storage import capture
 from .._storage.column import Column
 from .._storage.index import Slots
@@ -24,6 +24,8 @@ from .._storage.pending import BagGradients
 from .._storage.store import Store
 from .cvm import masked
 from .recomputation import check_repeatable
+
+_NO_TABLES: frozenset[int] = frozenset()
 
 
 class OutputLayout(NamedTuple):
@@ -45,51 +47,58 @@ class Feedback(NamedTuple):
 
 
 class _Lookup(NamedTuple):
-    """A lookup whose keys have been dealt with, so that only pooling is left."""
+    """What a backward needs to know of its lookup, apart from the ids and their rows."""
 
     store: Store
     layout: OutputLayout
-    ids: Ids
-    rows: Tensor | None  # Into `columns`. If None, pooling finds the rows as it goes.
     columns: list[Column]  # Vectors, and counts for `cvm`. If sharded, copies from their owners.
     remote: RemoteLookup | None
     learning: frozenset[int]  # The tables that are to get gradients.
     generation: int
     version: int
 
-    def pool(self) -> Tensor:
-        index = self.store.index
-        vectors = self.columns[0].blocks
-        cvm = self.layout.cvm
-        width = vectors.width if cvm is None else cvm.positions * cvm.block_width(vectors.width)
-        shape = (self.ids.batch_size, self.layout.num_columns, width)
-        out = self.ids.keys.new_empty(shape, dtype=torch.float32)
-        if cvm is None:
-            index.kernels.pool(index.raw, vectors, self.ids, self.rows, out)
-        else:
-            rows = index.find(self.ids) if self.rows is None else self.rows
-            source = TableRows(vectors, self.columns[1].blocks, rows)
-            thresholds = constant(self.layout.thresholds, out.dtype, out.device)
-            index.kernels.cvm_pool(source, self.ids, cvm, thresholds, out)
-        return out
+
+def _pooled(
+    store: Store, layout: OutputLayout, columns: list[Column], ids: Ids, rows: Tensor | None
+) -> Tensor:
+    """Pool these rows of `columns`. If `rows` is None, pooling finds them as it goes."""
+    index = store.index
+    vectors = columns[0].blocks
+    cvm = layout.cvm
+    width = vectors.width if cvm is None else cvm.positions * cvm.block_width(vectors.width)
+    out = ids.keys.new_empty(ids.batch_size, layout.num_columns, width, dtype=torch.float32)
+    if cvm is None:
+        index.kernels.pool(index.raw, vectors, ids, rows, out)
+    else:
+        source = TableRows(vectors, columns[1].blocks, index.find(ids) if rows is None else rows)
+        thresholds = constant(layout.thresholds, out.dtype, out.device)
+        index.kernels.cvm_pool(source, ids, cvm, thresholds, out)
+    return out
 
 
-def _save(ctx: Any, lookup: _Lookup) -> None:
-    # Autograd frees saved tensors after backward, and notices if one was changed in place.
-    # So the batch's tensors go only there. The plan stands in for the keys, to let them be freed.
-    ids = lookup.ids
-    ctx.save_for_backward(lookup.rows, ids.offsets, ids.weights, ids.places)
+def _save(ctx: Any, lookup: _Lookup, ids: Ids, rows: Tensor) -> None:
+    ctx.lookup = lookup
+    # Autograd notices if the batch's tensors are changed in place.
+    ctx.save_for_backward(ids.offsets, ids.weights)
     ctx.forms = form_of(ids.offsets), form_of(ids.weights)
-    ctx.lookup = lookup._replace(rows=None, ids=Ids(ids.plan, ids.plan, ids.num_tables))
+    # Kernels trust these, so they stay where no hook on saved tensors can alter them.
+    ctx.found = rows, ids.plan, ids.places
 
 
 def _saved(ctx: Any) -> Ids:
     """Backward kernels need only the number of keys, so the rows stand in for them."""
-    rows, offsets, weights, places = ctx.saved_tensors
+    offsets, weights = ctx.saved_tensors
     check_form("offsets", offsets, ctx.forms[0])
     check_form("weights", weights, ctx.forms[1])
-    ids = ctx.lookup.ids
-    return Ids(rows, ids.plan, ids.num_tables, offsets, weights, places=places)
+    rows, plan, places = ctx.found
+    return Ids(rows, plan, ctx.lookup.store.index.num_tables, offsets, weights, None, places)
+
+
+def _release(ctx: Any) -> None:
+    """After a backward, free what autograd would have freed had it been saved there."""
+    if not backward_retains_graph():
+        ctx.found = None
+        ctx.hold = None
 
 
 def _check_not_stale(lookup: _Lookup) -> None:
@@ -172,26 +181,31 @@ class _Pool(torch.autograd.Function):
     """Its backward returns nothing, and adds to the store's pending gradients and counts."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, lookup: _Lookup, feedback: Feedback) -> Tensor:
-        out = lookup.pool()
-        _save(ctx, lookup)
+    def forward(
+        ctx: Any, anchor: Tensor, lookup: _Lookup, found: tuple[Ids, Tensor], feedback: Feedback
+    ) -> Tensor:
+        ids, rows = found
+        store = lookup.store
+        out = _pooled(store, lookup.layout, lookup.columns, ids, rows)
+        _save(ctx, lookup, ids, rows)
         ctx.feedback = feedback
-        if lookup.store.options.evict:
-            rows = lookup.remote.served_rows if lookup.remote else lookup.rows
-            assert rows is not None
-            ctx.hold = lookup.store.pending.hold(rows)
+        if store.options.evict:
+            served_rows = lookup.remote.served_rows if lookup.remote else rows
+            assert served_rows is not None
+            ctx.hold = store.pending.hold(served_rows)
         return out
 
     @staticmethod
     @eager
-    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None, None]:
         # Getting the saved tensors may repeat other tables' lookups, so it comes before the lock.
         ids = _saved(ctx)
-        store = ctx.lookup.store
-        store._table_lock.write(_add_pending, ctx, ids, upstream)
-        if not backward_retains_graph():
-            ctx.hold = None
-        return None, None, None
+        ctx.lookup.store._table_lock.write(_add_pending, ctx, ids, upstream)
+        _release(ctx)
+        return None, None, None, None
+
+
+_apply_pool = direct_apply(_Pool)
 
 
 def _weight_gradients(lookup: _Lookup, ids: Ids, upstream: Tensor) -> Tensor:
@@ -213,19 +227,22 @@ class _WeightGradient(torch.autograd.Function):
     """The gradient of the ids' weights. As a node of its own, it can run without the table's."""
 
     @staticmethod
-    def forward(ctx: Any, pooled: Tensor, weights: Tensor, lookup: _Lookup) -> Tensor:
-        _save(ctx, lookup)
+    def forward(
+        ctx: Any, pooled: Tensor, weights: Tensor, lookup: _Lookup, found: tuple[Ids, Tensor]
+    ) -> Tensor:
+        _save(ctx, lookup, *found)
         ctx.mark_dirty(pooled)
         return pooled
 
     @staticmethod
     @eager
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
         ids = _saved(ctx)
         upstream = check.plain(upstream)
         out = ctx.lookup.store._table_lock.read(_weight_gradients, ctx.lookup, ids, upstream)
-        return upstream, out, None
+        _release(ctx)
+        return upstream, out, None, None
 
 
 def _warn_of_misuse(store: Store, learning: frozenset[int]) -> None:
@@ -248,13 +265,21 @@ def _warn_of_misuse(store: Store, learning: frozenset[int]) -> None:
         )
 
 
-def _anchor(device: torch.device) -> Tensor:
+with torch.inference_mode(False):
+    _HOST_ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
+    # While this is held, autograd need not make the anchor a new node for every lookup.
+    _HOST_ANCHOR_NODE = torch.autograd.graph.get_gradient_edge(_HOST_ANCHOR)
+
+
+def _anchor(keys: Tensor) -> Tensor:
     """An input that needs a gradient. Autograd records nothing without one, and rows are no input.
 
     `backward()` ends by waiting for the streams of the graph's leaves, and for no others. A leaf
-    has the stream that was current when it joined a graph, so each lookup needs one of its own.
+    has the stream that was current when it joined a graph, so a GPU's lookup needs a new one.
     """
-    return torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+    if keys.is_cpu:
+        return _HOST_ANCHOR
+    return keys.new_empty(0, dtype=torch.float32, requires_grad=True)
 
 
 def _savable(tensor: Tensor | None) -> Tensor | None:
@@ -295,12 +320,10 @@ def look_up(
     remote: RemoteLookup | None = None,
 ) -> Tensor:
     """Pool checked tensors into `[B, columns, width]`. `remote` is theirs, if prefetched."""
-    if keys.shape[0] > MAX_ROWS:
+    if keys.numel() > MAX_ROWS:
         raise ValueError(f"keys holds {keys.shape[0]:,} ids; a lookup takes at most {MAX_ROWS:,}")
-    if weights is not None:
-        check.stored("weights", weights)
-    recording = torch.is_grad_enabled()
-    learning = layout.table_ids & store.trainable if training and recording else frozenset()
+    is_learning = training and torch.is_grad_enabled()
+    learning = layout.table_ids & store.trainable if is_learning else _NO_TABLES
     if learning:
         _warn_of_misuse(store, learning)
     # A sharded lookup uses the store's workspaces, even if it learns nothing.
@@ -323,7 +346,7 @@ def _look_up(
     index = store.index
     weights_learn = weights is not None and weights.requires_grad and torch.is_grad_enabled()
     if learning:
-        capture.before_lookup(store, keys.shape[0])
+        capture.before_lookup(store, keys.numel())
     if learning or weights_learn:
         offsets = _savable(offsets)
         weights = _savable(weights)
@@ -345,12 +368,14 @@ def _look_up(
         rows = index.find(ids)  # This is where a replay is kept from memory that has moved.
 
     # Pool them.
-    if learning and layout.cvm is not None and layout.cvm.positions > 1:
-        ids = ids._replace(places=torch.full_like(keys, -1, dtype=torch.int32))
-    lookup = _Lookup(
-        store, layout, ids, rows, columns, remote, learning, index.generation, store.version
-    )
-    out = _Pool.apply(_anchor(index.device), lookup, feedback) if learning else lookup.pool()
+    if learning or weights_learn:
+        lookup = _Lookup(store, layout, columns, remote, learning, index.generation, store.version)
+    if learning:
+        if layout.cvm is not None and layout.cvm.positions > 1:
+            ids = ids._replace(places=torch.full_like(keys, -1, dtype=torch.int32))
+        out = _apply_pool(_anchor(keys), lookup, (ids, rows), feedback)
+    else:
+        out = _pooled(store, layout, columns, ids, rows)
     if weights_learn:
-        out = _WeightGradient.apply(out, weights, lookup)
-    return out if store.out_dtype == torch.float32 else out.to(store.out_dtype)
+        out = _WeightGradient.apply(out, weights, lookup, (ids, rows))
+    return out if store.out_dtype is torch.float32 else out.to(store.out_dtype)

@@ -134,15 +134,14 @@ class TrainableModule(TableModule):
         self, clicks: Tensor | None, conversions: Tensor | None, shape: tuple[int, ...]
     ) -> Tensor | None:
         """What an occurrence adds to each counter, for each place in `shape`; or None."""
+        if clicks is None and conversions is None and len(self.counters) != 1:
+            return None  # There is nothing to count, or there are no labels to count it with.
         labels = {"click": clicks, "conversion": conversions}
         for name, value in labels.items():
             if value is not None and name not in self.counters:
                 raise ValueError(
                     f"{name}s were given, but the table's counters are {self.counters}"
                 )
-        lacks_labels = len(self.counters) > 1 and clicks is None and conversions is None
-        if not self.counters or lacks_labels:
-            return None
         # The first counter is the show, which every occurrence is.
         events = torch.ones(*shape, len(self.counters), dtype=torch.float64, device=self.device)
         for column, name in enumerate(self.counters[1:], 1):

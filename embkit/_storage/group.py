@@ -105,13 +105,17 @@ class Group:
         self._samples_in_last_pass = 0
         self.clear()
 
+    @property
+    def is_clear(self) -> bool:
+        return not self.has_gradients and self._assigned is _UNASSIGNED
+
     def clear(self, discarded: bool = False) -> None:
         self.gradients.clear(suspect=discarded)
         self.counts.clear(suspect=discarded)
         self.has_gradients = False
         self.unsummed: Unsummed | None = None
         self.samples: int | None = None
-        self._shown: Tensor | None = None  # The sums, as `handle.grad` shows them.
+        self._shown: Tensor | None = None  # The sums, once `handle.grad` has shown them.
         self._assigned = _UNASSIGNED  # What a user has set `handle.grad` to since.
         self._overflow: Tensor | None = None  # NaN if any rank's gradient was not finite, or 0.
 
@@ -124,7 +128,7 @@ class Group:
         if overflow is not None:
             self._overflow = overflow if self._overflow is None else self._overflow + overflow
         self.gradients.add(ids, rows, upstream)
-        self.show()
+        self.sums_changed()
 
     def keep_unsummed(self, ids: Ids, rows: Tensor, upstream: Tensor) -> None:
         """As `add_gradients`, but leave the summing to the step if that is safe."""
@@ -138,18 +142,18 @@ class Group:
         self.has_gradients = True
         after_backward(self._sum_if_aliased)
 
-    @writes
     def _sum_if_aliased(self) -> None:
         """Autograd may have made that memory a parameter's `.grad`, which gets unscaled unseen."""
-        if self.unsummed is not None and has_alias(self.unsummed.upstream):
-            self.sum_now()
+        unsummed = self.unsummed
+        if unsummed is not None and has_alias(unsummed.upstream):
+            self._table_lock.write(self.sum_now)
 
     def sum_now(self) -> None:
         """Give up on a fused step, since someone needs the sums."""
         if self.unsummed is not None:
             self.gradients.add(*self.unsummed.checked())
             self.unsummed = None
-            self.show()
+            self.sums_changed()
 
     def add_counts(self, ids: Ids, rows: Tensor, events: Tensor, samples: int) -> None:
         self.counts.add(ids, rows, events)
@@ -166,33 +170,39 @@ class Group:
         self.sum_now()
         if not self.gradients.is_merged:
             self.gradients.merge()
-            self.show()
+            self.sums_changed()
         return self.gradients.entries()
 
-    def show(self) -> None:
-        """Make `handle.grad` a view of the sums, after a change to them."""
+    def sums_changed(self) -> None:
         self.has_gradients = True
-        if self._overflow is None:
-            _, self._shown = self.gradients.entries()
-        else:
-            # Every rank's GradScaler must see an overflow, so that all skip the same steps.
-            self._shown = self.gradients.with_flag(self._overflow)
-        # A parameter is shaped like its gradient, but this one needs no memory of its own.
-        self.handle.data = self._shown.new_empty(()).expand_as(self._shown)
+        self._shown = None
+
+    def _sums_as_grad(self) -> Tensor:
+        """The view of the sums that `handle.grad` gives. A plain step never needs it."""
+        self.sum_now()
+        if self._shown is not None:
+            return self._shown
+        with torch.inference_mode(False):
+            if self._overflow is None:
+                _, self._shown = self.gradients.entries()
+            else:
+                # Every rank's GradScaler must see an overflow, so that all skip the same steps.
+                self._shown = self.gradients.with_flag(self._overflow)
+            # A parameter is shaped like its gradient, but this one needs no memory of its own.
+            self.handle.data = self._shown.new_empty(()).expand_as(self._shown)
+        return self._shown
 
     @writes
     def shown_gradients(self) -> Tensor | None:
         if self._assigned is not _UNASSIGNED:
             return self._assigned
-        self.sum_now()
-        return self._shown
+        return self._sums_as_grad() if self.has_gradients else None
 
     @writes
     def assign(self, gradient: Tensor | None) -> None:
         """`handle.grad = gradient`. It takes effect at the next `follow_handle`."""
         if gradient is not None and self.has_gradients:
-            self.sum_now()
-            check.shaped("grad", check.tensor("grad", gradient), self.handle.shape)
+            check.shaped("grad", check.tensor("grad", gradient), self._sums_as_grad().shape)
         self._assigned = gradient
 
     def follow_handle(self) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from embkit_kernels.layout import Ids
 
+from .._base.guards import eager
 from .._base.locks import writes
 from .group import Group, Handle
 from .index import KeyIndex, Slots
@@ -87,8 +88,16 @@ class Pending:
             group.follow_handle()
         return [group for group in groups if group.has_gradients]
 
-    @writes
     def discard(self, table_ids: frozenset[int]) -> None:
+        # A step has usually cleared everything, and looking is quicker than taking the lock.
+        for group in self.groups:
+            if not group.is_clear:
+                self._discard(table_ids)
+                return
+
+    @eager
+    @writes
+    def _discard(self, table_ids: frozenset[int]) -> None:
         for group in self.groups_of(table_ids):
             group.clear(discarded=True)
 
@@ -110,7 +119,7 @@ class Pending:
                 if not group.table_ids <= old.table_ids:
                     continue
                 group.gradients.add_entries(old.gradients, group.table_ids)
-                group.show()
+                group.sums_changed()
                 if old.samples is not None:
                     group.counts.add_entries(old.counts, group.table_ids)
                     group.samples = old.samples

@@ -156,7 +156,6 @@ class SparseOptimizer(torch.optim.Optimizer):
             vars(self).pop("found_inf", None)
             raise
 
-    @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the pending gradients and counts."""
         for store, state in self._states.items():

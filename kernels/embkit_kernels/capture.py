@@ -4,8 +4,12 @@ import ctypes
 
 import torch
 
+_CPU = torch.device("cpu")
+
 
 def is_capturing(device: torch.device) -> bool:
+    if device == _CPU:  # A step asks several times, and reading `type` is slow.
+        return False
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 

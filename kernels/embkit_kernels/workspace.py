@@ -40,7 +40,7 @@ class Workspace:
 
     def _buffer(self, name: str, dtype: torch.dtype, count: int) -> Tensor:
         buffer = self._buffers.get((name, dtype))
-        if buffer is None or buffer.shape[0] < count:
+        if buffer is None or buffer.numel() < count:
             buffer = allocate(count + count // 8, dtype, self._device)
             self._buffers[name, dtype] = buffer
         return buffer
@@ -65,7 +65,7 @@ class Workspace:
     def at_least(self, name: str, nbytes: int) -> tuple[int, int]:
         """The same for a CPU kernel, as an address and a size, which spares making a view."""
         buffer = self._buffer(name, torch.uint8, nbytes)
-        return buffer.data_ptr(), buffer.shape[0]
+        return buffer.data_ptr(), buffer.numel()
 
     def buffers(self) -> list[Tensor]:
         return list(self._buffers.values())

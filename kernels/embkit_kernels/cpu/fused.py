@@ -39,7 +39,7 @@ from .memory import (
 )
 from .numbering import map_bits
 from .optim import raw_update, update_rows
-from .runtime import Kernel, address, helper, tasks_for
+from .runtime import address, helper, hot_kernel, tasks_for
 from .simd import Kind, float_bytes, kind_of, load, masked, store
 
 _GRADIENTS_AHEAD = 48
@@ -195,7 +195,7 @@ def _sum_piece(
     return num_rows
 
 
-@Kernel
+@hot_kernel
 def _reduce_and_update(
     task: int,
     tasks: int,
@@ -253,9 +253,8 @@ def _reduce_and_update(
 
 
 def detach_ids(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -> Ids:
-    offsets, weights = (
-        None if each is None else each.detach().clone() for each in (ids.offsets, ids.weights)
-    )
+    offsets = None if ids.offsets is None else ids.offsets.clone()
+    weights = None if ids.weights is None else ids.weights.detach().clone()
     return Ids(rows, ids.plan, ids.num_tables, offsets, weights, None, ids.places)
 
 
@@ -268,11 +267,12 @@ def reduce_and_update(
     scratch: Workspace,
 ) -> int:
     vectors = update.vectors
-    tasks = tasks_for(rows.shape[0], vectors.width)
+    length = rows.numel()
+    tasks = tasks_for(length, vectors.width)
     # Only the kernel knows the busiest table's size. If it is short of memory it says how much it
     # needs, before it changes anything. That happens in the first steps alone.
     needed = 1
-    while needed:
+    while True:
         memory, size = scratch.at_least("sums", tasks * (needed + CACHE_LINE))
         shared = array.array("q", bytes(8 * (_BYTES_NEEDED + 1)))
         _reduce_and_update(
@@ -286,8 +286,9 @@ def reduce_and_update(
             address(out_rows),
         )
         needed = shared[_BYTES_NEEDED]
+        if not needed:
+            return shared[_NUM_UPDATED]
         # Each task needs room for the whole busiest table. If that has most of the ids, many
         # threads would take much memory, and gain little since each reads all those ids.
-        affordable = _MOST_COPIES * rows.shape[0] * (4 * vectors.width + 24) + (1 << 24)
-        tasks = max(1, min(tasks, affordable // max(needed, 1)))
-    return shared[_NUM_UPDATED]
+        affordable = _MOST_COPIES * length * (4 * vectors.width + 24) + (1 << 24)
+        tasks = max(1, min(tasks, affordable // needed))

@@ -25,7 +25,7 @@ from .ids import (
 )
 from .memory import cell, larger, no_unrolling, pointer, prefetch_span, smaller
 from .numbering import number_distinct, table_for
-from .runtime import AHEAD, Kernel, helper, tasks_for
+from .runtime import AHEAD, Kernel, helper, hot_kernel, tasks_for
 from .simd import (
     Kind,
     float_bytes,
@@ -66,7 +66,7 @@ def _part(number: int, parts: int) -> int:
     return int64((uint64(number >> 3) * uint64(GOLDEN) >> uint64(32)) * uint64(parts) >> uint64(32))
 
 
-@Kernel
+@hot_kernel
 def _sum_gradients(
     task: int,
     tasks: int,
@@ -201,7 +201,7 @@ def scatter_gradients(
     if out.zero_().numel():
         tasks = tasks_for(rows.shape[0], out.shape[1])
         kind = kind_of(out.shape[1], out.dtype)
-        source = (upstream.data_ptr(), upstream.shape[1], scale)
+        source = (upstream.data_ptr(), upstream.shape[1], float(scale))
         _sum_gradients(
             tasks, kind, raw_ids(ids), (rows.data_ptr(), 0, 0), *source, 0, out.data_ptr()
         )

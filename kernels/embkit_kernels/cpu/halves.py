@@ -18,7 +18,7 @@ _EXTRA_BITS = 13  # float32's fraction has this many more.
 _EXTRA_BIAS = (127 - 15) << 23  # The difference of the two exponent biases, in float32's bits.
 _SMALLEST_NORMAL = (127 - 14) << 23
 _TOO_LARGE = (127 + 16) << 23
-# From 0.5 up, float32 has the spacing of float16's subnormals. So adding 0.5 rounds to one of those.
+# From 0.5 up, float32 has the spacing of float16's subnormals. Adding 0.5 rounds to one of those.
 _ONE_HALF = 0x3F000000
 
 

@@ -18,7 +18,7 @@ from .buckets import CHUNK, Entries, find_chunk, hash_of
 from .ids import RawIds, is_masked, planned, raw_ids, slot_end
 from .memory import Pointer, cell, pointer, smaller, stack
 from .rows import init_rows, read_rows
-from .runtime import Kernel, helper, task_range, tasks_for
+from .runtime import Kernel, helper, hot_kernel, task_range, tasks_for
 
 _REBUILD_ROWS = 1 << 20
 
@@ -44,7 +44,7 @@ def _find_unmasked(
         rows[i] = -1 if is_masked(ids, start + i) else rows[wanted]
 
 
-@Kernel
+@hot_kernel
 def _find(task: int, tasks: int, directory: int, lookup: tuple, out: int, misses: tuple) -> None:
     """If asked, a task lists its misses as `tag << 32 | position`, from its first id's place."""
     ids = RawIds(*lookup)
@@ -151,7 +151,7 @@ def insert(
     scratch: Workspace,
 ) -> Tensor | None:
     entries = entries_of(index)
-    length = rows.shape[0]
+    length = rows.numel()
     tasks = tasks_for(length)
     lookup = raw_ids(ids)
     listed, _ = scratch.at_least("for each id", 8 * length + 8)

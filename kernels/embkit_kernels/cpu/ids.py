@@ -40,7 +40,7 @@ def raw_ids(ids: Ids) -> tuple[int, ...]:
         0 if places is None else places.data_ptr(),
         length,
         slots,
-        length if offsets is None else (offsets.shape[0] - 1) // slots,
+        length if offsets is None else (offsets.numel() - 1) // slots,
         num_tables,
     )
 

@@ -32,7 +32,7 @@ from .memory import (
     smaller,
     to_bits,
 )
-from .runtime import AHEAD, Kernel, helper, task_range, tasks_for
+from .runtime import AHEAD, Kernel, helper, hot_kernel, task_range, tasks_for
 from .simd import (
     Kind,
     float_bytes,
@@ -126,7 +126,7 @@ def update_rows(
         _store_vector(kind, place, vector - step * lr, row, rounding)
 
 
-@Kernel
+@hot_kernel
 def _update(
     task: int, tasks: int, kind: Kind, update: tuple, rows: int, count: int, gradients: int
 ) -> None:
@@ -213,7 +213,7 @@ def ctr_update(
 def raw_update(update: RowUpdate) -> tuple:
     vectors, state, how, rounding = update
     columns = [column.addresses.data_ptr() for column in (vectors, *state)]
-    settings = (float(how.lr), *how[2:])
+    settings = tuple(map(float, how[1:]))
     return (*columns, 0, 0)[:3], how.rule, settings, _raw(rounding, vectors)
 
 

@@ -147,15 +147,15 @@ def _pool(
 
 
 # A kernel for each source of rows, so that a program compiles only those that it uses.
-_pool_known = Kernel(_pool, locate=_locate_known)
-_pool_by_key = Kernel(_pool, locate=_locate_by_key)
-_pool_frozen = Kernel(_pool, locate=_locate_frozen)
+_pool_known = Kernel(_pool, fixed_types=True, locate=_locate_known)
+_pool_by_key = Kernel(_pool, fixed_types=True, locate=_locate_by_key)
+_pool_frozen = Kernel(_pool, fixed_types=True, locate=_locate_frozen)
 
 
 def _launch(kernel: Kernel, kind: Kind, source: tuple, ids: Ids, out: Tensor) -> None:
     batch_size, columns, width = out.shape
     if batch_size:
-        tasks = tasks_for(max(ids.keys.shape[0], batch_size * columns), width)
+        tasks = tasks_for(max(ids.keys.numel(), batch_size * columns), width)
         kernel(tasks, kind, source, raw_ids(ids), out.data_ptr(), columns)
 
 

@@ -96,13 +96,18 @@ class Kernel:
 
     With one task, it returns what the body does. `helpers` are compiled in under those names, so
     that one body can make several kernels.
+
+    `fixed_types` promises that every call has the types of the first. Numba then need not work
+    them out each time, which takes longer than a small lookup does.
     """
 
-    def __init__(self, body: Callable[..., Any], **helpers: Any) -> None:
+    def __init__(self, body: Callable[..., Any], fixed_types: bool = False, **helpers: Any) -> None:
+        self._fixed_types = fixed_types
         self._body = body
         self._helpers = helpers
         self._has_kind = "kind" in body.__annotations__
         self._versions: dict[int, tuple[Any, Any]] = {}
+        self._entry_points: dict[int, Callable[..., Any]] = {}
 
     def _version(self, kind: Any) -> tuple[Any, Any]:
         # Numba watches only a kernel's own file. With the digest in its name, a change to a
@@ -118,17 +123,27 @@ class Kernel:
 
     def __call__(self, tasks: int, *arguments: Any) -> Any:
         key = id(arguments[0]) if self._has_kind else 0  # Kinds are made once, and never freed.
-        version = self._versions.get(key)
-        if version is None:
+        if tasks == 1 and key in self._entry_points:
+            return self._entry_points[key](0, 1, *arguments)
+        if key not in self._versions:
             self._versions.setdefault(key, self._version(arguments[0]))
             with event.install_listener("numba:compile", _Announcer()):
                 return self(tasks, *arguments)
-        serial, parallel = version
-        if tasks == 1:
-            return serial(0, 1, *arguments)
-        with pool.launching():
-            if not parallel(tasks, arguments):
-                raise MemoryError(f"a thread of {self._body.__name__} ran out of memory")
+        serial, parallel = self._versions[key]
+        if tasks > 1:
+            with pool.launching():
+                if not parallel(tasks, arguments):
+                    raise MemoryError(f"a thread of {self._body.__name__} ran out of memory")
+            return None
+        result = serial(0, 1, *arguments)
+        if self._fixed_types:
+            self._entry_points[key] = serial.get_overload(serial.signatures[0])
+        return result
+
+
+def hot_kernel(body: Callable[..., Any]) -> Kernel:
+    """Decorates the body of a kernel that every step calls, always with the same types."""
+    return Kernel(body, fixed_types=True)
 
 
 def tasks_for(ids: int, width: int = 1) -> int:

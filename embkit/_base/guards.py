@@ -14,6 +14,8 @@ from .torch_internals import is_exporting, stand_in_maker
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_USE_FREEZE = "To trace a table's lookups, use embkit.freeze(model)"
+
 
 def eager(function: Callable[P, R]) -> Callable[P, R]:
     """Run a function only on real tensors, as kernels need.

@@ -10,6 +10,7 @@ import xxhash
 from torch import Tensor
 
 from . import checks as check
+from .spelling import spelt
 
 _WHOLE = re.compile(r"(-?)([0-9]+)(?:\.0*)?")
 # What a spreadsheet makes of a long id. It has a point or a plus: 662641e6 is hexadecimal text.
@@ -53,6 +54,11 @@ def _text_key(text: str) -> int | None:
     return signed(xxhash.xxh64_intdigest(text.encode()))
 
 
+def is_integer(value: Any) -> bool:
+    """Python takes a bool for one, and NumPy a duration, but as ids they are not."""
+    return isinstance(value, int | np.integer) and not isinstance(value, bool | np.timedelta64)
+
+
 def is_list(value: Any) -> bool:
     """Whether this holds several ids, rather than being one."""
     scalar = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0
@@ -67,7 +73,9 @@ def elements(values: Any) -> Any:
             raise TypeError("ids must be integers or text, got bfloat16, which loses digits")
         return values.detach().cpu().numpy()
     if hasattr(values, "to_pylist"):  # Arrow
-        if "list<" in str(values.type):
+        if getattr(values.type, "extension_name", "").startswith("pandas."):
+            return values.to_pandas()
+        if hasattr(values.type, "value_field"):
             return [cell.values for cell in values]
         if str(values.type) in ("float", "halffloat"):
             return np.asarray(values)
@@ -84,10 +92,10 @@ def _nested(values: Any) -> list[Any]:
 
 
 def key_of(value: Any) -> int | None:
-    """One id's key, or None for an empty cell."""
+    """One id's key, or None for an empty cell. Every route gives the keys that this does."""
     if isinstance(value, str):
         return _text_key(value)
-    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+    if is_integer(value):
         return signed(int(value)) if _fits_64_bits(value) else _text_key(str(value))
     if isinstance(value, float | np.floating):
         if np.isnan(value):
@@ -99,29 +107,29 @@ def key_of(value: Any) -> int | None:
         return _text_key(value.decode())
     if isinstance(value, Tensor) and value.ndim == 0:
         return key_of(elements(value)[()])
-    if value is None or type(value).__name__ == "NAType":  # pandas.NA, without importing pandas
-        return None
-    raise TypeError(f"an id must be an integer or text, got {check.describe(value)}")
+    return _text_key(spelt(value) or "")
 
 
 def to_keys(values: Any) -> Tensor:
     """Turn raw ids into an int64 tensor of keys, of the same shape.
 
     A whole number that fits 64 bits, signed or unsigned, is its own bit pattern, whether it comes
-    as `7`, `7.0` or `" 007"`. Other text is trimmed and hashed with XXH64. Empty ids, and floats
-    that have lost digits, raise ValueError.
+    as `7`, `7.0` or `" 007"`. Other text is trimmed and hashed with XXH64, and so is the text
+    of a date or the like. Empty ids, and floats that have lost digits, raise ValueError.
 
     Args:
         values: a list, tensor, NumPy array, pandas series or Arrow array.
     """
     if isinstance(values, Tensor):
-        if not values.is_floating_point():
+        if not values.is_floating_point() and values.dtype != torch.bool:
             return check.int64s("values", values)
         return to_keys(elements(values)).to(values.device)
     if not is_list(values) and not isinstance(values, np.ndarray):
         raise TypeError(f"values must be a list or array of ids, got {check.describe(values)}")
     # Lists stay objects: NumPy would give [1, 2**63] or [2**60, 0.5] a type that loses digits.
-    is_array = hasattr(values, "__array__") and not getattr(values, "null_count", 0)
+    is_array = hasattr(values, "__array__")
+    if hasattr(values, "to_pylist"):  # Of Arrow's other types, it would drop nulls or time zones.
+        is_array = str(values.type).startswith(("int", "uint")) and not values.null_count
     array = np.asarray(values) if is_array else np.array(_nested(values), object)
     if array.dtype.kind in "iu":
         return torch.from_numpy(array.astype(np.int64, order="C"))

@@ -5,11 +5,14 @@ Its help must not wait for torch, so each command imports the library when it ru
 
 import logging
 import sys
+import warnings
+from typing import Any
 
 import typer
 from tqdm.auto import tqdm
 
 from . import bench, model
+from .options import with_flags
 
 app = typer.Typer(
     help="Collision-free hash embeddings for click-through-rate models.",
@@ -34,7 +37,11 @@ class _Notices(logging.Handler):
 
 
 def _one_line(message: str) -> str:
-    return "embkit: " + " ".join(message.splitlines())
+    return "embkit: " + with_flags(" ".join(message.splitlines()))
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    tqdm.write(_one_line(f"warning: {message}"), file=sys.stderr)
 
 
 def main() -> None:
@@ -43,6 +50,8 @@ def main() -> None:
     kernels.handlers = [_Notices()]
     kernels.propagate = False  # or it would print twice once some package gives the root a handler
     try:
-        app(prog_name="embkit")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name="embkit")
     except (ValueError, OSError, ImportError, MemoryError) as error:
         sys.exit(_one_line(str(error)))

@@ -1,5 +1,6 @@
 """Training, scoring and inspecting a model of your own file."""
 
+import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,13 +19,23 @@ if TYPE_CHECKING:
     from ..models import DCNv2
 
 # The library's list, repeated for the help. A test compares the two.
-FORMATS = "parquet, csv, tsv, criteo, libsvm, libffm, slot:value, value:slot, multislot"
+FORMATS = (
+    "parquet, feather, csv, tsv, criteo, jsonl, libsvm, libffm, slot:value, value:slot, multislot"
+)
+_SHAPE = {"hidden": [128, 64], "cross_layers": 2, "rank": 32, "pooling": "sqrtn"}
+# A folder that records only `dim` was trained with these, whatever `_SHAPE` may become.
+_UNRECORDED = {"hidden": [128, 64], "cross_layers": 2, "rank": 32, "pooling": "sqrtn"}
 
 File = Annotated[
     str, typer.Argument(help="A file, folder or quoted glob; or - for standard input.")
 ]
 Folder = Annotated[Path, typer.Argument(help="A checkpoint's folder.")]
 Format = Annotated[str | None, typer.Option(help=f"If it is not recognised: {FORMATS}.")]
+Names = Annotated[str | None, typer.Option(help="All columns, as a,b, if there is no header.")]
+Decimal = Annotated[str | None, typer.Option(help="The decimal mark, . or , if it is in doubt.")]
+Quoted = Annotated[
+    bool | None, typer.Option("--quoted/--no-quoted", help='Whether " quotes cells, if in doubt.')
+]
 
 
 def _source(file: str) -> Any:
@@ -55,20 +66,22 @@ def _print_on_rank_0(message: object) -> None:
         print(message, flush=True)
 
 
-def _model(schema: "Schema", dim: int, device: "torch.device") -> "DCNv2":
+def _inputs(schema: "Schema") -> dict[str, Any]:
+    return {"slots": list(schema.sparse), "num_dense": sum(schema.dense.values())}
+
+
+def _model(recorded: dict[str, Any], device: "torch.device") -> "DCNv2":
+    """From what a checkpoint's metadata records: the model's name, and all its arguments."""
     from ..models import DCNv2
 
-    num_dense = sum(schema.dense.values())
-    return DCNv2(
-        schema.sparse,
-        dim,
-        num_dense=num_dense,
-        hidden=(128, 64),
-        cross_layers=2,
-        rank=32,
-        pooling="sqrtn",
-        device=device,
-    )
+    arguments = {key: value for key, value in recorded.items() if key != "name"}
+    return DCNv2(**arguments, device=device)
+
+
+def _quality(auc: float, log_loss: float) -> str:
+    if math.isnan(auc) and not math.isnan(log_loss):
+        return f"log loss {log_loss:.4f} (no AUC, as the labels are all of one class)"
+    return f"AUC {auc:.4f}, log loss {log_loss:.4f}"
 
 
 def trained(folder: Path, device: "torch.device") -> tuple[Any, "Schema"]:
@@ -82,7 +95,7 @@ def trained(folder: Path, device: "torch.device") -> tuple[Any, "Schema"]:
     if not isinstance(metadata, dict) or not {"model", "schema"} <= set(metadata):
         raise ValueError(f"{folder} has no schema; expected a checkpoint that embkit train wrote")
     schema = Schema.from_dict(metadata["schema"])
-    model = freeze(_model(schema, metadata["model"]["dim"], device))
+    model = freeze(_model(_UNRECORDED | _inputs(schema) | metadata["model"], device))
     load(folder, model)
     return model, schema
 
@@ -100,10 +113,14 @@ def train(
     lists: Annotated[
         list[str] | None, typer.Option("--list", help="Repeatable: 'genres=|' splits it.")
     ] = None,
-    format: Format = None,
-    names: Annotated[
-        str | None, typer.Option(help="All columns, as a,b, if there is no header.")
+    ignore: Annotated[str | None, typer.Option(help="Columns to leave out, as a,b.")] = None,
+    missing: Annotated[
+        str | None, typer.Option(help="Values that stand for none, as a,b. By default NA and such.")
     ] = None,
+    format: Format = None,
+    names: Names = None,
+    decimal: Decimal = None,
+    quoted: Quoted = None,
     threshold: Annotated[
         float | None, typer.Option(help="Ratings from this up are clicks.")
     ] = None,
@@ -128,12 +145,13 @@ def train(
     from .._checkpoint.saving import save
     from .._data.reading import read
     from .._distributed.sharding import shard
-    from .._training.loop import fit
+    from .._training.loop import best_record, fit
 
     where = join_ranks(device_of(device), file)
     if out.is_file():
         raise ValueError(f"--out is the file {out}; expected a folder")
-    if (out / MANIFEST).exists():
+    replaces = (out / MANIFEST).exists()
+    if replaces:
         read_manifest(out)  # a save that would be refused should not wait for the training
     separators = _separators(lists or [])
     torch.manual_seed(seed)
@@ -143,8 +161,12 @@ def train(
         sparse=_columns(sparse),
         dense=_columns(dense),
         lists=separators,
+        ignore=_columns(ignore),
+        missing=_columns(missing),
         format=format,
         names=_columns(names),
+        decimal=decimal,
+        quoted=quoted,
         threshold=threshold,
         pass_size=pass_size,
     )
@@ -152,10 +174,14 @@ def train(
     if schema is None or schema.label is None:
         raise ValueError("--label must name the column to predict")
     _print_on_rank_0(data)
-    held_out = None if valid is None else read(valid, like=schema, pass_size=pass_size)
-    if held_out is None and pass_size is None and len(data) >= 20:
-        data, held_out = data.split(0.9)
-    model = shard(_model(schema, dim, where))
+    held_out = None
+    if valid is not None:
+        held_out = read(valid, like=schema, decimal=decimal, pass_size=pass_size)
+    elif pass_size is None and len(data) >= 20:
+        data, held_out = data.split(0.9, rescale=True)
+        schema = data.schema or schema
+    recorded = {"name": "DCNv2", **_inputs(schema), "dim": dim, **_SHAPE}
+    model = shard(_model(recorded, where))
     if epochs is None:
         readable_once = file == "-" and pass_size is not None
         epochs = 1 if held_out is None or readable_once else 5
@@ -163,14 +189,13 @@ def train(
     history = fit(
         model, data, valid=held_out, epochs=epochs, batch_size=batch_size, patience=patience
     )
-    save(out, model, metadata={"model": {"name": "DCNv2", "dim": dim}, "schema": schema.to_dict()})
+    save(out, model, metadata={"model": recorded, "schema": schema.to_dict()})
     if held_out is not None:
-        best = max(history, key=lambda epoch: epoch["valid_auc"])
-        _print_on_rank_0(
-            f"held-out AUC {best['valid_auc']:.4f}, "
-            f"log loss {best['valid_logloss']:.4f}, after epoch {best['epoch']}"
-        )
-    _print_on_rank_0(f"saved {model.bag.num_keys():,} keys to {out}")
+        best = best_record(history)
+        quality = _quality(best["valid_auc"], best["valid_logloss"])
+        _print_on_rank_0(f"held-out {quality}, after epoch {best['epoch']}")
+    replaced = ", and replaced the model that was there" if replaces else ""
+    _print_on_rank_0(f"saved {model.bag.num_keys():,} keys to {out}{replaced}")
 
 
 def score(
@@ -181,21 +206,32 @@ def score(
     ] = Path("-"),
     rows_per_file: Annotated[int | None, typer.Option(min=1, help="Write numbered parts.")] = None,
     format: Format = None,
+    names: Names = None,
+    decimal: Decimal = None,
+    quoted: Quoted = None,
     device: Device = None,
 ) -> None:
     """Predict a click probability for each sample. No label is needed; with one, AUC is shown."""
+    from .._data.paths import expand
     from .._data.reading import read
-    from .._data.sources import expand
     from ..metrics import CTRMetrics
 
     where = device_of(device)
     metrics = CTRMetrics()
-    if out.exists():
-        inputs = expand(_source(file))
+    if out.is_file():
+        inputs = [each.path for each in expand(_source(file))]
         if any(isinstance(path, Path) and path.samefile(out) for path in inputs):
             raise ValueError(f"--out is {out}, which is also the input")
     model, schema = trained(folder, where)
-    data = read(_source(file), like=schema, format=format, pass_size=1 << 16)
+    data = read(
+        _source(file),
+        like=schema,
+        format=format,
+        names=_columns(names),
+        decimal=decimal,
+        quoted=quoted,
+        pass_size=1 << 16,
+    )
 
     def batches() -> Iterator[list[float]]:
         with tqdm(desc="score", unit=" samples", leave=False, disable=None) as bar:
@@ -213,7 +249,7 @@ def score(
         print(f"wrote {files[0]} to {files[-1]}", file=sys.stderr)
     scores = metrics.compute()
     if scores["samples"]:
-        print(f"AUC {scores['auc']:.4f}, log loss {scores['logloss']:.4f}", file=sys.stderr)
+        print(_quality(scores["auc"], scores["logloss"]), file=sys.stderr)
 
 
 def inspect(folder: Folder) -> None:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,6 +11,22 @@ if TYPE_CHECKING:
     import torch
 
 Device = Annotated[str | None, typer.Option(help="cpu or cuda. By default a GPU if there is one.")]
+
+# How the reader's messages name its options, and the flags that do the same.
+_FLAGS = {
+    r" quoted=False": " --no-quoted",
+    r" quoted=True": " --quoted",
+    r" lists=\{'(.*?)': ','\}": r" --list '\1=,'",
+    r" (decimal|format)=('[^']+')": r" --\1 \2",
+    r" (names|sparse|dense|ignore|missing|format|threshold)=(?=[ .,]|$)": r" --\1",
+}
+
+
+def with_flags(message: str) -> str:
+    """A message of the library's, as it applies on the command line."""
+    for option, flag in _FLAGS.items():
+        message = re.sub(option, flag, message)
+    return message
 
 
 def device_of(name: str | None) -> "torch.device":

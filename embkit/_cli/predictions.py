@@ -1,7 +1,9 @@
 """Writing predictions as they come. They take their final names only when all are there."""
 
 import contextlib
+import shutil
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,15 +12,40 @@ from typing import TextIO
 _HEADER = "prediction\n"
 
 
+def _write_all(batches: Iterable[list[float]], file: TextIO) -> None:
+    file.write(_HEADER)
+    for values in batches:
+        file.writelines(f"{value:.9g}\n" for value in values)
+
+
 def write(batches: Iterable[list[float]], out: Path, rows_per_file: int | None) -> list[Path]:
     """One line a sample, in order. Gives the files; with `rows_per_file` they are numbered."""
     if str(out) == "-":
-        sys.stdout.write(_HEADER)
-        for values in batches:
-            sys.stdout.writelines(f"{value:.9g}\n" for value in values)
+        _write_all(batches, sys.stdout)
         return []
     if out.is_dir():
         raise ValueError(f"--out is the folder {out}; expected a file's name")
+
+    # Renaming would put a regular file in the place of a pipe, a device or a link.
+    if out.exists() and not out.is_file():
+        if rows_per_file:
+            raise ValueError(f"--out is {out}, a pipe or device, which cannot be cut into parts")
+        with out.open("w") as file:
+            _write_all(batches, file)
+        return [out]
+    if out.is_symlink() and not rows_per_file:
+        with tempfile.TemporaryFile("w+") as whole:
+            _write_all(batches, whole)
+            whole.seek(0)
+            with out.open("w") as file:
+                shutil.copyfileobj(whole, file)
+        return [out]
+    return _write_and_rename(batches, out, rows_per_file)
+
+
+def _write_and_rename(
+    batches: Iterable[list[float]], out: Path, rows_per_file: int | None
+) -> list[Path]:
     if rows_per_file and _part(out, 0).exists():
         raise ValueError(f"{_part(out, 0)} exists; old parts must not mix with new, so move them")
     out.parent.mkdir(parents=True, exist_ok=True)

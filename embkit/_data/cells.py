@@ -1,6 +1,7 @@
-"""Arrow columns of any type to keys, numbers and labels. The result depends on values alone."""
+"""Arrow columns of any type to plain values and keys. The result depends on values alone."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsInt
 
 import numpy as np
@@ -9,12 +10,16 @@ import pyarrow.compute as pc
 
 from embkit_kernels.cpu import text
 
-from .._base.keys import exact_limit, key_of
+from .._base.keys import elements, exact_limit, key_of
+from .._base.spelling import UTC_SUFFIX, spelt
 
 MAX_BAG = 100_000
-_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
-_DECIMAL_COMMA = r"^([+-]?\d+),(\d+(?:[eE][+-]?\d+)?)$"
-_THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
+# Under rule 1, an id that is neither text nor a plain number has the key of whatever text Arrow
+# casts it to, brackets stay on a list, and in a file of semicolons an id's comma becomes a point.
+KEY_RULE = 2
+NAME_THE_COLUMNS = "give its columns' names in names=, or give format='criteo' if it is such a log"
+# A tuple needs a comma or nothing in it, since "(none)" is an id.
+_BRACKETED = r"^\s*(?:\[([^\[\]]*)\]|\(((?:[^()]*,[^()]*)?)\))\s*$"
 
 
 class Chunk(NamedTuple):
@@ -26,6 +31,14 @@ class Chunk(NamedTuple):
     weights: Mapping[str, np.ndarray] = {}  # for the values of list columns
     ragged: bool = False  # whether a column with nothing in it may be absent
     zero_is_padding: bool = False
+    delimiter: str | None = None  # that of its file, if it is delimited text
+    has_decimal_commas: bool = False  # whether 1,250 is likelier to be 1.25 than 1250
+
+
+class Keys(NamedTuple):
+    keys: np.ndarray
+    present: np.ndarray  # whether each value has a key
+    num_words: int  # the values that were not blank, but stood for a missing one
 
 
 class CellError(ValueError):
@@ -45,40 +58,117 @@ def is_list(column: pa.Array) -> bool:
     return hasattr(column.type, "value_field")
 
 
-def _is_text(column: pa.Array) -> bool:
+def is_text(column: pa.Array) -> bool:
     return pa.types.is_large_string(column.type)
 
 
-def plain(column: pa.Array) -> pa.Array:
-    """Scalars as integers, floats or large strings."""
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-        return column
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
+
+
+def _cast_to_text(column: pa.Array) -> pa.Array:
     if pa.types.is_nested(column.type):
-        raise CellError(0, f"expected ids or numbers, or lists of them, got {column.type}")
+        expected = "expected ids or numbers, or lists of them"
+        raise CellError(0, f"{expected}, got {column.type!s:.99}; leave it out with ignore=")
     try:
         result = column.cast(pa.large_string())
     except pa.ArrowException:
         raise CellError(0, f"expected ids or numbers, got {column.type} that is not text") from None
-    if pa.types.is_timestamp(column.type):  # so that its key does not depend on the time unit
+    if pa.types.is_timestamp(column.type):
         return pc.replace_substring_regex(result, r"\.0+$", "")
     return result
 
 
-def flattened(column: pa.Array, separator: str | None = None) -> tuple[pa.Array, np.ndarray | None]:
+def _spelt_instants(column: pa.Array) -> pa.Array:
+    """As `spelt` has them. Most are distinct, so Python would be slow."""
+    in_utc = column.cast(pa.timestamp(column.type.unit)).cast(pa.large_string())
+    suffix = UTC_SUFFIX if column.type.tz else ""
+    trimmed = pc.replace_substring_regex(in_utc, r"(\.\d*[1-9])0*$|\.0+$", r"\1")
+    return pc.replace_substring_regex(trimmed, r"(\d)$", rf"\1{suffix}")
+
+
+def _spelt(column: pa.Array) -> pa.Array:
+    if isinstance(column, pa.ExtensionArray):  # Arrow cannot find the distinct ones of these.
+        values = elements(column)
+        return pa.array([v if isinstance(v, str) else spelt(v) for v in values], pa.large_string())
+    encoded = column.dictionary_encode()
+    texts = pa.array(map(spelt, elements(encoded.dictionary)), pa.large_string())
+    return texts.take(encoded.indices)
+
+
+def _spelt_decimals(column: pa.Array) -> pa.Array:
+    """As `spelt` has them. Arrow's text will do, unless either would write an exponent."""
+    texts = column.cast(pa.large_string())
+    is_tiny = pc.match_substring_regex(texts, r"E|^-?0\.0000").fill_null(False)
+    texts = pc.replace_substring_regex(texts, r"(\.\d*[1-9])0*$|\.0+$", r"\1")
+    return pc.replace_with_mask(texts, is_tiny, _spelt(column.filter(is_tiny)))
+
+
+def plain(column: pa.Array, key_rule: int) -> pa.Array:
+    """Scalars as integers, floats or large strings."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return plain(column.dictionary, key_rule).take(column.indices)
+    if is_text(column) or is_number(kind):
+        return column
+    has_spelling = (
+        pa.types.is_temporal(kind)
+        or pa.types.is_decimal(kind)
+        or pa.types.is_boolean(kind)
+        or isinstance(column, pa.ExtensionArray)
+    )
+    if key_rule == 1 or not has_spelling:
+        return _cast_to_text(column)
+    try:
+        if pa.types.is_timestamp(kind):
+            return _spelt_instants(column)
+        return _spelt_decimals(column) if pa.types.is_decimal(kind) else _spelt(column)
+    except (TypeError, ValueError, pa.ArrowException) as error:
+        raise CellError(0, f"expected ids or numbers, got {kind}: {error}") from None
+
+
+def _without_brackets(column: pa.Array, separator: str) -> pa.Array:
+    """Lists as Python prints them, `[1, 2]` or `['a', 'b']`, with only their separators left."""
+    bracketed = pc.match_substring_regex(column, _BRACKETED)
+    if not pc.any(bracketed).as_py():
+        return column
+
+    def refuse(pattern: str, cause: str) -> None:
+        place = pc.index(pc.and_(bracketed, pc.match_substring_regex(inside, pattern)), True)
+        if place.as_py() >= 0:
+            raise CellError(place.as_py(), f"{column[place.as_py()].as_py()!r:.60} {cause}")
+
+    inside = pc.replace_substring_regex(column, _BRACKETED, r"\1\2")
+    inside = pc.replace_substring_regex(inside, r"\bnp\.\w+\(([^()]*)\)", r"\1")  # np.int64(7)
+    refuse(r"\s\.\.\.[\s,]", "was cut short when it was written")
+    mark = separator.strip() or " "
+    if mark == ",":
+        refuse(r"^\s*-?[\d.]+\s+-?\d|^'[^']*'\s+'", "is separated by spaces, not by commas")
+    else:
+        inside = pc.replace_substring_regex(inside, r"\s+", " ")  # NumPy pads and wraps.
+        refuse(r"[\d'],\s", "is separated by commas, not by spaces")
+    inside = pc.replace_substring_regex(inside, f"""'([^'{mark}]*)'|"([^"{mark}]*)\"""", r"\1\2")
+    refuse(rf"""(^|{mark})\s*['"]""", "has an id that holds the separator; write it with another")
+    return pc.if_else(bracketed, pc.utf8_trim_whitespace(inside), column)
+
+
+def flattened(
+    column: pa.Array, separator: str | None, key_rule: int
+) -> tuple[pa.Array, np.ndarray | None]:
     """A column's values, and each one's row if there may be several to a row."""
     if not is_list(column):
-        column = plain(column)
-        if separator is None or not _is_text(column):
+        column = plain(column, key_rule)
+        if separator is None or not is_text(column):
             return column, None
-        column = pc.split_pattern(column, separator)
+        if separator.strip(" ") in (",", "") and key_rule > 1:
+            column = _without_brackets(column, separator)
+        column = pc.split_pattern(pc.if_else(pc.equal(column, ""), None, column), separator)
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
     if lengths.max(initial=0) > MAX_BAG:
         raise CellError(
             lengths.argmax(), f"{lengths.max():,} values are over the limit of {MAX_BAG:,}"
         )
-    return plain(column.flatten()), np.repeat(np.arange(len(column)), lengths)
+    return plain(column.flatten(), key_rule), np.repeat(np.arange(len(column)), lengths)
 
 
 def _exact_key(value: Any, place: SupportsInt) -> int:
@@ -105,7 +195,7 @@ def _text_keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         states *= values.is_valid().to_numpy(False)  # a null's state becomes 0, which is BLANK
     for place in np.flatnonzero(states == text.DOUBTFUL):
         result[place] = _exact_key(values[place].as_py(), place)
-    return result, states != text.BLANK
+    return result, states
 
 
 def _float_keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -118,66 +208,28 @@ def _float_keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return result, present
 
 
-def keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Each value's key, and whether it has one."""
+def _keys_of_words(words: Sequence[str]) -> np.ndarray:
+    found = []
+    for word in words:
+        with contextlib.suppress(ValueError):  # 1e+30 may mark a missing number, but is no id.
+            found.append(key_of(word))
+    return np.array(found, np.int64)
+
+
+def keys(values: pa.Array, missing: Sequence[str] | None = None) -> Keys:
+    """`missing` lists the values that stand for none. By default they are the usual words."""
+    num_words = 0
     if pa.types.is_integer(values.type):
-        return values.fill_null(0).to_numpy().astype(np.int64), values.is_valid().to_numpy(False)
-    if _is_text(values):
-        return _text_keys(values)
-    return _float_keys(values)
-
-
-def _tidied(values: pa.Array) -> pa.Array:
-    """Text in lower case, with nulls for what is missing, and numbers as Arrow reads them."""
-    values = pc.utf8_lower(pc.utf8_trim_whitespace(values))
-    values = pc.if_else(pc.is_in(values, pa.array(["", *text.MISSING], values.type)), None, values)
-    for old, new in (("^true$", "1"), ("^false$", "0"), ("^\u2212", "-")):
-        values = pc.replace_substring_regex(values, old, new)
-    # "1,234" could mean either of two numbers. It keeps its comma, so that `numbers` refuses it.
-    ambiguous = pc.match_substring_regex(values, _THOUSANDS)
-    return pc.if_else(ambiguous, values, with_points(values))
-
-
-def with_points(values: pa.Array) -> pa.Array:
-    """Decimal commas turned into decimal points."""
-    return pc.replace_substring_regex(values, _DECIMAL_COMMA, r"\1.\2")
-
-
-def numbers(values: pa.Array) -> np.ndarray:
-    """Finite float64, with NaN for what is missing."""
-    try:
-        result = values.cast(pa.float64(), safe=False).to_numpy(False)
-    except pa.ArrowInvalid:
-        tidy = _tidied(values)
-        place = pc.index(pc.match_substring_regex(tidy, _NUMBER), False).as_py()
-        if place >= 0:
-            cell = values[place].as_py()
-            doubt = "; its comma could be a decimal point or a separator" if "," in cell else ""
-            raise CellError(place, f"{cell!r:.60} is not a number{doubt}") from None
-        result = tidy.cast(pa.float64()).to_numpy(False)
-    too_large = np.abs(result) > np.finfo(np.float32).max
-    if too_large.any():
-        place = too_large.argmax()
-        raise CellError(place, f"{values[place].as_py()!r:.60} is not a finite float32")
-    return result
-
-
-def looks_dense(values: pa.Array) -> bool:
-    """Whether these are numbers other than whole ones, or are true and false."""
-    if not _is_text(values):
-        cells = values.to_numpy(False)
-        if cells.dtype.kind != "f":
-            return False
-        finite = cells[np.isfinite(cells)]
-        return bool((finite != np.trunc(finite)).any())
-    distinct = values.unique()
-    words = pc.utf8_lower(pc.utf8_trim_whitespace(distinct))
-    tidy = with_points(_tidied(distinct)).drop_null()
-    booleans = pc.sum(pc.is_in(words, pa.array(["true", "false"], words.type))).as_py()
-    if len(tidy) > 0 and booleans == len(tidy):
-        return True
-    numeric = tidy.filter(pc.match_substring_regex(tidy, _NUMBER))
-    # A few words among numbers are damage, which `numbers` reports. Exponents alone are hex ids.
-    pointed = numeric.filter(pc.match_substring_regex(numeric, r"\.|e-")).cast(pa.float64())
-    mostly_numbers = 2 * len(numeric) > len(tidy)
-    return mostly_numbers and looks_dense(pointed)
+        result = values.fill_null(0).to_numpy().astype(np.int64)
+        present = values.is_valid().to_numpy(False)
+    elif is_text(values):
+        result, states = _text_keys(values)
+        present = states > (text.WORD if missing is None else text.BLANK)
+        num_words = int(np.count_nonzero(states) - np.count_nonzero(present))
+    else:
+        result, present = _float_keys(values)
+    if missing:
+        listed = present & np.isin(result, _keys_of_words(missing))
+        present = present & ~listed
+        num_words = int(np.count_nonzero(listed))
+    return Keys(result, present, num_words)

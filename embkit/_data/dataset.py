@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from .._base.ranks import Ranks
 from .._base.streams import SideWork
 from .._base.torch_internals import pytree
 from .ahead import ahead
+from .cells import Chunk
 from .formats.arrow import table_chunks, table_of_frame
-from .options import check_options
-from .pipeline import load_all
+from .options import Options, check_options
+from .pipeline import load_first_pass, scaled
 from .samples import Samples
-from .schema import Schema
+from .schema import Progress, Schema
 from .shuffling import batch_sizes, exchange_samples, sample_order, target_ranks
 
 
@@ -67,6 +68,8 @@ class Dataset:
         schema: how its columns were read, or None if it was not read from columns.
     """
 
+    _missing_words: Mapping[str, int] = {}  # By column, the cells such as NA that were read.
+
     def __init__(self, samples: Batch) -> None:
         self._samples = Samples.of(_checked(samples))
         self.schema: Schema | None = None
@@ -80,16 +83,29 @@ class Dataset:
         return data
 
     @staticmethod
+    def _of_chunks(name: str, chunks: Iterator[Chunk], options: Options) -> "Dataset":
+        progress = Progress(decimal=options.decimal)
+        schema, samples, _ = load_first_pass(name, chunks, options, progress)
+        data = Dataset._of(scaled(schema, samples), schema)
+        data._missing_words = dict(+progress.words)
+        return data
+
+    @staticmethod
     def from_arrow(table: Any, **options: Any) -> "Dataset":
         """From an Arrow table or record batch, with the options of `read` for columns."""
-        chunks = table_chunks(table)
-        samples, schema = load_all("the table", chunks, check_options(**options))
-        return Dataset._of(samples, schema)
+        checked = check_options(**options)
+        data = Dataset._of_chunks("the table", table_chunks(table), checked)
+        checked.warn()
+        return data
 
     @staticmethod
     def from_pandas(frame: Any, **options: Any) -> "Dataset":
         """From a pandas frame, with the options of `read` for columns. Its index is ignored."""
-        return Dataset.from_arrow(table_of_frame(frame), **options)
+        checked = check_options(**options)
+        table = table_of_frame(frame, checked.key_rule, checked.column_filter())
+        data = Dataset._of_chunks("the table", table_chunks(table), checked)
+        checked.warn()
+        return data
 
     def __len__(self) -> int:
         return self._samples.size
@@ -184,9 +200,18 @@ class Dataset:
         return Across(self, by, seed, group)
 
     def split(
-        self, *fractions: float, shuffle: bool = False, seed: int | None = None
+        self,
+        *fractions: float,
+        shuffle: bool = False,
+        seed: int | None = None,
+        rescale: bool = False,
     ) -> tuple["Dataset", ...]:
-        """Consecutive parts of those sizes. If they add up to less than 1, the rest is one more."""
+        """Consecutive parts of those sizes. If they add up to less than 1, the rest is one more.
+
+        With `rescale`, dense features are scaled by the first part alone, so that held-out rows
+        have no say in it. The parts then carry that schema, which is the one to serve with.
+        """
+        check.choice("rescale", rescale, (False, True))
         ends = list(itertools.accumulate(check.number("each fraction", f) for f in fractions))
         if not ends or ends[-1] > 1 + 1e-9:
             raise ValueError(f"fractions are {fractions}; expected some that add up to at most 1")
@@ -194,15 +219,27 @@ class Dataset:
             ends.pop()
         cuts = [round(end * len(self)) for end in ends]
         order = sample_order(len(self), shuffle, generator(seed))
-        return tuple(self._subset(chosen) for chosen in order.tensor_split(cuts))
+        parts = tuple(self._subset(chosen) for chosen in order.tensor_split(cuts))
+        if rescale and self.schema is not None and self.schema.mean is not None:
+            _scale_by_first(parts, self.schema)
+        return parts
 
     def _roles(self) -> str:
         if self.schema is None:
             return f"slots={list(self.slots)}, dense={self.num_dense}"
-        return self.schema._roles()
+        missing = f", taken as missing: {self._missing_words}" if self._missing_words else ""
+        return self.schema._roles() + missing
 
     def __repr__(self) -> str:
         return f"Dataset({len(self):,} samples, {self._roles()})"
+
+
+def _scale_by_first(parts: tuple[Dataset, ...], old: Schema) -> None:
+    features: list[Any] = [part._samples.dense for part in parts]
+    new = old._refitted(features[0])
+    for part, dense in zip(parts, features, strict=True):
+        part._samples = part._samples._replace(dense=new._rescaled(dense, old))
+        part.schema = new
 
 
 class Passes(Dataset):
@@ -237,7 +274,7 @@ class Across(Passes):
                 seed = _random_seed()
             seed = check.integer("seed", seed, 0, (1 << 64) - 1)
         ranks.check_same("by, slots and dense features", (by, local.slots, local.num_dense))
-        schemas = ranks.all_gather_object(None if local.schema is None else local.schema.to_dict())
+        schemas = ranks.all_gather_object(local.schema and local.schema._meaning().to_dict())
         ranks.check_same("the presence of labels", local._samples.labels is not None)
         if any(each != schemas[0] for each in schemas):
             raise ValueError(

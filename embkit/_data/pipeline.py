@@ -8,22 +8,44 @@ from .cells import Chunk, folded
 from .options import Options
 from .roles import infer_schema
 from .samples import Samples
-from .schema import Schema
+from .schema import Progress, Schema
+
+_LEAST_ROWS = 1 << 15
+_LEAST_CELLS = 1 << 21
+_LEAST_BYTES = 4 << 20  # So that a small pass does not decide from a few rows.
+
+
+def _rows_for_roles(chunk: Chunk) -> float:
+    """How many of the first rows decide the roles. It must not depend on how they are cut up."""
+    if chunk.ragged:  # A slot may first appear late.
+        return math.inf
+    return max(_LEAST_ROWS, _LEAST_CELLS // max(len(chunk.columns), 1))
+
+
+def _first_rows(chunks: list[Chunk], count: float) -> list[Chunk]:
+    last = chunks[-1]
+    size = int(last.size - max(sum(chunk.size for chunk in chunks) - count, 0))
+    columns = [(name, column[:size]) for name, column in last.columns]
+    return [*chunks[:-1], last._replace(columns=columns, size=size)]
 
 
 def _settle_schema(
-    name: str, chunks: Iterator[Chunk], options: Options, pass_size: float
+    name: str, chunks: Iterator[Chunk], options: Options
 ) -> tuple[Schema, Iterator[Chunk]]:
     """The schema, and all the chunks again, including those that were read to find it."""
     seen: list[Chunk] = []
+    num_rows = 0
+    num_bytes = 0
     for chunk in chunks:
         seen.append(chunk)
-        # One chunk shows every column, except in formats where a slot may first appear late.
-        if not chunk.ragged or options.like or sum(each.size for each in seen) >= pass_size:
+        num_rows += chunk.size
+        num_bytes += sum(column.get_total_buffer_size() for _, column in chunk.columns)
+        fills_a_pass = num_rows >= options.pass_size and num_bytes >= _LEAST_BYTES
+        if options.like or fills_a_pass or num_rows >= _rows_for_roles(seen[0]):
             break
     if not seen:
         raise ValueError(f"{name} holds no samples")
-    schema = options.like or infer_schema(seen, options)
+    schema = options.like or infer_schema(_first_rows(seen, _rows_for_roles(seen[0])), options)
     replayed = (seen.pop(0) for _ in range(len(seen)))  # popped, so each is freed once converted
     return schema, itertools.chain(replayed, chunks)
 
@@ -36,47 +58,43 @@ def _join_and_clear(parts: list[Samples]) -> Samples:
 
 
 def unscaled_passes(
-    schema: Schema, chunks: Iterator[Chunk], options: Options, pass_size: float
+    schema: Schema, chunks: Iterator[Chunk], options: Options, progress: Progress
 ) -> Iterator[Samples]:
-    """Samples whose dense values are still raw, in passes of `pass_size` or up to a chunk more."""
+    """Samples whose dense values are still raw, in passes that run over by up to a chunk."""
     parts: list[Samples] = []
-    negative_labels: set[float] = set()
     labelled = None  # unknown until the first chunk
-    known = schema._folded_names()
+    known = schema._folded_names() | set(map(folded, schema.ignored))
     for chunk in chunks:
         new_slots = [name for name, _ in chunk.columns if folded(name) not in known]
         if new_slots and chunk.ragged and options.sparse is None:
             raise ValueError(
-                f"{chunk.where(0)} onwards has the new slots {new_slots[:9]}; name all in sparse"
+                f"{chunk.where(0)} onwards has the new slots {new_slots[:9]}; name all in sparse="
             )
         optional_label = options.like is not None and not labelled
-        batch = schema._convert(chunk, negative_labels, optional_label)
+        batch = schema._convert(chunk, progress, optional_label)
         if labelled is False and batch.labels is not None:
             raise ValueError(
                 f"{chunk.where(0)} onwards has labels, but the samples before have none"
             )
         labelled = batch.labels is not None
         parts.append(Samples.of(batch))
-        if sum(part.size for part in parts) >= pass_size:
+        if sum(part.size for part in parts) >= options.pass_size:
             yield _join_and_clear(parts)
     if parts:
         yield _join_and_clear(parts)
 
 
 def load_first_pass(
-    name: str, chunks: Iterator[Chunk], options: Options, pass_size: float
+    name: str, chunks: Iterator[Chunk], options: Options, progress: Progress
 ) -> tuple[Schema, Samples, Iterator[Samples]]:
     """The schema that the first pass decides, that pass, and the later ones. None is scaled yet."""
-    schema, chunks = _settle_schema(name, chunks, options, pass_size)
-    passes = unscaled_passes(schema, chunks, options, pass_size)
+    schema, chunks = _settle_schema(name, chunks, options)
+    passes = unscaled_passes(schema, chunks, options, progress)
     first = next(passes)
     if options.scale and options.like is None and first.dense is not None:
         schema = schema._scaled_to(first.dense)
     return schema, first, passes
 
 
-def load_all(name: str, chunks: Iterator[Chunk], options: Options) -> tuple[Samples, Schema]:
-    """All the samples at once, scaled, and their schema."""
-    schema, samples, _ = load_first_pass(name, chunks, options, math.inf)
-    schema._scale(samples.dense)
-    return samples, schema
+def scaled(schema: Schema, samples: Samples) -> Samples:
+    return samples._replace(dense=schema._scaled(samples.dense))

@@ -1,71 +1,83 @@
 """`read`: from files to a data set."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from .._base import checks as check
+from . import guess
 from .ahead import ahead
-from .cells import Chunk
+from .cells import Chunk, folded
 from .dataset import Dataset, Passes
-from .formats import delimited, multislot, parquet, tokens
-from .options import Options, check_options
-from .pipeline import load_all, load_first_pass, unscaled_passes
+from .formats import delimited, feather, jsonl, multislot, parquet, tokens
+from .options import TOKEN_FORMATS, Options, check_options
+from .paths import File, expand
+from .pipeline import load_first_pass, scaled, unscaled_passes
 from .samples import Samples
-from .schema import Schema
-from .sources import Block, Source, expand
+from .schema import Progress, Schema
+from .sources import Source
+
+_FIRST_LINES = 200  # Those that the format is guessed from.
 
 
-def _delimited_chunks(name: str, blocks: Iterator[Block], options: Options) -> Iterator[Chunk]:
-    if options.names:
-        wanted = list(options.names)
-        # A file that is read like another may lack the label's column.
-        without_label = [column for column in wanted if column != options.label]
-        layouts = [wanted, without_label] if options.like else [wanted]
+def _text_chunks(source: Source, options: Options) -> Iterator[Chunk]:
+    blocks = source.blocks()
+    first = next((block for block in blocks if block.data.strip()), None)
+    if first is None:
+        return
+    blocks = itertools.chain([first], blocks)
+    lines = [line.decode() for line in first.data.split(b"\n", _FIRST_LINES)[:-1]]
+    format = options.format or guess.text_format(source.name, lines, options)
+    options.found_format = options.found_format or format
+
+    if format == "jsonl":
+        yield from jsonl.chunks(source.name, blocks)
+    elif format == "multislot":
+        yield from multislot.chunks(source.name, blocks, options.names)
+    elif format in TOKEN_FORMATS:
+        if format in tokens.LABEL_FIRST and not options.like:
+            options.label = options.label or "label"
+        yield from tokens.chunks(source.name, blocks, format, options.label, bool(options.like))
     else:
-        roles = [options.label, *(options.sparse or ()), *(options.dense or ()), *options.lists]
-        wanted = [column for column in roles if column]
-        layouts = []
-    return delimited.chunks(name, blocks, wanted, layouts, options.lists)
+        dialect = guess.dialect(source.name, lines, options)
+        options.delimiter = options.delimiter or dialect.delimiter
+        yield from delimited.chunks(source.name, blocks, dialect, options)
 
 
-def _file_chunks(file: Any, options: Options) -> Iterator[Chunk]:
-    """Open a file, find its format, and read it. What the format decides goes into `options`."""
+def _source_chunks(source: Source, options: Options) -> Iterator[Chunk]:
+    """Find a file's format, and read it. What the first file decides goes into `options`."""
+    format = guess.binary_format(source.name, source.start) or options.format
+    if format not in ("parquet", "feather"):
+        return _text_chunks(source, options)
+    options.found_format = options.found_format or format
+    if format == "feather":
+        return feather.chunks(source)
+    return parquet.chunks(source, options.column_filter(), options.pass_size)
+
+
+def _file_chunks(file: File, options: Options) -> Iterator[Chunk]:
     with contextlib.ExitStack() as stack:
-        source = Source(file, stack)
-        if options.format == "parquet" or source.start.startswith(parquet.MAGIC):
-            yield from parquet.chunks(source)
-            return
-        blocks = source.blocks()
-        first = next((block for block in blocks if block.data.strip()), None)
-        if first is None:
-            return
-        blocks = itertools.chain([first], blocks)
-
-        format = options.format
-        if not format and options.like:
-            format = options.like.format
-        if not format:
-            format = tokens.sniff(source.name, first.data, options.label)
-
-        if format == "multislot":
-            options.found_format = format
-            yield from multislot.chunks(source.name, blocks, options.names)
-        elif format in tokens.FORMATS:
-            options.found_format = format
-            if format in tokens.LABEL_FIRST and not options.like:
-                options.label = options.label or "label"
-            yield from tokens.chunks(source.name, blocks, format)
-        else:
-            yield from _delimited_chunks(source.name, blocks, options)
+        for chunk in _source_chunks(Source(file.path, stack), options):
+            if file.partition and not options.is_tokens:
+                present = {folded(name) for name, _ in chunk.columns}
+                for name, value in file.partition.items():
+                    if folded(name) not in present:
+                        cell = pa.scalar(value, pa.large_string())
+                        chunk.columns.append((name, pa.repeat(cell, chunk.size)))
+            if chunk.size:
+                yield chunk
 
 
 def _read_in_passes(
-    name: str, open_chunks: Callable[[], Iterator[Chunk]], options: Options, pass_size: int
+    name: str, open_chunks: Callable[[], Iterator[Chunk]], options: Options
 ) -> Dataset:
-    schema, first, later = load_first_pass(name, open_chunks(), options, pass_size)
+    progress = Progress(decimal=options.decimal)
+    schema, first, later = load_first_pass(name, open_chunks(), options, progress)
     unused = [first]
 
     def passes() -> Iterator[Samples]:
@@ -73,16 +85,12 @@ def _read_in_passes(
             yield unused.pop()
             yield from later
         else:
-            yield from unscaled_passes(schema, open_chunks(), options, pass_size)
+            afresh = Progress(decimal=options.decimal)
+            yield from unscaled_passes(schema, open_chunks(), options, afresh)
 
-    def load() -> Iterator[Samples]:
-        for samples in passes():
-            schema._scale(samples.dense)
-            yield samples
-            del samples  # or it would stay in memory while the next pass loads
-
-    data = Passes._of(first.emptied(), schema)
-    data._load = load
+    data = Passes._of(scaled(schema, first.emptied()), schema)
+    data._load = lambda: map(functools.partial(scaled, schema), passes())
+    data._missing_words = dict(+progress.words)
     return data
 
 
@@ -93,34 +101,65 @@ def read(
     sparse: Sequence[str] | None = None,
     dense: Sequence[str] | None = None,
     lists: Mapping[str, str] | None = None,
+    ignore: Sequence[str] | None = None,
+    missing: Sequence[str | float] | None = None,
     format: str | None = None,
     like: Dataset | Schema | None = None,
     names: Sequence[str] | None = None,
+    decimal: str | None = None,
+    quoted: bool | None = None,
     threshold: float | None = None,
     scale: bool = True,
     pass_size: int | None = None,
+    key_rule: int | None = None,
 ) -> Dataset:
     """Read a click log. Whatever is damaged or ambiguous raises, naming the file, line and column.
 
     Args:
-        path: a file, folder or glob, a list of them, or an open stream. Text may be gzipped.
+        path: a file, folder or glob, a list of them, or an open stream. It may be compressed.
         label: the column of 0/1, -1/1 or true/false.
         sparse: the columns of ids. Without it, columns get their roles from their values: whole
             numbers and text are ids, and other numbers are dense.
         dense: the columns of numbers.
-        lists: text columns to split into several ids, such as `{"genres": "|"}`.
-        format: "criteo" and "multislot" must be named. "parquet", "csv", "tsv", "libsvm", "libffm",
-            "slot:value" and "value:slot" are recognised. In MultiSlot text, id 0 is padding.
-        like: a data set or schema to take roles and scaling from. The label may then be absent.
+        lists: text columns to split into several values, such as `{"genres": "|"}`. They are ids,
+            unless they are also in `dense`.
+        ignore: columns to leave out.
+        missing: the values that stand for none, beside a blank. By default `NA`, `null` and the
+            like. With `[]`, Namibia's `NA` is an id.
+        format: "criteo" and "multislot" must be named. "parquet", "feather", "csv", "tsv", "jsonl",
+            "libsvm", "libffm", "slot:value" and "value:slot" are recognised. In MultiSlot text,
+            id 0 is padding.
+        like: a data set or schema to take roles, scaling and dialect from. The label may then be
+            absent.
         names: the columns' names, for a file without a header.
+        decimal: "." or ",". The other mark may then group thousands.
+        quoted: False if `"` is an ordinary character in delimited text. True if quoted cells hold
+            lines that look like rows.
         threshold: makes the label whether its column reaches this, as for ratings.
         scale: whether to compress and standardise dense values; see `Schema`.
         pass_size: hold only two passes of about this many samples at a time. Roles and scaling
             come from the first. Such data has no `len()` and no `split()`.
+        key_rule: 1 for the first release's keys of booleans, times, decimals, bracketed lists and
+            ids with commas. A schema keeps its own rule, so `like` needs none.
     """
-    options = check_options(label, sparse, dense, lists, threshold, scale, like, format, names)
+    options = check_options(
+        label=label,
+        sparse=sparse,
+        dense=dense,
+        lists=lists,
+        ignore=ignore,
+        missing=missing,
+        format=format,
+        like=like,
+        names=names,
+        decimal=decimal,
+        quoted=quoted,
+        threshold=threshold,
+        scale=scale,
+        key_rule=key_rule,
+    )
     if pass_size is not None:
-        pass_size = check.integer("pass_size", pass_size, 1)
+        options.pass_size = check.integer("pass_size", pass_size, 1)
     files = expand(path)
     is_stream = hasattr(path, "read")
     name = str(getattr(path, "name", "<stream>") if is_stream else path)
@@ -128,12 +167,15 @@ def read(
 
     def open_chunks() -> Iterator[Chunk]:
         nonlocal opened_before
-        if opened_before and not all(isinstance(file, Path) and file.is_file() for file in files):
+        are_files = (isinstance(file.path, Path) and file.path.is_file() for file in files)
+        if opened_before and not all(are_files):
             raise ValueError(f"{name} is a stream, which can be read in passes only once")
         opened_before = True
-        return ahead(chunk for file in files for chunk in _file_chunks(file, options) if chunk.size)
+        return ahead(chunk for file in files for chunk in _file_chunks(file, options))
 
-    if pass_size is not None:
-        return _read_in_passes(name, open_chunks, options, pass_size)
-    samples, schema = load_all(name, open_chunks(), options)
-    return Dataset._of(samples, schema)
+    if pass_size is None:
+        data = Dataset._of_chunks(name, open_chunks(), options)
+    else:
+        data = _read_in_passes(name, open_chunks, options)
+    options.warn()
+    return data

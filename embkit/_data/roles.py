@@ -1,18 +1,50 @@
-"""Deciding from their values which columns hold ids and which hold dense features."""
+"""Making a schema from the options, and from what `guess.py` makes of the first rows."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from .._base import checks as check
-from .cells import Chunk, folded, looks_dense
-from .columns import Columns
+from . import guess
+from .cells import Chunk, folded
+from .columns import Columns, no_column
 from .options import Options
 from .schema import Schema
 
-# What pandas calls the row index that it writes beside the data. The name may also be empty.
-_INDEX = re.compile(r"|unnamed: \d+|__index_level_\d+__")
+
+class _Sample:
+    """The first rows, by column, however they were cut into chunks and files."""
+
+    def __init__(self, chunks: Sequence[Chunk], options: Options) -> None:
+        self.where = chunks[0].where(0)
+        self.has_weights = any(chunk.weights for chunk in chunks)
+        self.names: dict[str, None] = {}  # In order. A later file's other spellings are left out.
+        self._chunks_with: dict[str, list[Columns]] = {}
+        for chunk in chunks:
+            columns = Columns(chunk, options.key_rule)
+            names = [name.strip() for name, _ in chunk.columns]
+            self.names |= {name: None for name in names if name not in self}
+            for name in dict.fromkeys(map(folded, names)):
+                self._chunks_with.setdefault(name, []).append(columns)
+
+    def __contains__(self, name: str) -> bool:
+        return folded(name) in self._chunks_with
+
+    def values(self, name: str, separator: str | None = None) -> list[pa.Array]:
+        parts = []
+        for columns in self._chunks_with[folded(name)]:
+            with columns.values(name, separator) as (values, _):
+                parts.append(values)
+        return parts
+
+    def width(self, name: str, separator: str | None) -> int:
+        """How many values a dense column has: as many as its fullest row."""
+        for columns in self._chunks_with[folded(name)]:
+            with columns.values(name, separator) as (_, rows):
+                if rows is not None and len(rows):
+                    return int(np.bincount(rows).max())
+        return 1
 
 
 def _refuse_unnamed_columns(chunk: Chunk) -> None:
@@ -22,84 +54,70 @@ def _refuse_unnamed_columns(chunk: Chunk) -> None:
             raise ValueError(f"{chunk.where(0)}: column {position + 1} has values but no name")
 
 
-def _is_dense(name: str, chunks: Sequence[Columns]) -> bool:
-    dense = False
-    for columns in chunks:
-        with columns.values(name) as (values, _):
-            if not columns.chunk.weights and looks_dense(values):  # only ids have weights
-                dense = True
-    return dense
-
-
-def _infer_roles(
-    chunks_with: dict[str, list[Columns]], options: Options
-) -> tuple[list[str], Sequence[str]]:
+def _guessed_roles(sample: _Sample, options: Options) -> tuple[list[str], Sequence[str]]:
     """The sparse and the dense columns, when the user has not listed the sparse ones."""
-    assigned = {
-        folded(name) for name in (options.label or "", *options.lists, *(options.dense or ()))
-    }
+    others = (options.label or "", *options.ignore, *(options.dense or ()))
+    assigned = set(map(folded, others))
     list_names = {folded(name): name for name in options.lists}
+    may_be_dense = options.dense is None and not sample.has_weights  # Only ids have weights.
     sparse = []
     dense = []
-    for name, chunks in chunks_with.items():
+    for name in sample.names:
+        if folded(name) in assigned:
+            continue
         if folded(name) in list_names:
             sparse.append(list_names[folded(name)])
-        elif folded(name) in assigned or _INDEX.fullmatch(folded(name)):
+        elif guess.is_index(name):
             continue
-        elif options.dense is None and _is_dense(name, chunks):
+        elif may_be_dense and guess.is_dense(sample.values(name), options.missing):
             dense.append(name)
         else:
             sparse.append(name)
+            doubt = None if sample.has_weights else guess.doubt_about_ids(name, sample.values(name))
+            if doubt:
+                options.doubts.append(doubt)
     return sparse, options.dense or dense
-
-
-def _width(name: str, chunks_with: dict[str, list[Columns]]) -> int:
-    """How many values a dense column has: as many as its first row that has any."""
-    columns = next(each for chunks in chunks_with.values() for each in chunks if name in each)
-    with columns.values(name) as (_, rows):
-        if rows is None or len(rows) == 0:
-            return 1
-        return int(np.count_nonzero(rows == rows[0]))
 
 
 def infer_schema(chunks: Sequence[Chunk], options: Options) -> Schema:
     """The schema for these chunks. Roles that the user did not give come from the values."""
-    chunks_with: dict[str, list[Columns]] = {}  # for each column's name, the chunks that have it
-    for chunk in chunks:
-        if options.sparse is None:
-            _refuse_unnamed_columns(chunk)
-        columns = Columns(chunk)
-        for name, _ in chunk.columns:
-            chunks_with.setdefault(name.strip(), []).append(columns)
-
+    sample = _Sample(chunks, options)
     sparse = options.sparse
     dense = options.dense or ()
     if sparse is None:
-        sparse, dense = _infer_roles(chunks_with, options)
+        for chunk in chunks:
+            _refuse_unnamed_columns(chunk)
+        sparse, dense = _guessed_roles(sample, options)
 
-    # A column that is split is a slot too. Where `sparse` names it, that spelling wins.
-    spelling = {folded(name): name for name in sparse}
+    # A column that is split is a slot, unless it is dense. The spelling in its role wins.
+    spelling = {folded(name): name for name in (*sparse, *dense)}
     lists = {spelling.get(folded(name), name): sep for name, sep in options.lists.items()}
-    sparse = (*sparse, *(name for name in lists if name not in sparse))
-
-    present = {folded(name) for name in chunks_with}
-    for name in (*sparse, *dense):
-        if folded(name) not in present:
-            raise ValueError(
-                f"{chunks[0].where(0)}: there is no column {name!r} "
-                f"among {list(chunks_with)!s:.300}"
-            )
-    widths = {name: _width(name, chunks_with) for name in dense}
+    sparse = (*sparse, *(name for name in lists if folded(name) not in spelling))
+    for name in (*sparse, *dense, *options.ignore):
+        if name not in sample:
+            raise no_column(chunks[0], name, list(sample.names))
     if not sparse:
-        raise ValueError(f"{chunks[0].where(0)}: no column holds ids; name some in sparse")
-    used = [name for name in (options.label, *sparse, *widths) if name]
+        raise ValueError(f"{sample.where}: no column holds ids; name some in sparse=")
+    used = [name for name in (options.label, *sparse, *dense) if name]
     check.names("the columns in label, sparse and dense", used)
+
+    decimal = options.decimal
+    if decimal is None and chunks[0].delimiter:
+        values = {name: sample.values(name, lists.get(name)) for name in dense}
+        decimal = guess.decimal_mark(chunks[0], values)
+    has_a_role = {"", *map(folded, used)}
     return Schema(
         label=options.label,
         sparse=sparse,
-        dense=widths,
+        dense={name: sample.width(name, lists.get(name)) for name in dense},
         lists=lists,
         threshold=options.threshold,
         format=options.found_format,
         names=options.names,
+        delimiter=chunks[0].delimiter,
+        quoted=options.quoted,
+        decimal=decimal,
+        missing=options.missing,
+        ignored=tuple(name for name in sample.names if folded(name) not in has_a_role),
+        key_rule=options.key_rule,
     )

@@ -1,29 +1,21 @@
-"""From paths and streams to blocks of whole UTF-8 lines."""
+"""Opening a file or stream: as bytes that can seek, or as blocks of whole UTF-8 lines."""
 
-import codecs
 import contextlib
-import glob
-import gzip
 import io
-import os
-import re
-import zlib
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+
+from . import guess
 
 BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 4 << 20
-_MARKS = {
-    b"\xef\xbb\xbf": "utf-8-sig",
-    b"\xff\xfe\0\0": "utf-32",
-    b"\xff\xfe": "utf-16",
-    b"\xfe\xff": "utf-16",
-}
-_ARCHIVES = {b"PK\x03\x04": "a zip or Excel file", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz"}
-_UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
+_START_BYTES = 4096
 
 
 class Block(NamedTuple):
@@ -31,150 +23,91 @@ class Block(NamedTuple):
     first_line: int
 
 
-def expand(path: Any) -> list[Any]:
-    """The files that a path, folder, glob or list of them stands for; or an open stream."""
-    if hasattr(path, "read"):
-        return [path]
-    if isinstance(path, list | tuple) and path:
-        return [file for each in path for file in expand(each)]
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a path, a list of them or an open file, got {path!r:.60}")
-    path = Path(path).expanduser()
-    if path.is_dir():
-        found = [
-            p for p in path.rglob("*") if not any(n[0] in "._" for n in p.relative_to(path).parts)
-        ]
-    elif path.exists():
-        return [path]
-    else:
-        found = [Path(name) for name in glob.glob(str(path), recursive=True)]
-    files = sorted(file for file in found if file.is_file())
-    if not files:
-        raise FileNotFoundError(f"no file matches {path}")
-    return files
+class _Bytes(io.RawIOBase):
+    """Anything that has `read`, as a stream that Python can buffer and look ahead in."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._rest = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        # A pipe may give a byte at a time, and a stream of text more bytes than were asked for.
+        data = bytearray(self._rest)
+        while len(data) < len(buffer) and (part := self._stream.read(len(buffer) - len(data))):
+            data += part.encode() if isinstance(part, str) else part
+        size = min(len(data), len(buffer))
+        buffer[:size] = data[:size]
+        self._rest = bytes(data[size:])
+        return size
 
 
 class Source:
-    """One open file or stream, unzipped. `start` is its first bytes, read ahead."""
+    """One open file or stream, unpacked if it has a `codec`. `start` is its first bytes."""
 
     def __init__(self, file: Any, stack: contextlib.ExitStack) -> None:
         self.name = str(file if isinstance(file, Path) else getattr(file, "name", "<stream>"))
-        self.stream: IO[Any] = (
-            stack.enter_context(file.open("rb")) if isinstance(file, Path) else file
-        )
-        self._pending = b""
-        self._unzipped = None
-        self.start = self._pending = self._read(4096)
-        self.zipped = self.start[:2] == b"\x1f\x8b"
-        if self.zipped:
-            self._unzipped = gzip.GzipFile(fileobj=_Reader(self._read))
-            self.start = self._unzip(4096)
-        else:
-            self._pending = b""
-        for mark, kind in _ARCHIVES.items():
-            if self.start.startswith(mark):
-                raise ValueError(f"{self.name} is {kind}; expected text, gzipped text or Parquet")
+        self._stack = stack
+        self._file = stack.enter_context(file.open("rb")) if isinstance(file, Path) else file
+        is_regular = isinstance(file, Path) and file.is_file()
+        self._stream = self._file if is_regular else io.BufferedReader(_Bytes(self._file))
+        self.codec = guess.compression(self._stream.peek(_START_BYTES))
+        with self._naming_damage():
+            if self.codec:
+                unpacked = pa.CompressedInputStream(pa.PythonFile(self._stream, "r"), self.codec)
+                self._stream = io.BufferedReader(_Bytes(unpacked))
+            self.start = self._stream.peek(_START_BYTES)
 
-    def _read(self, size: int) -> bytes:
-        parts = [self._pending[:size]]
-        self._pending = self._pending[size:]
-        while (size := size - len(parts[-1])) > 0 and (part := self.stream.read(size)):
-            parts.append(part.encode() if isinstance(part, str) else part)
-        return b"".join(filter(None, parts))  # one part is returned as it is, with no copy
-
-    def _unzip(self, size: int) -> bytes:
+    @contextlib.contextmanager
+    def _naming_damage(self) -> Iterator[None]:
         try:
-            return self._read(size) if self._unzipped is None else self._unzipped.read(size)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(f"{self.name} is a damaged gzip file: {error}") from None
-
-    def pieces(self) -> Iterator[bytes]:
-        yield self.start + self._unzip(BLOCK_BYTES)
-        while piece := self._unzip(BLOCK_BYTES):
-            yield piece
-
-    def _recoded(self) -> Iterator[bytes]:
-        encoding = next(
-            (name for mark, name in _MARKS.items() if self.start.startswith(mark)), None
-        )
-        for first, name in ((1, "utf-16-le"), (0, "utf-16-be")):
-            if not encoding and self.start[first::2].count(0) > len(self.start) / 4:
-                encoding = name
-        if encoding in (None, "utf-8-sig"):
-            self.start = self.start.removeprefix(codecs.BOM_UTF8)
-            yield from self.pieces()
-            return
-        try:
-            yield from (text.encode() for text in codecs.iterdecode(self.pieces(), encoding))
+            yield
         except UnicodeError as error:
-            raise ValueError(f"{self.name} is damaged {encoding} text: {error}") from None
+            raise ValueError(f"{self.name} is damaged text: {error}") from None
+        except (OSError, pa.ArrowException) as error:
+            if not self.codec:
+                raise
+            raise ValueError(f"{self.name} is a damaged {self.codec} file: {error}") from None
 
-    def _lines(self) -> Iterator[Block]:
-        rest = b""
-        line = 1
-        for piece in self._recoded():
-            # Most pieces are plain, and are copied once.
-            if (end := piece.rfind(b"\n") + 1) and not any(
-                c in part for c in b'\r"' for part in (rest, piece)
-            ):
-                data = b"".join([rest, memoryview(piece)[:end]])
-                tail = piece[end:]
-            else:
-                data = rest + piece
-                tail = b""
-            held = b"\r" if data.endswith(b"\r") else b""  # it may be half of a CRLF
-            if b"\r" in data:
-                data = data.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            if len(data) > MAX_LINE_BYTES and data.find(b"\n", 0, MAX_LINE_BYTES + 1) < 0:
-                raise ValueError(
-                    f"{self.name}, line {line} is longer than {MAX_LINE_BYTES:,} bytes"
-                )
-            cut = _last_record_end(data)
-            data, rest = data[:cut], data[cut:] + held + tail
-            if data:
-                yield Block(data, line)
-                line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
-        if rest:
-            yield Block(rest.replace(b"\r", b"\n") + b"\n", line)
+    def seekable(self) -> IO[bytes]:
+        """For a format whose index is at its end. What cannot seek is first copied to disk."""
+        if not self.codec and getattr(self._file, "seekable", bool)():
+            return self._file
+        copy = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        with self._naming_damage():
+            shutil.copyfileobj(self._stream, copy)
+        return copy
 
     def blocks(self) -> Iterator[Block]:
-        """Text that is not UTF-8 is taken as Windows' Latin-1. A file must not be both."""
-        seen = set()
-        for data, line in self._lines():
-            if not data.isascii():
-                try:
-                    data.decode()
-                    seen.add("utf-8")
-                    at = re.search(rb"[\x80-\xff]", data).start()  # type: ignore[union-attr]
-                except UnicodeDecodeError as error:
-                    at = error.start
-                    seen.add("latin-1")
-                    if _UTF8_LETTER.search(data[:at]):
-                        seen.add("utf-8")
-                if len(seen) > 1:
-                    line += data.count(b"\n", 0, at)
-                    raise ValueError(
-                        f"{self.name}, line {line}: the file mixes UTF-8 with other bytes"
-                    )
-                if "latin-1" in seen:
-                    data = data.decode("latin-1").translate(_WINDOWS).encode()
-            yield Block(data, line)
+        """The text, with every line ending in a line feed."""
+        text = io.TextIOWrapper(self._stream, guess.encoding(self.start), guess.OR_LATIN_1)
+        self._stack.enter_context(text)
+        line = 1
+        with self._naming_damage():
+            while start := text.read(BLOCK_BYTES):
+                data = (start + self._rest_of_record(text, start, line)).encode()
+                data += b"" if data.endswith(b"\n") else b"\n"
+                yield Block(data, line)
+                line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
-
-_WINDOWS = {byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 160)}
-
-
-def _last_record_end(data: bytes) -> int:
-    """Just after the last line end that is outside quotes; or the very last, if none is."""
-    last = cut = data.rfind(b"\n") + 1
-    quotes = data.count(b'"', 0, cut) if b'"' in data else 0
-    while quotes % 2:
-        earlier = data.rfind(b"\n", 0, data.rfind(b'"', 0, cut)) + 1
-        quotes = quotes - data.count(b'"', earlier, cut)
-        cut = earlier
-    return cut or (last if len(data) > MAX_LINE_BYTES else 0)
-
-
-class _Reader(io.RawIOBase):
-    def __init__(self, read: Any) -> None:
-        self.read = read  # type: ignore[method-assign]
+    def _rest_of_record(self, text: IO[str], start: str, first_line: int) -> str:
+        """What takes a block to the end of a line, and out of any quotes."""
+        so_far = len(start) - start.rfind("\n") - 1
+        lines = [text.readline(max(MAX_LINE_BYTES - so_far, 0) + 1)]
+        if so_far + len(lines[0].rstrip("\n")) > MAX_LINE_BYTES:
+            line = first_line + start.count("\n")
+            raise ValueError(
+                f"{self.name}, line {line} is longer than {MAX_LINE_BYTES:,} characters"
+            )
+        quotes = (start.count('"') if '"' in start else 0) + lines[0].count('"')
+        added = 0
+        # A quote that is never closed may be an inch mark, so do not follow it for ever.
+        while quotes % 2 and added < MAX_LINE_BYTES and (more := text.readline(MAX_LINE_BYTES)):
+            lines.append(more)
+            quotes += more.count('"')
+            added += len(more)
+        if not lines[-1].endswith("\n") and added:
+            lines.append(self._rest_of_record(text, lines[-1].replace('"', " "), first_line))
+        return "".join(lines)

@@ -85,7 +85,7 @@ def test_an_empty_id_is_an_empty_bag_and_has_no_key(value):
         ek.to_keys([1, value])
 
 
-@pytest.mark.parametrize("values", ["abc", 7, [True], [{}], [[1], [2, 3]], torch.tensor([True])])
+@pytest.mark.parametrize("values", ["abc", 7, [1j], [{}], [[1], [2, 3]], torch.tensor([1j])])
 def test_other_types_are_refused(values):
     with pytest.raises(TypeError):
         ek.to_keys(values)

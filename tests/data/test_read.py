@@ -56,7 +56,7 @@ SAVED = {
     "cr": CLEAN.replace("\n", "\r"),
     "no-final-newline": CLEAN[:-1],
     "tabs": CLEAN.replace(",", "\t"),
-    "decimal-commas": CLEAN.replace(",", ";").replace(".", ",").replace(";7;", ";7,0;"),
+    "decimal-commas": CLEAN.replace(",", ";").replace(".", ","),
     "sep-line": "sep=;\n" + CLEAN.replace(",", ";"),
     "index": each_line(lambda number, line: f"{number or ''},{line}"),
     "unnamed-index": each_line(lambda number, line: f"{number or 'Unnamed: 0'},{line}"),
@@ -64,6 +64,7 @@ SAVED = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16-be": CLEAN.encode("utf-16-be"),
     "latin-1": CLEAN.encode("latin-1"),
+    "utf-8-then-latin-1": CLEAN.encode().replace(b"Oslo", b"Oslo\xa0"),
     "title": "Clicks, by day,,,\n\n" + CLEAN,
     "blank-rows": CLEAN.replace("\n1", "\n\n,,,,\n  \n1") + "\n\n",
     "names": CLEAN.replace("click,user", " Click , USER").replace("tags", "Tags"),
@@ -159,7 +160,7 @@ def test_the_text_kernel_agrees_with_python():
         except ValueError:
             with pytest.raises(ValueError, match="lost digits"):
                 cells.keys(pa.array([text], pa.large_string()))
-    keys, present = cells.keys(pa.array(["sliced off", *expected], pa.large_string())[1:])
+    keys, present, _ = cells.keys(pa.array(["sliced off", *expected], pa.large_string())[1:])
     assert [int(key) if has else None for key, has in zip(keys, present, strict=True)] == [
         *expected.values()
     ]
@@ -250,7 +251,7 @@ def test_formats(text, options, expected):
         (CLEAN + '1,1,a,"1,234",a\n', OPTIONS, "line 5, column 'price': .* comma could be"),
         (CLEAN + "1,1,a,1.5,a\n1,1,a,3.5,a\n1,1,a,#DIV/0!,a\n", OPTIONS, "line 7, column 'price'"),
         (CLEAN + '1,1,a,1,"a\n0,1,a,1,a\n', OPTIONS, "line 5: a quote is not closed"),
-        (CLEAN.encode() + b"1,1,\xe9,1,a\n", OPTIONS, "line 5: the file mixes UTF-8"),
+        (CLEAN.encode("utf-16") + b"\0\xd8a\0", OPTIONS, "damaged text"),
         (CLEAN.replace("city", "user"), OPTIONS, "more than one column 'user'"),
         (CLEAN, {"label": "y"}, "no column 'y' among"),
         (CLEAN[:27], OPTIONS, "holds no samples"),
@@ -366,7 +367,7 @@ def test_mutated_lines_give_a_result_or_a_clear_error(seed):
 def test_ranks_and_passes_see_every_sample_once(tmp_path, monkeypatch, pass_size, ranks):
     monkeypatch.setattr(sources, "BLOCK_BYTES", 1000)
     (tmp_path / "log.csv").write_text("y,id\n" + "".join(f"{i % 2},{i}\n" for i in range(2003)))
-    data = ek.read(tmp_path, label="y", pass_size=pass_size)
+    data = ek.read(tmp_path, label="y", sparse=["id"], pass_size=pass_size)
     shares = [list(data.batches(50, True, 1, rank=rank, world_size=ranks)) for rank in range(ranks)]
     seen = [key for share in shares for batch in share for key in batch.sparse.keys.tolist()]
     assert len({len(share) for share in shares}) == 1 and seen != sorted(seen) == list(range(2003))
@@ -402,9 +403,9 @@ def test_real_multislot_and_slot_logs_agree(folder):
 
 def test_a_real_parquet_file_keeps_its_lists(folder):
     history = pyarrow.parquet.read_table(folder / "movietweetings.parquet")["history"].to_pylist()
-    assert [
-        bag[-1] for bag in contents(ek.read(folder / "movietweetings.parquet", label="label"))[0]
-    ] == history
+    with pytest.warns(UserWarning, match="column 'timestamp'"):
+        data = ek.read(folder / "movietweetings.parquet", label="label")
+    assert [bag[-1] for bag in contents(data)[0]] == history
 
 
 def test_a_real_feasign_log_matches_its_lines(folder):

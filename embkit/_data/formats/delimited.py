@@ -1,172 +1,181 @@
-"""CSV and its relatives. Arrow parses; this finds the header and delimiter, and says where."""
+"""CSV and its relatives. Arrow parses; this checks the quotes, and says where a fault is."""
 
 import csv
 import io
 import itertools
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+import warnings
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ..cells import Chunk, folded, with_points
+from ..cells import Chunk, folded
+from ..guess import Dialect
+from ..options import Options
 from ..sources import Block
 
-_DELIMITERS = ("\t", ",", ";", "::", "|")
-_LOOK = 50  # lines searched for the header
 _UNIT = "\x1f"  # stands in for "::", as Arrow takes one character
+_NOT_QUOTES = "If its quotes are ordinary characters, give quoted=False"
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(
-            csv.reader(
-                [line.replace("::", _UNIT) if delimiter == "::" else line],
-                delimiter=_single(delimiter),
-                skipinitialspace=True,
-            )
+class _Record(NamedTuple):
+    line: int
+    cells: list[str]
+    lines: list[str]  # There are several if a quoted cell holds a line break.
+
+
+class _Text(NamedTuple):
+    """A block, and how to read it."""
+
+    name: str
+    block: Block
+    delimiter: str
+    header: list[str]
+    quoted: bool | None  # None is as True, but refuses quotes that seem to join rows.
+
+    def records(self) -> Iterator[_Record]:
+        """The slow way, for when something may be wrong. Blank records are among them."""
+        # Long runs are shortened, as the csv module has a limit on a cell's size.
+        plain = rf'[^\n"{re.escape(self.delimiter)}]'
+        text = re.sub(rf"({plain}{{99}}){plain}+", r"\1", self.block.data.decode())
+        lines = io.StringIO(text, "\n").readlines()
+        quoting = csv.QUOTE_NONE if self.quoted is False else csv.QUOTE_MINIMAL
+        reader = csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
+        done = 0
+        try:
+            for cells in reader:
+                yield _Record(self.block.first_line + done, cells, lines[done : reader.line_num])
+                done = reader.line_num
+        except csv.Error as error:
+            raise ValueError(
+                f"{self.name}, line {self.block.first_line + done}: a quote is not closed "
+                f"properly ({error}). {_NOT_QUOTES}"
+            ) from None
+
+    def where(self, row: int, has_blank_rows: bool) -> str:
+        rows = (
+            record.line
+            for record in self.records()
+            if any(map(str.strip, record.cells))
+            or (has_blank_rows and max(len(record.cells), 1) == len(self.header))
         )
-    except csv.Error:  # a cell beyond the csv module's size
-        return line.split(delimiter)
+        line = next(itertools.islice(rows, row, None), self.block.first_line)
+        return f"{self.name}, line {line}"
 
+    def refuse_ragged_rows(self) -> None:
+        header = self.header
+        for line, cells, lines in self.records():
+            if len(cells) == len(header) or not any(map(str.strip, cells)):
+                continue
+            if len(cells) < len(header):
+                end = f"ends before column {header[len(cells)]!r}"
+            else:
+                end = f"runs past the last column, {header[-1]!r}"
+            counts = f"{len(cells)} fields, for {len(header)} names"
+            hint = f". A quote joins it to the next line. {_NOT_QUOTES}" if len(lines) > 1 else ""
+            raise ValueError(f"{self.name}, line {line} {end}: {counts}{hint}")
 
-def _single(delimiter: str) -> str:
-    return _UNIT if delimiter == "::" else delimiter
-
-
-def _layout(
-    name: str, lines: list[str], wanted: Collection[str], names: Sequence[Sequence[str]]
-) -> tuple[str, list[str], int]:
-    """The delimiter, the columns' names, and how many lines come before the data."""
-    stated = re.fullmatch(r'"?sep=(.)"?[ ,;\t]*', lines[0], re.IGNORECASE)
-    rows = [
-        (delimiter, number, _cells(line, delimiter))
-        for number, line in enumerate(lines)
-        for delimiter in ([stated[1]] if stated else _DELIMITERS)
-        if line.strip() and not (stated and number == 0)
-    ]
-    known = {folded(each) for each in wanted}
-    matches = [(len(known & {folded(cell) for cell in row[2]}), len(row[2]) > 1) for row in rows]
-    # Headerless data may well hold one of the names; it will not hold them all.
-    if rows and max(matches)[0] >= (min(map(len, names)) if names else 1):
-        delimiter, number, cells = rows[matches.index(max(matches))]
-        return delimiter, cells, number + 1
-    shapes = Counter((delimiter, len(cells)) for delimiter, _, cells in rows if len(cells) > 1)
-    (delimiter, width), _ = shapes.most_common(1)[0] if shapes else ((",", 1), 0)
-    if names:
-        fitting = next((each for each in names if len(each) == width), names[0])
-        return delimiter, list(fitting), int(bool(stated))
-    for row in rows:
-        if row[0] == delimiter and len(row[2]) == width and sum(map(bool, row[2])) > width // 2:
-            return delimiter, row[2], row[1] + 1
-    raise ValueError(f"{name} has no header in its first {_LOOK} lines; give the columns' names")
-
-
-def _records(block: Block, delimiter: str, name: str) -> Iterator[tuple[int, list[str]]]:
-    """The slow way, for when something is wrong: each record that is not blank, with its line."""
-    # Long runs are shortened, as the csv module has a limit on a cell's size.
-    text = re.sub(
-        rf'([^\n"{re.escape(delimiter)}]{{99}})[^\n"{re.escape(delimiter)}]+',
-        r"\1",
-        block.data.decode(),
-    )
-    reader = csv.reader(io.StringIO(text, "\n"), delimiter=delimiter, strict=True)
-    line = block.first_line
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, cells
-            line = block.first_line + reader.line_num
-    except csv.Error as error:
-        raise ValueError(f"{name}, line {line}: a quote is not closed properly ({error})") from None
-
-
-def _where(block: Block, delimiter: str, name: str, row: int) -> str:
-    line, _ = next(
-        itertools.islice(_records(block, delimiter, name), row, None), (block.first_line, 0)
-    )
-    return f"{name}, line {line}"
-
-
-def _parse(block: Block, delimiter: str, header: list[str], name: str) -> list[pa.Array]:
-    def on_ragged(row: Any) -> str:
-        return "error" if row.text.replace(delimiter, "").strip() else "skip"
-
-    quoted = b'"' in block.data
-    places = [str(place) for place in range(len(header))]
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(block.data),
-            pyarrow.csv.ReadOptions(
-                column_names=places, block_size=len(block.data) + 1, use_threads=False
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=quoted, invalid_row_handler=on_ragged
-            ),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(places, pa.large_string()),
-                null_values=[""],
-                strings_can_be_null=True,
-            ),
-        )
-    except pa.ArrowInvalid as error:
-        for line, cells in _records(block, delimiter, name):
-            if len(cells) != len(header):
-                end = (
-                    f"ends before column {header[len(cells)]!r}"
-                    if len(cells) < len(header)
-                    else f"runs past the last column, {header[-1]!r}"
-                )
+    def refuse_swallowed_rows(self) -> None:
+        """Arrow lets an open quote run on, and two stray ones join the rows between them."""
+        delimiters = len(self.header) - 1
+        for line, _, lines in self.records():
+            counts = {each.count(self.delimiter) for each in lines if each.strip()}
+            if len(lines) > 1 and delimiters and counts == {delimiters} and self.quoted is None:
                 raise ValueError(
-                    f"{name}, line {line} {end}: {len(cells)} fields, for {len(header)} names"
-                ) from None
-        raise ValueError(f"{name}, from line {block.first_line}: {error!s:.200}") from None
-    if quoted and (block.data.count(b'"') % 2 or len(table) != block.data.count(b"\n")):
-        sum(1 for _ in _records(block, delimiter, name))  # Arrow lets an open quote swallow rows
-    columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
-    blank = np.ones(len(table), bool)
+                    f"{self.name}, line {line}: a quote opens here and closes on line "
+                    f"{line + len(lines) - 1}, but those lines look like rows. {_NOT_QUOTES}; "
+                    "if that is one cell, give quoted=True"
+                )
+
+    def columns(self) -> list[pa.Array]:
+        def on_ragged(row: Any) -> str:
+            return "error" if row.text.replace(self.delimiter, "").strip() else "skip"
+
+        data = self.block.data
+        has_quotes = self.quoted is not False and b'"' in data
+        places = [str(place) for place in range(len(self.header))]
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(data),
+                pyarrow.csv.ReadOptions(
+                    column_names=places, block_size=len(data) + 1, use_threads=False
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter,
+                    quote_char=has_quotes and '"',
+                    newlines_in_values=has_quotes,
+                    ignore_empty_lines=len(places) > 1,
+                    invalid_row_handler=on_ragged,
+                ),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types=dict.fromkeys(places, pa.large_string()),
+                    null_values=[""],
+                    strings_can_be_null=True,
+                ),
+            )
+        except pa.ArrowInvalid as error:
+            self.refuse_ragged_rows()
+            where = f"{self.name}, from line {self.block.first_line}"
+            raise ValueError(f"{where}: {error!s:.200}") from None
+        if has_quotes and (data.count(b'"') % 2 or len(table) != data.count(b"\n")):
+            self.refuse_swallowed_rows()
+        return [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+
+
+def _blank_rows(columns: list[pa.Array]) -> np.ndarray:
+    blank = np.ones(len(columns[0]), bool)
     for column in columns:
-        if not blank.any():
-            return columns
-        blank &= pc.utf8_is_space(column).fill_null(True).to_numpy(False)
-    return [column.filter(~blank) for column in columns]
+        if blank.any():
+            blank &= pc.utf8_is_space(column).fill_null(True).to_numpy(False)
+    return blank
 
 
-def chunks(
-    name: str,
-    blocks: Iterator[Block],
-    wanted: Collection[str],
-    names: Sequence[Sequence[str]],
-    lists: Collection[str],
-) -> Iterator[Chunk]:
-    """The header is the line that holds most of `wanted`. Without one, `names` lists choices."""
-    first = next(blocks)
-    lines = first.data.split(b"\n", _LOOK)
-    delimiter, header, skipped = _layout(
-        name, [line.decode() for line in lines[:_LOOK]], wanted, names
-    )
-    body = Block(b"\n".join(lines[skipped:]), first.first_line + skipped)
-    single = _single(delimiter)
-    header = [cell.strip() for cell in header]
-    lists = set(map(folded, lists))
+def _texts(
+    name: str, blocks: Iterator[Block], dialect: Dialect, quoted: bool | None
+) -> Iterator[_Text]:
+    delimiter, header, skipped = dialect
+    single = _UNIT if delimiter == "::" else delimiter
     if not single.isascii() or single in '"\n\0':
         raise ValueError(f"{name}, line 1: {single!r} cannot be a delimiter")
+    first = next(blocks)
+    body = Block(first.data.split(b"\n", skipped)[-1], first.first_line + skipped)
     for data, line in itertools.chain([body], blocks):
         if delimiter == "::":
             data = data.replace(b"::", _UNIT.encode())
-        if b'"' in data and b' "' in data:  # Arrow would take a quote after a space as text
+        # Arrow would take a quote after a space as text.
+        if quoted is not False and b'"' in data and b' "' in data:
             data = re.sub(rb'("[^"]*")|(%b) +(?=")' % re.escape(single.encode()), rb"\1\2", data)
-        block = Block(data or b"\n", line)
-        columns = list(zip(header, _parse(block, single, header, name), strict=True))
-        if delimiter == ";" and b"," in data:  # such files write decimal commas
-            columns = [
-                (title, column if folded(title) in lists else with_points(column))
-                for title, column in columns
-            ]
-        yield Chunk(columns, len(columns[0][1]), partial(_where, block, single, name))
+        if data:
+            yield _Text(name, Block(data, line), single, header, quoted)
+
+
+def chunks(
+    name: str, blocks: Iterator[Block], dialect: Dialect, options: Options
+) -> Iterator[Chunk]:
+    label = options.label and folded(options.label)
+    label_places = [place for place, name in enumerate(dialect.header) if folded(name) == label]
+    # A row that is to be scored is a sample even if it is blank, or later predictions would shift.
+    keeps_blank = options.like is not None
+    for text in _texts(name, blocks, dialect, options.quoted):
+        columns = text.columns()
+        if keeps_blank and label_places:
+            keeps_blank = bool(_blank_rows([columns[place] for place in label_places]).all())
+        blank = _blank_rows(columns)
+        if blank.any() and not keeps_blank:
+            if options.like is not None and not blank[blank.argmax() :].all():
+                line = text.where(int(blank.argmax()), has_blank_rows=True)
+                warnings.warn(f"{line} is blank among labelled rows, so is no sample", stacklevel=1)
+            columns = [column.filter(~blank) for column in columns]
+        yield Chunk(
+            list(zip(dialect.header, columns, strict=True)),
+            len(columns[0]),
+            partial(text.where, has_blank_rows=keeps_blank),
+            delimiter=dialect.delimiter,
+            has_decimal_commas=dialect.has_decimal_commas,
+        )

@@ -42,7 +42,7 @@ def _chunk(lines: Lines, names: Sequence[str]) -> Chunk:
 def chunks(name: str, blocks: Iterator[Block], names: Sequence[str] | None) -> Iterator[Chunk]:
     if not names:
         raise ValueError(
-            f"{name} is MultiSlot text, which does not name its slots; give their names"
+            f"{name} is MultiSlot text, which does not name its slots; give them in names="
         )
-    for lines in tokenize(name, blocks):
-        yield _chunk(lines, names)
+    for block in blocks:
+        yield _chunk(tokenize(name, block), names)

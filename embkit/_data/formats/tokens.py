@@ -1,13 +1,13 @@
 """Tokens with colons in them: libsvm, libffm, and Paddle's slot:value and value:slot."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..cells import CellError, Chunk, numbers
+from ..cells import CellError, Chunk
+from ..numbers import numbers
 from ..sources import Block
 from .lines import Lines, list_column, tokenize
 
@@ -18,33 +18,8 @@ _SHAPES = {
     "slot:value": "slot:value",
     "value:slot": "value:slot",
 }
-FORMATS = tuple(_SHAPES)
 LABEL_FIRST = ("libsvm", "libffm")  # a line starts with a bare label, and may end in a comment
 _MAX_SLOTS = 4096
-
-
-def sniff(name: str, start: bytes, label: str | None) -> str | None:
-    """The format of a file's first lines, or None if they are not tokens."""
-    lines = [line.partition("#")[0].split() for line in start.decode().split("\n", 200)[:200]]
-    lines = [line for line in lines if line]
-    # The first token may be a label, so only those after it show whether these are tokens.
-    later = next((line[1:] for line in lines[:3] if line[1:]), [])
-    if not later or not all(re.fullmatch(r"[^:,;]+(:[^:,;]+){1,2}", token) for token in later):
-        return None
-    if ":" not in lines[0][0]:
-        return "libffm" if later[0].count(":") == 2 else "libsvm"
-
-    def always_names_label(side: int) -> bool:
-        return all(label in [token.split(":")[side] for token in line] for line in lines)
-
-    slot_first = always_names_label(0)
-    slot_last = always_names_label(-1)
-    if slot_first == slot_last:
-        raise ValueError(
-            f"{name} could be slot:value or value:slot text, and the label {label!r} does not "
-            "tell which; give the format"
-        )
-    return "slot:value" if slot_first else "value:slot"
 
 
 def _take_labels(lines: Lines) -> tuple[pa.Array, Lines]:
@@ -95,12 +70,12 @@ def _parse(lines: Lines, format: str) -> tuple[pa.Array, pa.Array, np.ndarray | 
     return parts["slot"], parts["value"], None
 
 
-def _chunk(lines: Lines, format: str) -> Chunk:
+def _chunk(lines: Lines, format: str, label: str | None) -> Chunk:
     """Group the tokens into one column of lists for each slot."""
     columns = []
     if format in LABEL_FIRST:
         labels, lines = _take_labels(lines)
-        columns.append(("label", labels))
+        columns.append((label or "label", labels))
     slots, values, weights = _parse(lines, format)
     slots = slots.dictionary_encode()
     if len(slots.dictionary) > _MAX_SLOTS:
@@ -121,6 +96,17 @@ def _chunk(lines: Lines, format: str) -> Chunk:
     return Chunk(columns, lines.size, lines.where, slot_weights, ragged=True)
 
 
-def chunks(name: str, blocks: Iterator[Block], format: str) -> Iterator[Chunk]:
-    for lines in tokenize(name, blocks, comments=format in LABEL_FIRST):
-        yield _chunk(lines, format)
+def _has_labels(chunk: Chunk, label: str | None) -> bool:
+    return any(name == label and len(column.flatten()) for name, column in chunk.columns)
+
+
+def chunks(
+    name: str, blocks: Iterator[Block], format: str, label: str | None, is_scored: bool
+) -> Iterator[Chunk]:
+    comments = format in LABEL_FIRST
+    for block in blocks:
+        chunk = _chunk(tokenize(name, block, comments), format, label)
+        # A line that is to be scored is a sample even if it is blank, or predictions would shift.
+        if is_scored and not _has_labels(chunk, label) and chunk.size < block.data.count(b"\n"):
+            chunk = _chunk(tokenize(name, block, comments, keep_blank=True), format, label)
+        yield chunk

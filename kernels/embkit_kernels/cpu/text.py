@@ -5,7 +5,8 @@ from numba import int64, uint8, uint32, uint64
 from .memory import Pointer, pointer
 from .runtime import Kernel, helper
 
-BLANK, KEY, DOUBTFUL = range(3)  # the last may be a rounded float, for the caller to decide
+# The caller decides on a WORD, which is one of MISSING, and on what may be a rounded float.
+BLANK, WORD, KEY, DOUBTFUL = range(4)
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "\\n")
 _MISSING = tuple(int.from_bytes(word.encode(), "big") for word in MISSING)
 
@@ -117,8 +118,8 @@ def _text_keys(
             size = size - 1
         text = pointer(at, uint8)
         if size <= 4 and _is_missing(text, size):
-            keys[i] = 0
-            state[i] = BLANK
+            keys[i] = _xxh64(at, size)
+            state[i] = WORD if size else BLANK
             continue
         others = signs = exponents = 0
         for j in range(size):  # counted with no branch, as hexadecimal ids are unpredictable

@@ -1,5 +1,7 @@
 """Work and memory as slots and deltas grow in number. Both are counted, and neither is timed."""
 
+import itertools
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -67,7 +69,7 @@ class Counted(str):
 def test_building_a_bag_compares_each_name_a_few_times():
     slots = [Counted(i) for i in range(1000)]
     Counted.comparisons = 0
-    shared = dict(zip(slots[:500], slots[1:], strict=False))
+    shared = dict(itertools.pairwise(slots[:501]))
     bag = ek.HashEmbeddingBag(slots, 1, shared=shared, pooling=dict.fromkeys(slots, "mean"))
     bag(ek.SparseBatch(slots, torch.zeros(1000, dtype=torch.int64), torch.arange(1001)))
     assert bag.num_keys() == 500 and Counted.comparisons < 10 * len(slots)

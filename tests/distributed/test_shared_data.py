@@ -48,6 +48,19 @@ def test_data_that_differs_by_rank_must_be_shuffled_across_them(rank_device):
     assert samples == sum(round(500 * (0.1 + r / 100)) for r in range(ranks))
 
 
+@pytest.mark.parametrize("difference", ["ids", "length"])
+def test_data_in_passes_that_differs_by_rank_is_refused(rank_device, difference):
+    rank, ranks = place()
+    first, last = (rank, 20 + rank) if difference == "ids" else (0, 20 + rank)
+    text = "y,id\n" + "".join(f"{i % 2},{i}\n" for i in range(first, last))
+    data = ek.read(io.StringIO(text), label="y", sparse=["id"], pass_size=10)
+    model = ek.shard(ek.models.DCNv2(["id"], 4, device=rank_device))
+    refused = pytest.raises(ValueError, match="different data")
+    with refused if ranks > 1 else contextlib.nullcontext():
+        ek.fit(model, data, progress=False)
+    assert model.bag.num_keys() == (0 if ranks > 1 else 20)
+
+
 def test_a_pass_is_shuffled_across_ranks(rank_device):
     rank, ranks = place()
 

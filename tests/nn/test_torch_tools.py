@@ -22,7 +22,7 @@ def model():
 
 
 def test_averaging_a_table_that_learns_is_refused(model):
-    with pytest.raises(TypeError, match="cannot average the embkit table '0'.* not parameters"):
+    with pytest.raises(TypeError, match=r"cannot average the embkit table '0'.* not parameters"):
         AveragedModel(model)
 
 

@@ -255,3 +255,17 @@ def test_a_copy_of_a_loaded_optimiser_can_be_copied_again():
     optimizer = ek.optim.Adagrad(ek.HashEmbedding(4), lr=0.5)
     optimizer.load_state_dict(optimizer.state_dict())
     assert copy.deepcopy(copy.deepcopy(optimizer)).param_groups[0]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_the_rate_may_be_a_tensor_that_changes_in_place(rule):
+    ours, _, options = RULES[rule]
+    pair = Pair("cpu", rule)
+    rate = torch.tensor(0.1)
+    pair.ours = ours(pair.bag, lr=rate, **options)
+    for value in (0.1, 0.03):
+        rate.fill_(value)
+        pair.theirs.param_groups[0]["lr"] = value
+        pair.backward()
+        pair.step()
+    assert_close(*pair.losses(), **TOLERANCE)

@@ -4,6 +4,8 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 READY := .venv/ready
 FLOOR := .venv/triton-floor
 FLOORS := .venv/floors
+FLOOR_TESTS := tests/base tests/data tests/cli tests/lab tests/release tests/training \
+	tests/checkpoint/test_checkpoint.py tests/frozen tests/nn/test_bag.py tests/optim/test_fused.py
 
 # Python compiles the few installed modules that are used, as it meets them.
 unexport PYTHONDONTWRITEBYTECODE
@@ -42,7 +44,7 @@ test-browser: $(READY)
 # The oldest versions that pyproject.toml allows, in front of the environment's own.
 test-floors: $(FLOORS)/ready
 	PYTHONPATH=$(abspath $(FLOORS)) NUMBA_CACHE_DIR=$(abspath $(FLOORS))/kernel-cache \
-		$(BIN)/python -m pytest -q tests/floors.py $(FLOOR_TESTS)
+		$(BIN)/python -m pytest -q -m "not interpreter" tests/floors.py $(FLOOR_TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

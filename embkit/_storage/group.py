@@ -115,7 +115,7 @@ class Group:
         self.has_gradients = False
         self.unsummed: Unsummed | None = None
         self.samples: int | None = None
-        self._shown: Tensor | None = None  # The sums, once `handle.grad` has shown them.
+        self._shown: Tensor | None = None  # The sums, as `handle.grad` shows them.
         self._assigned = _UNASSIGNED  # What a user has set `handle.grad` to since.
         self._overflow: Tensor | None = None  # NaN if any rank's gradient was not finite, or 0.
 
@@ -128,7 +128,7 @@ class Group:
         if overflow is not None:
             self._overflow = overflow if self._overflow is None else self._overflow + overflow
         self.gradients.add(ids, rows, upstream)
-        self.sums_changed()
+        self.show()
 
     def keep_unsummed(self, ids: Ids, rows: Tensor, upstream: Tensor) -> None:
         """As `add_gradients`, but leave the summing to the step if that is safe."""
@@ -153,7 +153,7 @@ class Group:
         if self.unsummed is not None:
             self.gradients.add(*self.unsummed.checked())
             self.unsummed = None
-            self.sums_changed()
+            self.show()
 
     def add_counts(self, ids: Ids, rows: Tensor, events: Tensor, samples: int) -> None:
         self.counts.add(ids, rows, events)
@@ -170,39 +170,33 @@ class Group:
         self.sum_now()
         if not self.gradients.is_merged:
             self.gradients.merge()
-            self.sums_changed()
+            self.show()
         return self.gradients.entries()
 
-    def sums_changed(self) -> None:
+    def show(self) -> None:
+        """Make `handle.grad` a view of the sums, after a change to them."""
         self.has_gradients = True
-        self._shown = None
-
-    def _sums_as_grad(self) -> Tensor:
-        """The view of the sums that `handle.grad` gives. A plain step never needs it."""
-        self.sum_now()
-        if self._shown is not None:
-            return self._shown
-        with torch.inference_mode(False):
-            if self._overflow is None:
-                _, self._shown = self.gradients.entries()
-            else:
-                # Every rank's GradScaler must see an overflow, so that all skip the same steps.
-                self._shown = self.gradients.with_flag(self._overflow)
-            # A parameter is shaped like its gradient, but this one needs no memory of its own.
-            self.handle.data = self._shown.new_empty(()).expand_as(self._shown)
-        return self._shown
+        if self._overflow is None:
+            _, self._shown = self.gradients.entries()
+        else:
+            # Every rank's GradScaler must see an overflow, so that all skip the same steps.
+            self._shown = self.gradients.with_flag(self._overflow)
+        # A parameter is shaped like its gradient, but this one needs no memory of its own.
+        self.handle.data = self._shown.new_empty(()).expand_as(self._shown)
 
     @writes
     def shown_gradients(self) -> Tensor | None:
         if self._assigned is not _UNASSIGNED:
             return self._assigned
-        return self._sums_as_grad() if self.has_gradients else None
+        self.sum_now()
+        return self._shown
 
     @writes
     def assign(self, gradient: Tensor | None) -> None:
         """`handle.grad = gradient`. It takes effect at the next `follow_handle`."""
         if gradient is not None and self.has_gradients:
-            check.shaped("grad", check.tensor("grad", gradient), self._sums_as_grad().shape)
+            self.sum_now()
+            check.shaped("grad", check.tensor("grad", gradient), self.handle.shape)
         self._assigned = gradient
 
     def follow_handle(self) -> None:

@@ -119,7 +119,7 @@ class Pending:
                 if not group.table_ids <= old.table_ids:
                     continue
                 group.gradients.add_entries(old.gradients, group.table_ids)
-                group.sums_changed()
+                group.show()
                 if old.samples is not None:
                     group.counts.add_entries(old.counts, group.table_ids)
                     group.samples = old.samples

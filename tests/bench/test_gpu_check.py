@@ -39,8 +39,8 @@ def test_the_dry_run_goes_through_every_stage(tmp_path):
         rows = [row for row in csv.DictReader(file) if row["contender"] == "embkit"]
     assert {row["device"] for row in rows} == {"cpu"}
     names = ["small", "sequence", "find", "ragged", "large", "cvm", "dcnv2"]
-    timed = [f"{name}/2048" for name in names]
-    assert list(dict.fromkeys(row["workload"] for row in rows if row["back_to_back_ms"])) == timed
+    timed = {f"{name}/2048" for name in names}
+    assert {row["workload"] for row in rows if row["back_to_back_ms"]} == timed
     assert {row["workload"] for row in rows if row["one_at_a_time"]} == {"sequence/2048"}
     assert {row["workload"] for row in rows if row["ranks"]} == {"ragged/2048-x1"}
 

@@ -463,9 +463,9 @@ def test_the_flag_survives_a_copy_and_is_not_loaded():
 def test_reserve_makes_all_the_room_at_once(fast_device):
     table = ek.HashEmbedding(8, device=fast_device)
     table.reserve(100_000)
-    before = table.memory_report().vectors
+    before = table.memory_report()["vectors"]
     table(torch.arange(100_000, device=fast_device))
-    assert table.memory_report().vectors == before >= 100_000 * 32
+    assert table.memory_report()["vectors"] == before >= 100_000 * 32
     for bad, error in ((-1, ValueError), (2**31, ValueError), (1.5, TypeError)):
         with pytest.raises(error, match="num_keys"):
             table.reserve(bad)

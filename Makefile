@@ -10,12 +10,6 @@ FLOOR_TESTS := tests/base tests/data tests/cli tests/lab tests/release tests/tra
 # Python compiles the few installed modules that are used, as it meets them.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Triton exists for Linux only.
-ifeq ($(shell uname),Linux)
-TEST_NEEDS := $(FLOOR)/ready
-export EMBKIT_TRITON_FLOOR := $(CURDIR)/$(FLOOR)
-endif
-
 .PHONY: lab demo quick test test-browser test-floors lint bench peers notebooks
 
 lab: $(READY)
@@ -33,7 +27,7 @@ quick: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not interpreter and not slow"
 
-test: lint $(TEST_NEEDS)
+test: lint
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 	$(BIN)/pytest -q -n 2 --nbmake --nbmake-timeout=600 notebooks
 
@@ -42,7 +36,8 @@ test-browser: $(READY)
 	$(BIN)/pytest -q tests/browser.py
 
 # The oldest versions that pyproject.toml allows, in front of the environment's own.
-test-floors: $(FLOORS)/ready
+test-floors: $(FLOORS)/ready $(FLOOR)/ready
+	EMBKIT_TRITON_FLOOR=$(abspath $(FLOOR)) $(BIN)/pytest -q tests/kernels/test_compile.py -k floor
 	PYTHONPATH=$(abspath $(FLOORS)) NUMBA_CACHE_DIR=$(abspath $(FLOORS))/kernel-cache \
 		$(BIN)/python -m pytest -q -m "not interpreter" tests/floors.py $(FLOOR_TESTS)
 
@@ -67,7 +62,7 @@ $(READY): pyproject.toml constraints.txt
 	$(PIP) -c constraints.txt -e ".[lab,dev]"
 	touch $@
 
-# The oldest supported Triton, which the tests also compile every kernel with.
+# The oldest supported Triton, which `test-floors` compiles every kernel with.
 $(FLOOR)/ready: | $(READY)
 	$(PIP) --no-deps --upgrade --target $(FLOOR) triton==3.6.0
 	touch $@

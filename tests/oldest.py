@@ -5,7 +5,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-# torch is too large to install twice, `make test` checks Triton's floor, and no code of ours
+# torch is too large to install twice, Triton's floor has a folder of its own, and no code of ours
 # imports JupyterLab.
 LEFT_OUT = {"torch", "triton", "jupyterlab"}
 

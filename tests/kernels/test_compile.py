@@ -27,6 +27,7 @@ BARRIERS = {
 }
 ATOMIC = {*BARRIERS, "_tally_kernel", "_allot_kernel"} - {"_pool_kernel"}
 PARTIAL_SUMS = ("_sum_pieces_kernel", "_sum_spans_kernel")  # Each stores one row for many it reads.
+NEW_ROWS = ("_init_rows_kernel", "_publish_kernel")
 pytestmark = pytest.mark.xdist_group("tour")
 
 
@@ -62,9 +63,7 @@ def test_kernels_compile_well(launches, triton, architecture):
     paths = [str(ROOT / "kernels")]
     if triton == "floor":
         if "EMBKIT_TRITON_FLOOR" not in os.environ:
-            pytest.skip(
-                "EMBKIT_TRITON_FLOOR names no folder with Triton 3.6.0; `make test` sets it"
-            )
+            pytest.skip("needs Triton 3.6.0, which `make test-floors` installs")
         paths.insert(0, os.environ["EMBKIT_TRITON_FLOOR"])
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, Path(__file__).with_name("compile_launches.py"), str(architecture)]
@@ -75,22 +74,26 @@ def test_kernels_compile_well(launches, triton, architecture):
     result = json.loads(done.stdout)
     assert triton != "floor" or result["version"] == "3.6.0"
 
-    for report in result["reports"]:
-        name, options = report["name"], report["options"]
-        assert report["stack"] == 0, report
-        if name in BARRIERS:
-            assert options["num_warps"] == 1 and report["barriers"] <= BARRIERS[name], report
-        if name not in ATOMIC:
-            assert report["atomics"] == 0, report
-        if (
-            options.get("WIDTH") in (16, 128)
-            and not options.get("START")
-            and options.get("STOP", 16) >= 16
-        ):
-            narrow = (
-                name in ("_init_rows_kernel", "_publish_kernel") or options.get("DTYPE") == "int8"
-            )  # after its scale
-            assert report["wide_loads"] or narrow, report
-            assert report["wide_stores"] or name in ("_weight_gradients_kernel", *PARTIAL_SUMS), (
-                report
-            )
+    assert [(fault, report) for report in result["reports"] for fault in faults_of(report)] == []
+
+
+def faults_of(report):
+    name, options = report["name"], report["options"]
+    if report["stack"]:
+        yield "spills"
+    if name in BARRIERS and (options["num_warps"] > 1 or report["barriers"] > BARRIERS[name]):
+        yield "has barriers"
+    if name not in ATOMIC and report["atomics"]:
+        yield "has atomics"
+
+    width = options.get("WIDTH")
+    if width not in (16, 128) or options.get("START") or options.get("STOP", 16) < 16:
+        return
+    # An int8 row comes after its scale, and the others load no rows.
+    loads_narrowly = options.get("DTYPE") == "int8" or name in NEW_ROWS
+    if not (report["wide_loads"] or loads_narrowly):
+        yield "has no wide load"
+    # A warp that owns one narrow bag stores a single 64-byte row, a value from each lane.
+    stores_one_row = name in PARTIAL_SUMS or (options.get("BAGS") == 1 and width == 16)
+    if not (report["wide_stores"] or stores_one_row or name == "_weight_gradients_kernel"):
+        yield "has no wide store"

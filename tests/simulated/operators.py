@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from embkit._frozen import operator as frozen
+
 from .graphs import unsimulated
 from .streams import DEVICE, HOST, PINNED, gpu, memory_of, place_of, put, touch_on_host
 
@@ -157,7 +159,9 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "embkit":  # Its body is host code like any other.
             with self._simulate():
-                return operator._op_dk(torch._C.DispatchKey.CPU, *args, **(kwargs or {}))
+                is_backward = "weight_gradients" in operator.__name__
+                body = frozen._weight_gradients if is_backward else frozen._checked
+                return body(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
             return _dispatch(operator, args, kwargs or {})
 

@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: lab demo quick test test-browser test-floors lint bench peers notebooks
 
 lab: $(READY)
-	$(BIN)/jupyter lab --ip=127.0.0.1 $(LAB_FLAGS) notebooks
+	$(BIN)/jupyter lab --ip=127.0.0.1 --LabApp.default_url=/lab/tree/00_start.ipynb $(LAB_FLAGS) notebooks
 
 demo: $(READY)
 	$(BIN)/embkit demo
@@ -55,7 +55,7 @@ peers: $(READY)
 	$(PIP) -c constraints.txt --no-warn-conflicts torchmetrics tensordict iopath pyre-extensions
 
 notebooks: $(READY)
-	$(BIN)/python notebooks/refresh.py notebooks/*.ipynb
+	$(BIN)/python docs/refresh.py notebooks/*.ipynb
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,8 @@
 """Decorators for code that reaches kernels."""
 
 import _signal as signal  # `signal` wraps this in enums, at 20 µs a guard
+import contextlib
+import ctypes
 import functools
 import threading
 from collections.abc import Callable
@@ -14,6 +16,7 @@ from .torch_internals import is_exporting, stand_in_maker
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_NO_SHIELD = contextlib.nullcontext()
 _USE_FREEZE = "To trace a table's lookups, use embkit.freeze(model)"
 
 
@@ -48,6 +51,20 @@ def _untraceable(maker: str) -> RuntimeError:
     )
 
 
+class InterruptibleThread(threading.Thread):
+    """A thread that can be given a KeyboardInterrupt, as Ctrl-C gives one to the main thread."""
+
+    def __init__(self, target: Callable[[], Any]) -> None:
+        super().__init__(target=target, daemon=True)
+        self.shield = threading.RLock()  # `uninterrupted` holds this.
+
+    def interrupt(self) -> None:
+        with self.shield:
+            if self.ident is not None and self.is_alive():
+                error = ctypes.py_object(KeyboardInterrupt)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident), error)
+
+
 def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
     """Hold Ctrl-C back until a function returns: half an insert would corrupt a table."""
 
@@ -55,7 +72,8 @@ def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         handler = signal.getsignal(signal.SIGINT)
         if not callable(handler) or threading.get_ident() != threading.main_thread().ident:
-            return function(*args, **kwargs)
+            with getattr(threading.current_thread(), "shield", _NO_SHIELD):
+                return function(*args, **kwargs)
         held: list[Any] = []
         signal.signal(signal.SIGINT, lambda *arrived: held.append(arrived))
         try:

@@ -13,11 +13,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-import cloudpickle
 import torch
 
 from .._base import checks as check
 from .._base.guards import uninterrupted
+from . import jobs
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -132,7 +132,7 @@ def launch(
         check.number("timeout", timeout, 0.001, 1e9)
     use_gpus = device != "cpu" and num_gpus >= size
     try:
-        job = cloudpickle.dumps((fn, args))
+        job = jobs.packed(fn, args)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"fn and args must be picklable, to reach the ranks: {error}") from error
 

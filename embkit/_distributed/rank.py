@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -16,6 +15,7 @@ import cloudpickle
 import torch
 from torch import distributed
 
+from . import jobs
 from .launch import cores
 
 
@@ -67,7 +67,7 @@ def main(folder: Path, device: str, timeout: str | None = None) -> None:
     _pin_to_cores(rank, size)
     try:
         _join_group(folder, device, rank, size)
-        fn, args = pickle.loads((folder / "job").read_bytes())
+        fn, args = jobs.unpacked((folder / "job").read_bytes())
         distributed.all_reduce(torch.zeros(1))  # no rank leaves while others are still connecting
         if timeout is not None:  # Only from here, since ranks take unequal times to start.
             assert distributed.group.WORLD is not None

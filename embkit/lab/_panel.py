@@ -1,67 +1,52 @@
-"""The one widget panel: controls, a Run button, progress and a plot."""
+"""The one widget panel: controls, Run and Stop, and the results so far."""
 
 import base64
 import html
-import io
+import inspect
+import os
+import signal
+import threading
 import time
 import traceback
+import uuid
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ipywidgets as widgets
-import torch
+import pandas as pd
 from IPython.display import display
 
-from ..bench._records import hardware
-from ._plot import KEPT_RUNS, Plot, Run, check_record
+from .._base import checks as check
+from .._base.guards import InterruptibleThread, uninterrupted
+from . import _html
+from ._controls import BadValue, control, settings_of
+from ._figure import KEPT_RUNS, Plot
+from ._runs import Run, as_csv, check_record, table, this_machine
 
-# Importing ipympl makes it matplotlib's back end, which is the user's to choose.
-with mock.patch("matplotlib.use"):
-    from ipympl.backend_nbagg import Canvas, FigureManager
-
-_REDRAW_SECONDS = 0.7
-
-
-def _slider(spec: tuple[Any, ...], look: dict[str, Any]) -> Any:
-    low, high = spec[:2]
-    if all(isinstance(value, int) for value in spec):
-        slider = widgets.IntSlider
-        step = 1
-    else:
-        slider = widgets.FloatSlider
-        step = (high - low) / 100
-    if len(spec) == 3:
-        step = spec[2]
-    return slider(value=low, min=low, max=high, step=step, continuous_update=False, **look)
+_REDRAW_SECONDS = 1.0
+_DOUBLE_CLICK_SECONDS = 0.6
+_ONE_AT_A_TIME = threading.RLock()  # Two runs at once would spoil each other's timings.
 
 
-def _control(name: str, spec: Any) -> Any:
-    """The widget for one of `panel`'s controls."""
-    look = {"description": name.replace("_", " "), "style": {"description_width": "initial"}}
-    if isinstance(spec, widgets.ValueWidget):
-        return spec
-    if isinstance(spec, list | range) and len(spec):
-        options = [(str(option), option) for option in spec]
-        return widgets.Dropdown(options=options, layout={"width": "auto"}, **look)
-    if isinstance(spec, tuple) and len(spec) in (2, 3):
-        return _slider(spec, look)
-    boxes = {
-        bool: widgets.Checkbox,
-        int: widgets.IntText,
-        float: widgets.FloatText,
-        str: widgets.Text,
-    }
-    if type(spec) not in boxes:
-        raise TypeError(
-            f"control {name!r} must be a list, (low, high), a value or a widget, got {spec!r}"
-        )
-    return boxes[type(spec)](value=spec, layout={"width": "auto"}, **look)
+class _RunButton(widgets.Button):
+    """Knows whether a click came from the browser, or from a call of `click()`."""
+
+    from_browser = False
+
+    def _handle_button_msg(self, *message: Any) -> None:
+        self.from_browser = True
+        try:
+            super()._handle_button_msg(*message)
+        finally:
+            self.from_browser = False
 
 
-def _as_text(text: str, colour: str = "inherit") -> str:
-    style = f"color:{colour};margin:0;line-height:1.3;white-space:pre-wrap"
-    return f'<pre style="{style}">{html.escape(text)}</pre>' if text else ""
+class _Stopped(KeyboardInterrupt):
+    """Ends a cell, and so Run All, with one line in place of a traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return ["Stopped, and the cells below were not run."]
 
 
 def _is_records(result: Any) -> bool:
@@ -70,126 +55,242 @@ def _is_records(result: Any) -> bool:
     return isinstance(result, Iterator)
 
 
+def _title_of(fn: Callable[..., Any]) -> str:
+    docstring = inspect.getdoc(fn) if inspect.isroutine(fn) else None
+    return (docstring or "").partition("\n\n")[0].removesuffix(".")
+
+
 class Panel:
     """What `panel` returns.
 
     Attributes:
         controls: the widgets, by argument name.
-        button: the Run button.
+        button: the Run button. From Python, `click()` returns when the run has ended.
         runs: the `(settings, records)` of the runs in the plot, oldest first.
     """
 
     def __init__(self, fn: Callable[..., Any], controls: Mapping[str, Any]) -> None:
-        self.controls = {name: _control(name, spec) for name, spec in controls.items()}
-        self.button = widgets.Button(description="Run", button_style="primary", icon="play")
+        self.controls = {name: control(name, spec) for name, spec in controls.items()}
+        self.button = _RunButton(description="Run", button_style="primary", icon="play")
         self.runs: list[Run] = []
         self._fn = fn
-        self._plot = Plot()
-        self._result = ""
-        self._canvas = Canvas(self._plot.figure)
-        FigureManager(self._canvas, 0)
-        self._canvas.header_visible = False
-        self._canvas.footer_visible = False
-        self._canvas.resizable = False
-        self._canvas.toolbar_position = "right"
-        self._canvas.mpl_connect("motion_notify_event", self._plot.hover)
-        # The canvas needs the kernel's replies, so an image stands in while the kernel is busy.
-        self._live = widgets.Image(format="png", layout={"width": "810px", "display": "none"})
+        self._title = _title_of(fn)
+        self._all_runs: list[Run] = []
+        self._text_run: Run | None = None  # The latest result, if that was text.
+        self._runner: threading.Thread | None = None  # The thread of the run in progress.
+        self._stopping = threading.RLock()
+        self._last_click = (-_DOUBLE_CLICK_SECONDS, "")
+        self._name = uuid.uuid4().hex[:8]
+        self._saved_output: Any = None
+        self._build_widgets()
+
+    def _build_widgets(self) -> None:
+        self._stop = widgets.Button(description="Stop", icon="stop", disabled=True)
+        self._clear = widgets.Button(description="Clear earlier runs")
         self._bar = widgets.FloatProgress(max=1, layout={"width": "120px"})
         self._status = widgets.HTML()
         self._message = widgets.HTML()
-        clear = widgets.Button(description="Clear earlier runs")
-        self.button.on_click(self._clicked)
-        clear.on_click(lambda _: self._show(self.runs[-1:]))
+        self._result = widgets.HTML()
+        self.button.on_click(self._run_clicked)
+        self._stop.on_click(self._stop_clicked)
+        self._clear.on_click(self._clear_clicked)
         row = {"flex_flow": "row wrap", "align_items": "center", "grid_gap": "4px 12px"}
+        buttons = [self.button, self._stop, self._clear, self._bar, self._status]
         self._widget = widgets.VBox(
             [
+                widgets.HTML(_html.LIVE_STYLE, layout={"display": "none"}),
                 widgets.HBox(list(self.controls.values()), layout=row),
-                widgets.HBox([self.button, clear, self._bar, self._status], layout=row),
+                widgets.HBox(buttons, layout=row),
                 self._message,
-                self._live,
-                self._canvas,
+                self._result,
             ]
         )
+        self._widget.add_class("embkit-panel").add_class(f"embkit-live-{self._name}")
 
-    def _png(self) -> bytes:
-        buffer = io.BytesIO()
-        self._plot.figure.savefig(buffer, format="png", dpi=90)
-        return buffer.getvalue()
+    def to_pandas(self) -> pd.DataFrame:
+        """A row for each record of every run so far, with the run's settings and machine."""
+        return pd.DataFrame(table(self._all_runs))
 
-    def _show(self, runs: list[Run]) -> None:
-        self.runs = runs
-        self._plot.draw(runs)
-        self._live.layout.display = "none"
-        self._live.value = b""
-        self._canvas.layout.display = None if runs else "none"
-        self._canvas.toolbar.update()  # "home" forgets the zoom of the plot before
-        self._canvas.draw_idle()
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write that table to a `.csv` file, or the figure to `.svg`, `.pdf` or `.png`."""
+        suffix = Path(path).suffix.lower()
+        check.choice("the suffix of path", suffix, (".csv", ".svg", ".pdf", ".png"))
+        if suffix == ".csv":
+            Path(path).write_bytes(as_csv(self._all_runs))
+        elif self.runs:
+            Path(path).write_bytes(Plot(self.runs, self._title).rendered(suffix[1:]))
+        else:
+            raise ValueError("this panel has no figure, since no run has given records")
 
-    def _gather(self, records: Iterator[Any], runs: list[Run]) -> None:
-        """Add records to the latest run as they come, and redraw now and then."""
+    def _show(self) -> None:
+        """Show the results in the widget, and in an ordinary output that the notebook saves."""
+        files = {"csv": as_csv(self._all_runs)}
+        bundle = {"text/plain": ""}
+        live = saved = ""
+        if self._text_run is not None:
+            bundle["text/plain"] = f"{self._text_run.name}\n\n{self._text_run.text}"
+            live = saved = _html.text(bundle["text/plain"])
+        elif self.runs:
+            plot = Plot(self.runs, self._title)
+            bundle["text/plain"] = "\n".join(
+                [self._title, *(run.name for run in self.runs)]
+            ).strip()
+            bundle["image/png"] = base64.b64encode(plot.rendered("png")).decode()
+            files |= {format: plot.rendered(format) for format in ("pdf", "svg")}
+            live = _html.figure(files["svg"], bundle["text/plain"], plot.spots())
+            saved = _html.figure(files["svg"], bundle["text/plain"])
+        file_name = getattr(self._fn, "__name__", "runs").strip("<>")
+        self._result.value = live + _html.downloads(file_name, files)
+        if self._saved_output is not None:
+            saved += _html.downloads(file_name, {"csv": files["csv"]})
+            bundle["text/html"] = _html.saved(self._name, saved)
+            self._saved_output.update(bundle, raw=True)
+
+    def _with(self, run: Run) -> list[Run]:
+        return [*self.runs, run][-KEPT_RUNS:]
+
+    def _gather(self, records: Iterator[Any], run: Run) -> None:
+        """Add records to a run as they come, and redraw now and then."""
         drawn = time.monotonic()
         for record in records:
             check_record(record)
-            runs[-1].records.append(record)
+            run.records.append(dict(record))
             # Without a "progress" field, each record fills a tenth of what is left of the bar.
-            self._bar.value = record.get("progress", 1 - 0.9 ** len(runs[-1].records))
+            self._bar.value = record.get("progress", 1 - 0.9 ** len(run.records))
             if time.monotonic() - drawn > _REDRAW_SECONDS:
-                self._plot.draw(runs)
-                self._live.value = self._png()
-                self._live.layout.display = None
-                self._canvas.layout.display = "none"
+                self._draw_so_far(run)
                 drawn = time.monotonic()
 
-    def _run(self) -> None:
-        settings = {name: control.value for name, control in self.controls.items()}
-        kept = self.runs
+    @uninterrupted
+    def _draw_so_far(self, run: Run) -> None:
+        svg = Plot(self._with(run), self._title).rendered("svg")
+        self._result.value = _html.figure(svg, run.name)
+
+    def _call(self, run: Run) -> None:
         start = time.monotonic()
-        self.button.disabled = True
+        try:
+            self._allow_stop(True)
+            self._status.value = "Running…"
+            result = self._fn(**run.settings)
+            if _is_records(result):
+                self._gather(iter(result), run)
+            else:
+                run.text = "" if result is None else str(result)
+        finally:
+            run.seconds = time.monotonic() - start
+            self._allow_stop(False)
+
+    def _allow_stop(self, allowed: bool) -> None:
+        # Stop interrupts once, under this lock. So it can never land in the clearing up.
+        with self._stopping:
+            self._stop.disabled = not allowed
+
+    def _begin(self, runner: threading.Thread) -> Run:
+        run = Run(settings_of(self.controls), [])
+        run.number = len(self._all_runs) + 1
+        run.machine = this_machine()
+        self._all_runs.append(run)
+        self._runner = runner
+        self.button.disabled = self._clear.disabled = True
         self._bar.value = 0.03
         self._bar.bar_style = "info"
-        self._status.value = "Running…"
         self._message.value = ""
+        return run
+
+    def _run(self, run: Run) -> None:
         try:
-            result = self._fn(**settings)
-            if _is_records(result):
-                earlier = kept[-(KEPT_RUNS - 1) :]
-                runs = [*earlier, Run(settings, [])]
-                self._gather(iter(result), runs)
-                kept = runs
-            else:
-                self._result = "" if result is None else str(result)
-                self._message.value = _as_text(self._result)
-            gpu = torch.cuda.is_initialized()
-            machine = hardware(torch.device("cuda" if gpu else "cpu"))
-            status = f"Ran in {time.monotonic() - start:.1f} s on a machine with {machine}"
-            self._status.value = html.escape(status)
-            self._bar.value = 1
-            self._bar.bar_style = "success"
+            self._status.value = "Waiting for another panel…"
+            with _ONE_AT_A_TIME:
+                self._call(run)
+            run.status = "finished"
+        except KeyboardInterrupt:
+            was_asked = run.status == "stopping"
+            run.status = "stopped"
+            if not was_asked:  # The kernel was interrupted. Stop ends only its own panel.
+                raise _Stopped from None
         except BaseException:
-            self._status.value = "Failed"
-            self._bar.bar_style = "danger"
+            run.status = "failed"
             raise
         finally:
-            self.button.disabled = False
-            self._show(kept)
+            self._end(run)
 
-    def _clicked(self, _: Any) -> None:
+    @uninterrupted
+    def _end(self, run: Run) -> None:
+        if run.text is not None:
+            self._text_run = run
+        elif run.records and run.status != "failed":
+            self._text_run = None
+            self.runs = self._with(run)
+        words, style = {
+            "finished": ("Ran in", "success"),
+            "stopped": ("Stopped after", "warning"),
+            "failed": ("Failed after", "danger"),
+        }[run.status]
         try:
-            self._run()
-        except (Exception, KeyboardInterrupt):  # JupyterLab would show this nowhere
-            self._message.value = _as_text(traceback.format_exc(), "#c00")
+            self._show()
+        finally:
+            self._status.value = html.escape(f"{words} {run.seconds:.1f} s")
+            self._bar.bar_style = style
+            self._bar.value = 1 if run.status == "finished" else self._bar.value
+            self._runner = None
+            self.button.disabled = self._clear.disabled = False
+
+    def _run_and_report(self, run: Run) -> None:
+        try:
+            self._run(run)
+        except KeyboardInterrupt:
+            pass  # The status says so.
+        except Exception as error:  # JupyterLab would show this nowhere.
+            cause = f"{type(error).__name__}: {error}".strip().splitlines()[-1]
+            self._message.value = _html.error(f"{run.name}. {cause}", traceback.format_exc())
+
+    def _is_double_click(self) -> bool:
+        """A quick run can end between the two clicks, so a disabled button is not enough."""
+        then, old_values = self._last_click
+        now = time.monotonic()
+        values = repr([each.value for each in self.controls.values()])
+        self._last_click = now, values
+        return values == old_values and now - then < _DOUBLE_CLICK_SECONDS
+
+    def _run_clicked(self, _: Any) -> None:
+        from_browser = self.button.from_browser
+        if self._runner is not None or (from_browser and self._is_double_click()):
+            return
+        # With the run on a thread of its own, the kernel stays free to answer Stop or a reload.
+        thread = InterruptibleThread(lambda: self._run_and_report(run))
+        try:
+            run = self._begin(thread if from_browser else threading.current_thread())
+        except BadValue as error:
+            self._message.value = _html.error(str(error))
+            return
+        if from_browser:
+            thread.start()
+        else:
+            self._run_and_report(run)
+
+    def _stop_clicked(self, _: Any) -> None:
+        with self._stopping:
+            if self._stop.disabled:
+                return
+            self._stop.disabled = True
+            self._status.value = "Stopping…"
+            self._all_runs[-1].status = "stopping"
+            if isinstance(self._runner, InterruptibleThread):
+                self._runner.interrupt()
+            elif self._runner is threading.main_thread():
+                os.kill(os.getpid(), signal.SIGINT)
+
+    def _clear_clicked(self, _: Any) -> None:
+        self.runs = self.runs[-1:]
+        self._show()
 
     def _open(self) -> None:
-        """Show the panel, run it outside any widget, and leave a picture for static viewers."""
+        """Show the panel, and run it in this cell, so that an error fails the cell."""
         view = self._widget._repr_mimebundle_() | {"text/plain": "Run this cell for its controls."}
-        output = display(view, raw=True, display_id=True)
-        self._run()
-        view["text/plain"] = self._result or html.unescape(self._status.value)
-        if self.runs:
-            view["image/png"] = base64.b64encode(self._png()).decode()
-        if output is not None:  # None outside a notebook
-            output.update(view, raw=True)
+        display(view, raw=True)
+        # This is None outside a notebook.
+        self._saved_output = display({"text/plain": ""}, raw=True, display_id=True)
+        self._run(self._begin(threading.current_thread()))
 
     def _ipython_display_(self) -> None:
         """Nothing: `panel` has shown it already."""
@@ -199,14 +300,17 @@ def panel(fn: Callable[..., Any], /, **controls: Any) -> Panel:
     """Show controls and a Run button for a function, and run it once now.
 
     `fn` takes the controls' values by name. If it returns or yields records, they are plotted,
-    live when yielded; any other result is shown as text. A record is a dict. Its first field is
-    x, where text makes a bar chart, and each other field is a y with its own axes. Two fields
-    are special: "series" names the line, and "progress" fills the bar from 0 to 1.
+    live when yielded, under its docstring as the title. Any other result is shown as text.
+
+    A record is a dict. Its first field is x, where text makes a bar chart, and each other field is
+    a y with its own axes. Records that repeat an x are drawn as their mean and range. Four fields
+    are special: "series" names the line, "note" is text to write beside the point, "seed" goes
+    only into the table, and "progress" fills the bar from 0 to 1.
 
     Args:
         fn: the function. An error in this first run is raised; later ones show in the panel.
         **controls: a list to choose from, `(low, high[, step])` for a slider, a plain value to
-            edit, or a widget. The first run uses each one's first value.
+            edit, a `number` with a range, or a widget. The first run uses each one's first value.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}")

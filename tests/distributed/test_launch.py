@@ -152,3 +152,12 @@ def test_train_runs_on_two_nodes(tmp_path):
     model = ek.models.DCNv2(["user", "item"], rank=32)
     ek.load(tmp_path / "model", model)
     assert model.bag.num_keys() == 38
+
+
+def test_a_ranks_traceback_shows_the_line_of_a_notebooks_cell():
+    shell = pytest.importorskip("IPython.core.compilerop").CachingCompiler()
+    source = "def fail():\n    return 1 / 0  # the cell's own words\n"
+    scope = {}
+    exec(compile(source, shell.cache(source), "exec"), scope)
+    with pytest.raises(RuntimeError, match="the cell's own words"):
+        ek.launch(scope["fail"], 1)

@@ -11,10 +11,15 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 for path in map(Path, sys.argv[1:]):
     notebook = nbformat.read(path, as_version=4)
     where = {"metadata": {"path": path.parent}}
-    NotebookClient(
+    client = NotebookClient(
         notebook, resources=where, record_timing=False, store_widget_state=False
-    ).execute()
-    for cell in notebook.cells:
-        for output in cell.get("outputs", []):
-            output.get("data", {}).pop(WIDGET, None)
+    )
+    for cell in client.execute().cells:
+        if cell.cell_type != "code":
+            continue
+        cell.outputs = [output for output in cell.outputs if WIDGET not in output.get("data", {})]
+        for output in cell.outputs:
+            # A panel's HTML repeats its picture, and would double the file's size.
+            if "embkit-saved" in output.get("data", {}).get("text/html", ""):
+                del output.data["text/html"]
     nbformat.write(notebook, path)

@@ -73,6 +73,9 @@ def elements(values: Any) -> Any:
             raise TypeError("ids must be integers or text, got bfloat16, which loses digits")
         return values.detach().cpu().numpy()
     if hasattr(values, "to_pylist"):  # Arrow
+        if hasattr(values.type, "index_type"):  # A dictionary, whose values may be as below.
+            parts = getattr(values, "chunks", [values])
+            return [each for part in parts for each in elements(part.dictionary_decode())]
         if getattr(values.type, "extension_name", "").startswith("pandas."):
             return values.to_pandas()
         if hasattr(values.type, "value_field"):
@@ -80,7 +83,10 @@ def elements(values: Any) -> Any:
         if str(values.type) in ("float", "halffloat"):
             return np.asarray(values)
         return values.to_pylist()
-    dtype = str(getattr(values, "dtype", "")).lower()
+    stored = getattr(values, "dtype", "")
+    if getattr(stored, "categories", None) is not None:
+        stored = stored.categories.dtype  # type: ignore[union-attr]
+    dtype = str(stored).lower()
     return np.asarray(values, dtype) if dtype in ("float16", "float32") else values
 
 

@@ -7,9 +7,10 @@ readings are as likely, this refuses, and names the option that settles it.
 import codecs
 import csv
 import json
+import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,9 +53,8 @@ def compression(start: bytes) -> str | None:
 
 
 encoding = json.detect_encoding  # UTF-8, UTF-16 or UTF-32, by a byte order mark or by zero bytes.
-OR_LATIN_1 = (
-    "embkit.cp1252"  # For Python's `errors=`: a byte that is not UTF-8 is Windows' Latin-1.
-)
+# For Python's `errors=`: a byte that is not UTF-8 is Windows' Latin-1.
+OR_LATIN_1 = "embkit.cp1252"
 
 
 def _as_latin_1(error: Any) -> tuple[str, int]:
@@ -72,7 +72,8 @@ def binary_format(name: str, start: bytes) -> str | None:
     if format := _recognised(_BINARY_FORMATS, start):
         return format
     kind = _recognised(_UNREADABLE, start)
-    if not kind and encoding(start).startswith("utf-8") and start.count(0) > len(start) / 100 + 1:
+    characters = start.decode(encoding(start), "replace")
+    if not kind and characters.count("\0") > len(characters) / 100 + 1:
         kind = "not text"
     if kind:
         raise ValueError(
@@ -87,6 +88,7 @@ def binary_format(name: str, start: bytes) -> str | None:
 HEADER_LINES = 50  # How many lines are searched for a header.
 _DELIMITERS = ("\t", ",", ";", "::", "|")
 _TOKEN = re.compile(r"[^:,;]+(:[^:,;]+){1,2}")
+_NO_LABEL = re.compile(r"[,;|]|\d[-/.]\d+[-/.]\d")  # Delimited cells, or a date before its time.
 _NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]\d+)?\s*", re.IGNORECASE)
 
 
@@ -210,6 +212,12 @@ def dialect(name: str, lines: Sequence[str], options: Options) -> Dialect:
     return full[0].as_header()
 
 
+def look_like_rows(lines: Sequence[str], delimiter: str, num_columns: int) -> bool:
+    """Whether the lines that a pair of quotes joins would each be a whole row without them."""
+    counts = {line.count(delimiter) + 1 for line in lines if line.strip()}
+    return len(lines) > 1 and num_columns > 1 and counts == {num_columns}
+
+
 def _token_format(name: str, lines: Sequence[str], label: str | None) -> str | None:
     split = [tokens for line in lines if (tokens := line.partition("#")[0].split())]
     # The first token may be a label, so only those after it show whether these are tokens.
@@ -218,7 +226,7 @@ def _token_format(name: str, lines: Sequence[str], label: str | None) -> str | N
         return None
     firsts = [tokens[0] for tokens in split[:3]]
     if ":" not in firsts[0]:
-        if any(re.search("[,;|]", first) for first in firsts):
+        if any(_NO_LABEL.search(first) for first in firsts):
             return None
         return "libffm" if later[0].count(":") == 2 else "libsvm"
     if not all(map(_TOKEN.fullmatch, firsts)):  # Only the header has colons.
@@ -261,10 +269,20 @@ def text_format(name: str, lines: Sequence[str], options: Options) -> str:
 _INDEX = re.compile(r"|unnamed: \d+|__index_level_\d+__")
 _AMOUNT = r"^\(?[+-]?([$€£¥₹][\s\pZ]?-?[\d.,]+|[\d.,]+[\s\pZ]?[$€£¥₹%])\)?$"
 _LIST = r"^\[([^,\]]+(,[^,\]]+)+)?\]$"
+_PLAIN_ID = r"^\d*[A-Za-z]\w*$"
 _TIME = r"^\d{4}-\d\d-\d\d[ T]\d\d:\d\d"
 _UNIX_TIMES = [(10**digits, 25 * 10 ** (digits - 1)) for digits in (9, 12, 15, 18)]  # 2001 to 2049
+_LEAST_ROWS = 1 << 15
+_LEAST_CELLS = 1 << 21
 _FEW = 20  # So few rows prove nothing about what a column is.
-_ENOUGH = 4096  # So many are enough for a warning.
+ENOUGH_FOR_A_WARNING = 4096  # values
+
+
+def rows_for_roles(chunk: cells.Chunk) -> float:
+    """How many of the first rows decide the roles. It must not depend on how they are cut up."""
+    if chunk.ragged:  # A slot may first appear late.
+        return math.inf
+    return max(_LEAST_ROWS, _LEAST_CELLS // max(len(chunk.columns), 1))
 
 
 def is_index(name: str) -> bool:
@@ -309,10 +327,10 @@ def is_dense(parts: Sequence[pa.Array], missing: Sequence[str] | None) -> bool:
 
 
 def _counts_rows_or_time(column: pa.Array) -> bool:
-    try:
-        values = column.cast(pa.int64()).drop_null().to_numpy()
-    except pa.ArrowInvalid:
+    column = column.drop_null()
+    if _count(column, r"^-?\d{1,18}$|^[12]\d{18}$") < len(column):
         return False
+    values = column.cast(pa.int64()).to_numpy()
     num_distinct = len(np.unique(values))
     if num_distinct < _FEW:
         return False
@@ -322,12 +340,12 @@ def _counts_rows_or_time(column: pa.Array) -> bool:
     return 2 * num_distinct > len(values) and bool(np.mean(steps == 1) > 0.9)
 
 
-def doubt_about_ids(name: str, parts: Sequence[pa.Array]) -> str | None:
-    """A warning, if a column that was taken for ids seems to be something else."""
+def doubt_about_ids(name: str, first: pa.Array) -> str | None:
+    """A warning, if the first values of a column of ids seem to be something else."""
+    if 2 * _count(first, _PLAIN_ID) > len(first) - first.null_count:  # The usual case, quickly.
+        return None
     taken = f"column {name!r} is read as ids, but seems to hold"
     otherwise = "If it does hold ids, name it in sparse="
-    as_text = [part[:_ENOUGH].cast(pa.large_string()) for part in parts]
-    first = pa.concat_arrays(as_text)[:_ENOUGH]
     text = _distinct_text([first])
     if 2 * _count(text, _AMOUNT) > len(text):
         return f"{taken} amounts. Write them as plain numbers, or use ignore=. {otherwise}"
@@ -341,6 +359,12 @@ def doubt_about_ids(name: str, parts: Sequence[pa.Array]) -> str | None:
             f"Leave it out with ignore=. {otherwise}"
         )
     return None
+
+
+def dense_width(rows_of_values: Iterable[np.ndarray | None]) -> int:
+    """How many values a dense column has: as many as its fullest row, where it first has any."""
+    filled = (rows for rows in rows_of_values if rows is not None and len(rows))
+    return next((int(np.bincount(rows).max()) for rows in filled), 1)
 
 
 def decimal_mark(chunk: cells.Chunk, dense: dict[str, list[pa.Array]]) -> str | None:

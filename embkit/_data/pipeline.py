@@ -1,25 +1,16 @@
 """From chunks of columns to `Samples`: settle the schema, convert each chunk, and join them."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 from .cells import Chunk, folded
+from .guess import rows_for_roles
 from .options import Options
 from .roles import infer_schema
 from .samples import Samples
 from .schema import Progress, Schema
 
-_LEAST_ROWS = 1 << 15
-_LEAST_CELLS = 1 << 21
 _LEAST_BYTES = 4 << 20  # So that a small pass does not decide from a few rows.
-
-
-def _rows_for_roles(chunk: Chunk) -> float:
-    """How many of the first rows decide the roles. It must not depend on how they are cut up."""
-    if chunk.ragged:  # A slot may first appear late.
-        return math.inf
-    return max(_LEAST_ROWS, _LEAST_CELLS // max(len(chunk.columns), 1))
 
 
 def _first_rows(chunks: list[Chunk], count: float) -> list[Chunk]:
@@ -41,11 +32,11 @@ def _settle_schema(
         num_rows += chunk.size
         num_bytes += sum(column.get_total_buffer_size() for _, column in chunk.columns)
         fills_a_pass = num_rows >= options.pass_size and num_bytes >= _LEAST_BYTES
-        if options.like or fills_a_pass or num_rows >= _rows_for_roles(seen[0]):
+        if options.like or fills_a_pass or num_rows >= rows_for_roles(seen[0]):
             break
     if not seen:
         raise ValueError(f"{name} holds no samples")
-    schema = options.like or infer_schema(_first_rows(seen, _rows_for_roles(seen[0])), options)
+    schema = options.like or infer_schema(_first_rows(seen, rows_for_roles(seen[0])), options)
     replayed = (seen.pop(0) for _ in range(len(seen)))  # popped, so each is freed once converted
     return schema, itertools.chain(replayed, chunks)
 

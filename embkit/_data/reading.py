@@ -36,7 +36,7 @@ def _text_chunks(source: Source, options: Options) -> Iterator[Chunk]:
     options.found_format = options.found_format or format
 
     if format == "jsonl":
-        yield from jsonl.chunks(source.name, blocks)
+        yield from jsonl.chunks(source.name, blocks, options.column_filter())
     elif format == "multislot":
         yield from multislot.chunks(source.name, blocks, options.names)
     elif format in TOKEN_FORMATS:

@@ -1,6 +1,6 @@
 """Making a schema from the options, and from what `guess.py` makes of the first rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,6 @@ class _Sample:
     """The first rows, by column, however they were cut into chunks and files."""
 
     def __init__(self, chunks: Sequence[Chunk], options: Options) -> None:
-        self.where = chunks[0].where(0)
         self.has_weights = any(chunk.weights for chunk in chunks)
         self.names: dict[str, None] = {}  # In order. A later file's other spellings are left out.
         self._chunks_with: dict[str, list[Columns]] = {}
@@ -38,13 +37,23 @@ class _Sample:
                 parts.append(values)
         return parts
 
-    def width(self, name: str, separator: str | None) -> int:
-        """How many values a dense column has: as many as its fullest row."""
+    def first_values(self, name: str) -> pa.Array:
+        """As text, the few that are enough for a warning."""
+        parts = []
+        wanted = guess.ENOUGH_FOR_A_WARNING
+        for columns in self._chunks_with[folded(name)]:
+            with columns.values(name) as (values, _):
+                parts.append(values[:wanted].cast(pa.large_string()))
+            wanted -= len(parts[-1])
+            if not wanted:
+                break
+        return pa.concat_arrays(parts)
+
+    def rows(self, name: str, separator: str | None) -> Iterator[np.ndarray | None]:
+        """For each chunk, the row of each value, if a row may have several."""
         for columns in self._chunks_with[folded(name)]:
             with columns.values(name, separator) as (_, rows):
-                if rows is not None and len(rows):
-                    return int(np.bincount(rows).max())
-        return 1
+                yield rows
 
 
 def _refuse_unnamed_columns(chunk: Chunk) -> None:
@@ -59,7 +68,6 @@ def _guessed_roles(sample: _Sample, options: Options) -> tuple[list[str], Sequen
     others = (options.label or "", *options.ignore, *(options.dense or ()))
     assigned = set(map(folded, others))
     list_names = {folded(name): name for name in options.lists}
-    may_be_dense = options.dense is None and not sample.has_weights  # Only ids have weights.
     sparse = []
     dense = []
     for name in sample.names:
@@ -69,12 +77,13 @@ def _guessed_roles(sample: _Sample, options: Options) -> tuple[list[str], Sequen
             sparse.append(list_names[folded(name)])
         elif guess.is_index(name):
             continue
-        elif may_be_dense and guess.is_dense(sample.values(name), options.missing):
+        elif sample.has_weights:  # Only ids have weights.
+            sparse.append(name)
+        elif options.dense is None and guess.is_dense(sample.values(name), options.missing):
             dense.append(name)
         else:
             sparse.append(name)
-            doubt = None if sample.has_weights else guess.doubt_about_ids(name, sample.values(name))
-            if doubt:
+            if doubt := guess.doubt_about_ids(name, sample.first_values(name)):
                 options.doubts.append(doubt)
     return sparse, options.dense or dense
 
@@ -97,7 +106,7 @@ def infer_schema(chunks: Sequence[Chunk], options: Options) -> Schema:
         if name not in sample:
             raise no_column(chunks[0], name, list(sample.names))
     if not sparse:
-        raise ValueError(f"{sample.where}: no column holds ids; name some in sparse=")
+        raise ValueError(f"{chunks[0].where(0)}: no column holds ids; name some in sparse=")
     used = [name for name in (options.label, *sparse, *dense) if name]
     check.names("the columns in label, sparse and dense", used)
 
@@ -109,7 +118,7 @@ def infer_schema(chunks: Sequence[Chunk], options: Options) -> Schema:
     return Schema(
         label=options.label,
         sparse=sparse,
-        dense={name: sample.width(name, lists.get(name)) for name in dense},
+        dense={name: guess.dense_width(sample.rows(name, lists.get(name))) for name in dense},
         lists=lists,
         threshold=options.threshold,
         format=options.found_format,

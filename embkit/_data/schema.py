@@ -22,7 +22,9 @@ _LABEL = re.compile(r"-?[01](\.0*)?")
 
 
 def _compressed(values: np.ndarray) -> np.ndarray:
-    return np.copysign(np.log1p(np.abs(values)), values)
+    # In float64, torch's logarithm is several times as fast as NumPy's.
+    logs = torch.from_numpy(np.abs(values)).log1p_().numpy()
+    return np.copysign(logs, values, out=logs)
 
 
 def _some_rows(values: torch.Tensor) -> np.ndarray:
@@ -114,8 +116,9 @@ class Schema:
 
     def _standardised(self, logs: np.ndarray) -> np.ndarray:
         # A missing value becomes -0.0, which acts as 0 but which `_logs` can tell from a true one.
-        scaled = (logs - np.array(self.mean)) / np.array(self.std)
-        return np.where(np.isnan(scaled), -0.0, scaled + 0.0)
+        scaled = ((logs - np.array(self.mean)) / np.array(self.std)).astype(np.float32)
+        scaled += 0.0
+        return torch.from_numpy(scaled).nan_to_num_(-0.0).numpy()
 
     def _logs(self, scaled: np.ndarray) -> np.ndarray:
         """The reverse of `_standardised`."""

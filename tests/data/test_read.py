@@ -16,6 +16,7 @@ import torch
 import embkit as ek
 from embkit._base.keys import key_of
 from embkit._data import cells, sources
+from tests.data.helpers import contents, read
 from tests.reference import bags_of
 
 CLEAN = (
@@ -29,20 +30,6 @@ EXPECTED = (
     [[2.5], [10.25], [0]],
     [1, 0, 1],
 )
-
-
-def contents(data):
-    batches = list(data.batches(1000))
-    columns = [[bag for b in batches for bag in bags_of(b.sparse)]]
-    for field in (1, 2):
-        columns.append(
-            None if batches[0][field] is None else torch.cat([b[field] for b in batches]).tolist()
-        )
-    return tuple(columns)
-
-
-def read(text, **options):
-    return ek.read(io.BytesIO(text.encode() if isinstance(text, str) else text), **options)
 
 
 def each_line(change):

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ..cells import Chunk, folded
-from ..guess import Dialect
+from ..guess import Dialect, look_like_rows
 from ..options import Options
 from ..sources import Block
 
@@ -82,10 +82,8 @@ class _Text(NamedTuple):
 
     def refuse_swallowed_rows(self) -> None:
         """Arrow lets an open quote run on, and two stray ones join the rows between them."""
-        delimiters = len(self.header) - 1
         for line, _, lines in self.records():
-            counts = {each.count(self.delimiter) for each in lines if each.strip()}
-            if len(lines) > 1 and delimiters and counts == {delimiters} and self.quoted is None:
+            if self.quoted is None and look_like_rows(lines, self.delimiter, len(self.header)):
                 raise ValueError(
                     f"{self.name}, line {line}: a quote opens here and closes on line "
                     f"{line + len(lines) - 1}, but those lines look like rows. {_NOT_QUOTES}; "

@@ -1,15 +1,18 @@
 """JSON Lines: an object on each line, whose fields are the columns."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from ..cells import Chunk
+from ..._base.keys import exact_limit
+from ..cells import KEY_RULE, Chunk, is_list
 from ..sources import Block
-from .arrow import chunk_of
+from .arrow import array_of, chunk_of
 
 
 def _text_for_times(kind: pa.DataType) -> pa.DataType:
@@ -30,18 +33,71 @@ def _parse(data: bytes) -> pa.Table:
     return table if schema == table.schema else read(explicit_schema=schema)
 
 
-def _where(name: str, block: Block, row: int) -> str:
+def _may_be_rounded(column: pa.Array) -> bool:
+    """Arrow makes floats of a field's integers, if one is beyond int64 or is a fraction."""
+    values = column.flatten() if is_list(column) else column
+    if not pa.types.is_floating(values.type):
+        return False
+    return bool((np.abs(values.to_numpy(False)) >= exact_limit(np.float64)).any())
+
+
+def _numbered_lines(block: Block) -> list[tuple[int, bytes]]:
     lines = enumerate(block.data.split(b"\n"), block.first_line)
-    numbers = [number for number, line in lines if line.strip()]
-    return f"{name}, line {numbers[min(row, len(numbers) - 1)]}"
+    return [(number, line) for number, line in lines if line.strip()]
 
 
-def chunks(name: str, blocks: Iterator[Block]) -> Iterator[Chunk]:
+def _where(name: str, block: Block, row: int) -> str:
+    lines = _numbered_lines(block)
+    number, _ = lines[min(row, len(lines) - 1)]
+    return f"{name}, line {number}"
+
+
+def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError("a field's name is repeated")
+    return fields
+
+
+def _objects(name: str, block: Block) -> Iterator[dict[str, Any]]:
+    decode = json.JSONDecoder(object_pairs_hook=_fields).decode
+    for number, line in _numbered_lines(block):
+        try:
+            row = decode(line.decode())
+            if not isinstance(row, dict):
+                raise ValueError(f"it is {row!r:.60}")
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise ValueError(f"{name}, line {number} is not one JSON object: {cause}") from None
+        yield row
+
+
+def _slow_chunk(name: str, block: Block, is_used: Callable[[str], bool]) -> Chunk:
+    """For ids of 64 bits, for fields whose type varies, and to find a damaged line."""
+    rows = list(_objects(name, block))
+    fields = dict.fromkeys(field for row in rows for field in row)
+    columns = []
+    for field in fields:
+        values = [row.get(field) for row in rows]
+        try:
+            column = array_of(field, values, KEY_RULE) if is_used(field) else pa.nulls(len(rows))
+        except (TypeError, UnicodeError, RecursionError):
+            raise ValueError(
+                f"{_where(name, block, 0)} onwards, column {field!r}: expected ids or numbers, "
+                "or lists of them; leave it out with ignore="
+            ) from None
+        columns.append((field, column))
+    return Chunk(columns, len(rows), partial(_where, name, block))
+
+
+def chunks(name: str, blocks: Iterator[Block], is_used: Callable[[str], bool]) -> Iterator[Chunk]:
     for block in blocks:
         if not block.data.strip():
             continue
         try:
-            table = _parse(block.data)
-        except pa.ArrowException as error:
-            raise ValueError(f"{name}, from line {block.first_line}: {error!s:.200}") from None
-        yield chunk_of(name, table, 0)._replace(where=partial(_where, name, block), ragged=True)
+            chunk = chunk_of(name, _parse(block.data), 0)
+        except pa.ArrowException:
+            chunk = None
+        if chunk is None or any(is_used(n) and _may_be_rounded(c) for n, c in chunk.columns):
+            chunk = _slow_chunk(name, block, is_used)
+        yield chunk._replace(where=partial(_where, name, block), ragged=True)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 
-from ..cells import MAX_BAG, Chunk
+from ..cells import MAX_BAG, Chunk, is_list
 from ..sources import Source
 from .arrow import CHUNK_ROWS, chunk_of
 
@@ -15,6 +16,10 @@ _MOST_BYTES = 64 << 20
 _LEAST_BYTES = 4 << 20  # Smaller batches would be slow, however small a pass is.
 _FIRST_ROWS = 8
 _FIRST_FIELD = b"\x15"  # After its mark, a file has a page or its index. Both start with this.
+
+
+def _open(stream: IO[bytes], **options: Any) -> Any:
+    return pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20, **options)
 
 
 def _columns_used(file: Any, names: Sequence[str]) -> Iterator[tuple[str, int, Any]]:
@@ -28,7 +33,34 @@ def _columns_used(file: Any, names: Sequence[str]) -> Iterator[tuple[str, int, A
                 yield name, group.num_rows, column
 
 
-def _rows_at_once(name: str, file: Any, names: list[str], pass_size: float) -> int:
+def _longest_repeated(stream: IO[bytes], file: Any, names: list[str]) -> int:
+    """The bytes of the longest text that is stored once, for any number of rows.
+
+    Writers record no minimum or maximum that is long, so only columns that lack one are searched.
+    """
+    paths = {
+        column.path_in_schema
+        for _, _, column in _columns_used(file, names)
+        if column.physical_type == "BYTE_ARRAY"
+        and column.has_dictionary_page
+        and not (column.statistics and column.statistics.has_min_max)
+    }
+    if not paths:
+        return 0
+    encoded = _open(stream, metadata=file.metadata, read_dictionary=list(paths))
+    longest = 0
+    for group in range(file.num_row_groups):
+        first_rows = encoded.iter_batches(1, [group], list(paths), use_threads=False)
+        for column in next(first_rows, pa.record_batch([])).columns:
+            values = column.values if is_list(column) else column
+            if pa.types.is_dictionary(values.type):
+                longest = max(longest, pc.max(pc.binary_length(values.dictionary)).as_py() or 0)
+    return longest
+
+
+def _rows_at_once(
+    name: str, stream: IO[bytes], file: Any, names: list[str], pass_size: float
+) -> int:
     stored_bytes = 0
     for title, num_rows, column in _columns_used(file, names):
         if column.num_values > MAX_BAG * num_rows:
@@ -42,7 +74,7 @@ def _rows_at_once(name: str, file: Any, names: list[str], pass_size: float) -> i
     if row_bytes * _FIRST_ROWS < _MOST_BYTES and file.metadata.num_rows > _FIRST_ROWS:
         first = next(file.iter_batches(_FIRST_ROWS, columns=names, use_threads=False))
         row_bytes = max(row_bytes, first.get_total_buffer_size() / _FIRST_ROWS)
-    row_bytes = max(row_bytes, 1)
+    row_bytes = max(row_bytes, _longest_repeated(stream, file, names), 1)
     batch_bytes = min(max(pass_size * row_bytes, _LEAST_BYTES), _MOST_BYTES)
     return min(math.ceil(batch_bytes / row_bytes), CHUNK_ROWS)
 
@@ -52,12 +84,13 @@ def chunks(source: Source, is_used: Callable[[str], bool], pass_size: float) -> 
     try:
         if source.codec and source.start[4:5] != _FIRST_FIELD:  # Before unpacking all of it.
             raise pa.ArrowInvalid("it does not start as one does")
-        file = pyarrow.parquet.ParquetFile(source.seekable(), pre_buffer=False, buffer_size=1 << 20)
+        stream = source.seekable()
+        file = _open(stream)
         every = file.schema_arrow.names
         names = list(filter(is_used, every))
         unused = [name for name in every if not is_used(name)]
         first_row = 1
-        size = _rows_at_once(source.name, file, names, pass_size)
+        size = _rows_at_once(source.name, stream, file, names, pass_size)
         for batch in file.iter_batches(size, columns=names):
             chunk = chunk_of(source.name, batch, first_row)
             nulls = pa.nulls(len(batch))

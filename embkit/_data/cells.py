@@ -66,6 +66,19 @@ def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
 
+def validity(values: pa.Array) -> np.ndarray:
+    """Which values are not null. NumPy unpacks bits many times as fast as Arrow does."""
+    if not values.null_count:
+        return np.ones(len(values), bool)
+    bits = np.unpackbits(np.frombuffer(values.buffers()[0], np.uint8), bitorder="little")
+    return bits[values.offset : values.offset + len(values)].view(bool)
+
+
+def text_bytes(values: pa.Array) -> np.ndarray:
+    """All the bytes of some text. Those of a slice include its neighbours'."""
+    return np.frombuffer(values.buffers()[2] or b"", np.uint8)
+
+
 def _cast_to_text(column: pa.Array) -> pa.Array:
     if pa.types.is_nested(column.type):
         expected = "expected ids or numbers, or lists of them"
@@ -180,8 +193,7 @@ def _exact_key(value: Any, place: SupportsInt) -> int:
 
 
 def _text_keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    all_bytes = np.frombuffer(values.buffers()[2] or b"", np.uint8)
-    if all_bytes.max(initial=0) > 127:  # the kernel trims only ASCII spaces
+    if text_bytes(values).max(initial=0) > 127:  # the kernel trims only ASCII spaces
         values = pc.utf8_trim_whitespace(values)
     _, offsets, data = values.buffers()
     size = len(values)
@@ -192,7 +204,7 @@ def _text_keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         data_at = data.address if data else 0
         text.text_keys(offsets_at, data_at, size, result.ctypes.data, states.ctypes.data)
     if values.null_count:
-        states *= values.is_valid().to_numpy(False)  # a null's state becomes 0, which is BLANK
+        states *= validity(values)  # a null's state becomes 0, which is BLANK
     for place in np.flatnonzero(states == text.DOUBTFUL):
         result[place] = _exact_key(values[place].as_py(), place)
     return result, states
@@ -221,7 +233,7 @@ def keys(values: pa.Array, missing: Sequence[str] | None = None) -> Keys:
     num_words = 0
     if pa.types.is_integer(values.type):
         result = values.fill_null(0).to_numpy().astype(np.int64)
-        present = values.is_valid().to_numpy(False)
+        present = validity(values)
     elif is_text(values):
         result, states = _text_keys(values)
         present = states > (text.WORD if missing is None else text.BLANK)

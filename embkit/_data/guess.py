@@ -86,8 +86,10 @@ def binary_format(name: str, start: bytes) -> str | None:
 # 2. The format of text, from its first lines.
 
 HEADER_LINES = 50  # How many lines are searched for a header.
+_DELIMITED = ("csv", "tsv", "criteo")
 _DELIMITERS = ("\t", ",", ";", "::", "|")
 _TOKEN = re.compile(r"[^:,;]+(:[^:,;]+){1,2}")
+_OBJECT = re.compile(r'\s*\{\s*".*\}\s*')
 _NO_LABEL = re.compile(r"[,;|]|\d[-/.]\d+[-/.]\d")  # Delimited cells, or a date before its time.
 _NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]\d+)?\s*", re.IGNORECASE)
 
@@ -122,7 +124,9 @@ class _Row(NamedTuple):
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    if '"' not in line or len(delimiter) > 1:
+    if '"' not in line:
+        return list(map(str.strip, line.split(delimiter)))
+    if len(delimiter) > 1:
         return [cell.strip().strip('"') for cell in line.split(delimiter)]
     try:
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
@@ -153,12 +157,12 @@ def _named_header(rows: Sequence[_Row], options: Options) -> _Row | None:
     known = set(map(folded, [*options.named_columns(), *(options.names or ())]))
 
     def found(row: _Row) -> set[str]:
-        return known & set(map(folded, row.cells))
+        return known.intersection(map(folded, row.cells))
 
     def merit(row: _Row) -> tuple[int, bool, bool]:
         return len(found(row)), row.is_full, len(row.cells) > 1
 
-    best = max(rows, key=merit, default=None)
+    best = max(rows, key=merit, default=None) if known else None
     if best is None or not found(best):
         return None
     if not options.names:
@@ -203,7 +207,11 @@ def dialect(name: str, lines: Sequence[str], options: Options) -> Dialect:
                 is_usual = 2 * shapes[delimiter, width] >= shapes[ranked[0]]
                 if len(layout) == width and is_usual:
                     return Dialect(delimiter, layout, skipped)
-        return Dialect(ranked[0][0], layouts[0], skipped)  # Parsing will say what does not fit.
+        delimiter, width = ranked[0]
+        last_cells = [row.cells[-1] for row in rows if row.delimiter == delimiter]
+        if width == len(options.names) + 1 and not any(last_cells):  # A delimiter ends each line.
+            return Dialect(delimiter, [*options.names, ""], skipped)
+        return Dialect(delimiter, layouts[0], skipped)  # Parsing will say what does not fit.
 
     alike = [row for row in rows if (row.delimiter, len(row.cells)) == ranked[0]]
     full = [row for row in alike if row.is_full or (len(row.cells) == 1 and row.cells[0])]
@@ -250,6 +258,8 @@ def text_format(name: str, lines: Sequence[str], options: Options) -> str:
         return "jsonl"
     if re.match(r'\[\s*\{\s*"', start):
         raise ValueError(f"{name} is one JSON array; expected JSON Lines, an object on each line")
+    if not options.is_tokens and (options.names or options.found_format in _DELIMITED):
+        return "csv"
     header = _named_header(_rows(lines, options), options)
     if header and len(header.cells) > 1 and not options.is_tokens:
         return "csv"
@@ -258,8 +268,8 @@ def text_format(name: str, lines: Sequence[str], options: Options) -> str:
         needed = set(map(folded, [*(options.sparse or ()), *(options.dense or ())]))
         has_all = header and len(needed) > 1 and needed <= set(map(folded, header.cells))
         return "csv" if has_all else options.found_format
-    if options.names or options.found_format in ("csv", "tsv", "criteo"):
-        return "csv"
+    if not header and 2 * sum(bool(_OBJECT.fullmatch(line)) for line in lines) > len(lines):
+        return "jsonl"  # Reading it will name the first line, which is no object.
     return _token_format(name, lines, options.label) or "csv"
 
 
@@ -268,6 +278,7 @@ def text_format(name: str, lines: Sequence[str], options: Options) -> str:
 # What pandas calls the row index that it writes beside the data. The name may also be empty.
 _INDEX = re.compile(r"|unnamed: \d+|__index_level_\d+__")
 _AMOUNT = r"^\(?[+-]?([$€£¥₹][\s\pZ]?-?[\d.,]+|[\d.,]+[\s\pZ]?[$€£¥₹%])\)?$"
+_MEASURE = r"^-?\d+[.,]\d+[\s\pZ]?\pL{1,4}$"  # such as 2.5 kg
 _LIST = r"^\[([^,\]]+(,[^,\]]+)+)?\]$"
 _PLAIN_ID = r"^\d*[A-Za-z]\w*$"
 _TIME = r"^\d{4}-\d\d-\d\d[ T]\d\d:\d\d"
@@ -342,12 +353,13 @@ def _counts_rows_or_time(column: pa.Array) -> bool:
 
 def doubt_about_ids(name: str, first: pa.Array) -> str | None:
     """A warning, if the first values of a column of ids seem to be something else."""
-    if 2 * _count(first, _PLAIN_ID) > len(first) - first.null_count:  # The usual case, quickly.
+    spread = first[:: len(first) // 128 + 1].drop_null()
+    if 2 * _count(spread, _PLAIN_ID) > len(spread):  # The usual case, quickly.
         return None
     taken = f"column {name!r} is read as ids, but seems to hold"
     otherwise = "If it does hold ids, name it in sparse="
     text = _distinct_text([first])
-    if 2 * _count(text, _AMOUNT) > len(text):
+    if 2 * _count(text, f"{_AMOUNT}|{_MEASURE}") > len(text):
         return f"{taken} amounts. Write them as plain numbers, or use ignore=. {otherwise}"
     if 2 * _count(text, _LIST) > len(text):
         return f"{taken} lists. Give lists={{{name!r}: ','}} to split them. {otherwise}"
@@ -361,6 +373,33 @@ def doubt_about_ids(name: str, first: pa.Array) -> str | None:
     return None
 
 
+def doubt_about_numbers(
+    name: str, first: pa.Array, decimal: str | None, is_named: bool
+) -> str | None:
+    """A warning, if the first values of a dense column seem whole, with their thousands grouped.
+
+    `is_named` tells whether it was the user who made it dense.
+    """
+    if decimal is None and ord(".") not in cells.text_bytes(first):  # The usual case, quickly.
+        return None
+    text = pc.utf8_trim_whitespace(first)
+    num_marked = _count(text, "[.,]")
+    if not num_marked:
+        return None
+    grouping = numbers.COMMA if decimal == numbers.POINT else numbers.POINT
+    if _count(text, rf"^[+-]?[1-9]\d{{0,2}}([{grouping}]\d{{3}})+$") < num_marked:
+        return None
+    if decimal is not None and not is_named:
+        return (
+            f"column {name!r} is read as dense, as its whole numbers have their thousands "
+            "grouped. Name it in dense= or sparse= to say which it is"
+        )
+    # What writes 888 without a point would not write 1.11 as 1.110.
+    if decimal is None and _count(text, r"\.\d\d0$") and _count(text, r"^-?[1-9]\d*$"):
+        return f"column {name!r} is read as fractions, but each point {numbers.EITHER_MARK}"
+    return None
+
+
 def dense_width(rows_of_values: Iterable[np.ndarray | None]) -> int:
     """How many values a dense column has: as many as its fullest row, where it first has any."""
     filled = (rows for rows in rows_of_values if rows is not None and len(rows))
@@ -369,6 +408,9 @@ def dense_width(rows_of_values: Iterable[np.ndarray | None]) -> int:
 
 def decimal_mark(chunk: cells.Chunk, dense: dict[str, list[pa.Array]]) -> str | None:
     """The mark that the dense columns show, if that leaves the other one to group thousands."""
+    written = [part for parts in dense.values() for part in parts if cells.is_text(part)]
+    if not chunk.has_decimal_commas and all(ord(",") not in cells.text_bytes(p) for p in written):
+        return None  # The usual case, quickly.
     texts = {name: _distinct_text(parts) for name, parts in dense.items()}
     every = pa.chunked_array(list(texts.values()), pa.large_string())
     if not chunk.has_decimal_commas and not pc.any(pc.match_substring(every, ",")).as_py():

@@ -116,7 +116,8 @@ def numbers(
         words = pa.array(missing, pa.large_string())
         markers = words.filter(pc.match_substring_regex(words, NUMBER)).cast(pa.float64())
         result = np.where(np.isin(result, markers.to_numpy()), np.nan, result)
-    too_large = np.abs(result) > np.finfo(np.float32).max
+    limit = np.finfo(np.float32).max
+    too_large = (result > limit) | (result < -limit)
     if too_large.any():
         place = too_large.argmax()
         raise CellError(place, f"{values[place].as_py()!r:.60} is not a finite float32")

@@ -114,6 +114,11 @@ def infer_schema(chunks: Sequence[Chunk], options: Options) -> Schema:
     if decimal is None and chunks[0].delimiter:
         values = {name: sample.values(name, lists.get(name)) for name in dense}
         decimal = guess.decimal_mark(chunks[0], values)
+        is_named = options.dense is not None
+        for name in dense:
+            doubt = guess.doubt_about_numbers(name, sample.first_values(name), decimal, is_named)
+            if doubt:
+                options.doubts.append(doubt)
     has_a_role = {"", *map(folded, used)}
     return Schema(
         label=options.label,

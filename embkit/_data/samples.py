@@ -41,6 +41,14 @@ def _transpose(
     return offsets, keys, weights
 
 
+def _lengths(offsets: Tensor, num_rows: int, num_columns: int) -> Tensor:
+    """The bags' lengths, as an int32 matrix."""
+    bounds = offsets.numpy()
+    lengths = np.empty((num_rows, num_columns), np.int32)
+    np.subtract(bounds[1:], bounds[:-1], out=lengths.ravel(), casting="unsafe")
+    return torch.from_numpy(lengths)
+
+
 def _take_rows(values: Tensor | None, chosen: Tensor, pinned: bool) -> Tensor | None:
     if values is None:
         return None
@@ -71,11 +79,10 @@ class Samples(NamedTuple):
         keys, offsets, weights = sparse._tensors(cpu)
         slots = torch.arange(num_slots + 1, device=cpu)
         # NumPy throughout: torch's threads would spin on the core that is parsing the next block.
-        lengths = np.diff(offsets.numpy()).astype(np.int32).reshape(num_slots, size)
-        by_slot = _Ragged(offsets[slots * size], torch.from_numpy(lengths), keys, weights)
+        by_slot = _Ragged(offsets[slots * size], _lengths(offsets, num_slots, size), keys, weights)
         bag_starts, keys, weights = _transpose(by_slot, slots[:-1])
         starts = torch.from_numpy(bag_starts.numpy()[::num_slots].copy())
-        by_sample = torch.from_numpy(lengths.T.copy())
+        by_sample = _lengths(bag_starts, size, num_slots)
         return cls(sparse.slots, starts, by_sample, keys, weights, batch.dense, batch.labels)
 
     @classmethod

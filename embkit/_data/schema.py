@@ -102,8 +102,8 @@ class Schema:
         """This schema, with the mean and standard deviation of those compressed values."""
         means = []
         stds = []
-        for column in logs.T:
-            values = column[~np.isnan(column)]
+        for column in logs.T.copy():
+            values = column.compress(~np.isnan(column))
             mean = float(values.mean()) if len(values) else 0.0
             # Values that differ only by rounding, as 0.3 and 0.1 + 0.2 do, are one constant.
             varies = len(values) and np.ptp(values) > 1e-13 * abs(mean)
@@ -184,7 +184,8 @@ class Schema:
         keys = []
         weights = []
         # Bag lengths go after a leading 0, so that their running sum is the offsets.
-        padded_lengths = np.zeros(len(self.sparse) * chunk.size + 1, np.int64)
+        padded_lengths = np.empty(len(self.sparse) * chunk.size + 1, np.int64)
+        padded_lengths[0] = 0
         lengths = padded_lengths[1:].reshape(len(self.sparse), -1)
         for slot, name in enumerate(self.sparse):
             with columns.values(name, self.lists.get(name)) as (values, rows):
@@ -198,13 +199,13 @@ class Schema:
                 lengths[slot] = present
             else:
                 lengths[slot] = np.bincount(rows[present], minlength=chunk.size)
-            keys.append(slot_keys if present.all() else slot_keys[present])
+            keys.append(slot_keys if present.all() else slot_keys.compress(present))
             if chunk.weights:
                 weights.append(chunk.weights.get(name, np.ones(len(slot_keys)))[present])
         return SparseBatch._trusted(
             self.sparse,
             torch.from_numpy(np.concatenate(keys)),
-            torch.from_numpy(padded_lengths.cumsum()),
+            torch.from_numpy(padded_lengths.cumsum(out=padded_lengths)),
             torch.from_numpy(np.concatenate(weights, dtype=np.float32)) if weights else None,
         )
 

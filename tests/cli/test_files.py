@@ -11,7 +11,7 @@ import embkit as ek
 from embkit._checkpoint.folder import read_manifest
 from embkit._cli.options import with_flags
 from tests.cli.test_cli import embkit
-from tests.data.helpers import hashed, read
+from tests.data.helpers import hashed, read, slot
 
 PRICES = [1.5] * 45 + [2.5] * 45 + [1e6] * 10
 # The last tenth is held out. It has other prices than the rest, and no click.
@@ -63,7 +63,7 @@ def test_train_says_when_it_replaces_a_model(first_run, tmp_path):
 def test_a_model_is_rebuilt_from_its_metadata(model):
     metadata = read_manifest(model)["metadata"]
     arguments = dict(metadata["model"])
-    rebuilt = getattr(ek.models, arguments.pop("name"))(**arguments)
+    rebuilt = getattr(ek.models, arguments.pop("name"))(**arguments, device="cpu")
     ek.load(model, rebuilt)
     batch = next(read(LOG, like=ek.Schema.from_dict(metadata["schema"])).batches(100))
     printed = [float(line) for line in score(model).stdout.split()[1:]]
@@ -77,7 +77,7 @@ def test_the_readers_flags_reach_the_schema(tmp_path):
     train(tmp_path, *flags, "--dense", "price", log=log)
     schema = ek.Schema.from_dict(read_manifest(tmp_path)["metadata"]["schema"])
     assert (schema.ignored, schema.decimal, schema.quoted) == (("row",), ",", False)
-    assert read(log, like=schema)._samples.keys.tolist() == [hashed("NA"), hashed('"x')]
+    assert slot(read(log, like=schema), "country") == [[hashed("NA")], [hashed('"x')], []]
 
 
 @pytest.mark.parametrize(

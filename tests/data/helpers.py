@@ -18,9 +18,20 @@ def read(text, **options):
     return ek.read(io.BytesIO(text.encode() if isinstance(text, str) else text), **options)
 
 
+def _joined(parts):
+    return None if parts[0] is None else torch.cat(parts).tolist()
+
+
+def contents(data):
+    """The bags, dense features and labels, from one pass over the data."""
+    sparse, features, targets = zip(*data.batches(1000), strict=True)
+    samples = [sample for batch in sparse for sample in bags_of(batch)]
+    return samples, _joined(features), _joined(targets)
+
+
 def bags(data):
     """The keys, by sample and then by slot."""
-    return [sample for batch in data.batches(1000) for sample in bags_of(batch.sparse)]
+    return contents(data)[0]
 
 
 def slot(data, name):
@@ -29,17 +40,9 @@ def slot(data, name):
     return [sample[place] for sample in bags(data)]
 
 
-def _joined(parts):
-    return None if parts[0] is None else torch.cat(parts).tolist()
-
-
 def dense(data):
-    return _joined([batch.dense for batch in data.batches(1000)])
+    return contents(data)[1]
 
 
 def labels(data):
-    return _joined([batch.labels for batch in data.batches(1000)])
-
-
-def contents(data):
-    return bags(data), dense(data), labels(data)
+    return contents(data)[2]

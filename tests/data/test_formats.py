@@ -81,6 +81,7 @@ def zipped(data):
         (b"\7\0\0\0\0\0\0\0" * 50, "is not text"),
         (b'[{"click": 1, "user": 7}]', "one JSON array"),
         (b'{"click": 1, "user": {"id": 7}}', "column 'user'.*ignore="),
+        (b"// a comment\n" + FILES["jsonl"] * 2, "line 1 is not one JSON object"),
         (FILES["feather"][:-20], "not a readable Feather file"),
         (FILES["parquet"][:-20], "not a readable Parquet file"),
     ],

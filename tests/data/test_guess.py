@@ -74,6 +74,13 @@ def test_a_headerless_file_asks_for_names(text, options):
         read(text, **options)
 
 
+def test_a_delimiter_may_end_each_line_of_a_headerless_file():
+    data = read("1|7|\n0|8|\n", names=["click", "user"], label="click")
+    assert contents(data) == ([[[7]], [[8]]], None, [1, 0])
+    with pytest.raises(ValueError, match="3 fields, for 2 names"):
+        read("1|7|\n0|8|9\n", names=["click", "user"], label="click")
+
+
 def test_the_numbers_that_pandas_gives_unnamed_columns_are_a_header():
     assert bags(read("0,1,2\n5,6,7\n8,9,10\n")) == [[[5], [6], [7]], [[8], [9], [10]]]
 
@@ -165,3 +172,15 @@ def test_a_point_among_decimal_commas_groups_thousands_with_no_roles_given():
 def test_a_mark_with_two_readings_asks_for_decimal(text):
     with pytest.raises(ValueError, match=r"column 'price'.*give decimal="):
         read(text, label="y")
+
+
+def test_points_that_seem_to_group_thousands_give_a_warning():
+    with pytest.warns(UserWarning, match=r"column 'views'.*give decimal="):
+        data = read("user\tviews\n7\t888\n8\t1.250\n", scale=False)
+    assert dense(data) == [[888], [1.25]]
+
+
+def test_whole_numbers_that_are_dense_only_for_their_groups_give_a_warning():
+    with pytest.warns(UserWarning, match=r"column 'item' is read as dense.*sparse="):
+        data = read("user;item;price\n7;1.234;2,5\n8;9;3\n", scale=False)
+    assert dense(data) == [[1234, 2.5], [9, 3]]

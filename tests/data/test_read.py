@@ -140,6 +140,7 @@ def test_the_text_kernel_agrees_with_python():
     ]
     texts = ["".join(rng.choices(pieces, k=rng.randint(0, 7))) for _ in range(20_000)]
     texts += [str(edge + step) for edge in (2**63, -(2**63), 2**64) for step in (-1, 0, 1)]
+    texts += ["-1e+1900", "-1.5e190", "1E+00019", "1.234567e9", "12345678e", "e1234567"]
     expected = {}
     for text in texts:
         try:
@@ -251,6 +252,8 @@ def test_formats(text, options, expected):
             "line 5, column 'tags': .* limit of 100,000",
         ),
         ("1 3:1\n0 4\n", {}, "line 2: '4' is not id:weight"),
+        ("1 3:1\n0 :4\n", {}, "line 2: ':4' is not id:weight"),
+        ("1 3:1\n0 4:\n", {}, "line 2: '4:' is not id:weight"),
         ("1 3:1\n0 4:x\n", {}, "line 2, id 4: 'x' is not a number"),
         ("1:1 2:2\n", {"label": "1"}, "give the format"),
         (
@@ -305,7 +308,7 @@ def test_a_pipe_is_read_once():
             contents(data)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(7))
 def test_mutated_lines_give_a_result_or_a_clear_error(seed):
     text, options = [
         (CLEAN, OPTIONS),
@@ -314,6 +317,7 @@ def test_mutated_lines_give_a_result_or_a_clear_error(seed):
         ("1 0:3:0.5 2:7:2\n0 2:8:1\n", {"format": "libffm"}),
         ("y:1 d:.5 a:0 a:5\ny:0 d:1 b:6\n", {"label": "y"}),
         ("1 1 2 11 12 1 .5\n1 0 0 1 4\n", {"format": "multislot", "label": "y", "names": [*"yab"]}),
+        ('{"y": 1, "a": [1, 2], "d": 0.5}\n{"y": 0, "a": 3, "b": "x"}\n', {"label": "y"}),
     ][seed]
     rng, outcomes = random.Random(seed), set()
     junk = [

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from typer.testing import CliRunner
 
 import embkit as ek
+from embkit._checkpoint.folder import read_manifest
 from embkit._cli import app
 from tests.release import cases
 
@@ -171,3 +172,16 @@ def test_a_command_line_model_scores_as_it_did(stored):
     found = result.stdout.split()
     assert found[0] == expected[0] and len(found) == 41
     assert [*map(float, found[1:])] == pytest.approx([*map(float, expected[1:])], abs=1e-6)
+
+
+def test_a_command_line_model_is_rebuilt_with_the_arguments_that_it_implies(stored):
+    folder = stored / "command-line"
+    metadata = read_manifest(folder / "model")["metadata"]
+    data = ek.read(folder / "log.csv", like=ek.Schema.from_dict(metadata["schema"]))
+    implied = {"hidden": (128, 64), "cross_layers": 2, "rank": 32, "pooling": "sqrtn"}
+    dim = metadata["model"]["dim"]
+    model = ek.models.DCNv2(data.slots, dim, num_dense=data.num_dense, device="cpu", **implied)
+    ek.load(folder / "model", model)
+    expected = [*map(float, (folder / "predictions.csv").read_text().split()[1:])]
+    found = model.eval()(next(data.batches(40))).sigmoid()
+    assert found.tolist() == pytest.approx(expected, abs=1e-6)

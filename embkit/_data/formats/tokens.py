@@ -35,13 +35,17 @@ def _take_labels(lines: Lines) -> tuple[pa.Array, Lines]:
 def _split_tokens(lines: Lines, shape: str) -> dict[str, pa.Array]:
     """Every token's parts, by their names in `shape`."""
     part_names = shape.split(":")
-    pattern = ":".join(f"(?P<{name}>[^:]+)" for name in part_names)
-    parsed = pc.extract_regex(lines.tokens, f"^{pattern}$")
-    bad = pc.index(parsed.is_valid(), False).as_py()
-    if bad >= 0:
+    split = pc.split_pattern(lines.tokens, ":")
+    parts = split.flatten()
+    is_bad = pc.list_value_length(split).to_numpy() != len(part_names)
+    empty_parts = np.flatnonzero(pc.binary_length(parts).to_numpy() == 0)
+    is_bad[np.searchsorted(split.offsets.to_numpy(), empty_parts, "right") - 1] = True
+    if is_bad.any():
+        bad = int(is_bad.argmax())
         token = lines.tokens[bad].as_py()
         raise ValueError(f"{lines.where(lines.rows[bad])}: {token!r:.60} is not {shape}")
-    return dict(zip(part_names, parsed.flatten(), strict=True))
+    firsts = np.arange(0, len(parts), len(part_names))
+    return {name: parts.take(firsts + place) for place, name in enumerate(part_names)}
 
 
 def _weights(lines: Lines, parts: dict[str, pa.Array]) -> np.ndarray:

@@ -81,6 +81,17 @@ def _is_missing(text: Pointer, size: int) -> bool:
 
 
 @helper
+def _is_surely_no_number(start: int) -> bool:
+    """From 8 bytes at once: one is a letter, and none of the first four is a point or a plus.
+
+    A whole number has no letter, and a rounded one, such as -1e+19, has such a sign that early.
+    """
+    has_letter = start & uint64(0x4040404040404040) != 0  # Letters have bit 6, and digits bit 4.
+    alphanumeric = (start | start >> uint64(2)) & uint64(0x10101010)
+    return has_letter & (alphanumeric == uint64(0x10101010))
+
+
+@helper
 def _whole(text: Pointer, size: int) -> tuple[bool, int]:
     """Whether text is a whole number that fits 64 bits, and its bits."""
     at = first = int64(text[0] == _MINUS)
@@ -120,6 +131,10 @@ def _text_keys(
         if size <= 4 and _is_missing(text, size):
             keys[i] = _xxh64(at, size)
             state[i] = WORD if size else BLANK
+            continue
+        if size >= 8 and _is_surely_no_number(pointer(at, uint64)[0]):
+            keys[i] = _xxh64(at, size)
+            state[i] = KEY
             continue
         others = signs = exponents = 0
         for j in range(size):  # counted with no branch, as hexadecimal ids are unpredictable

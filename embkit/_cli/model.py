@@ -137,6 +137,9 @@ def train(
     batch_size: Annotated[int, typer.Option(help="Samples a step, on each rank.")] = 256,
     seed: Annotated[int, typer.Option(help="For initial values and shuffling.")] = 0,
     device: Device = None,
+    timeout: Annotated[
+        int | None, typer.Option(min=1, help="Under torchrun, the seconds to wait for a rank.")
+    ] = None,
 ) -> None:
     """Train DCNv2 on a click log, and save it with the log's schema. It shards under torchrun."""
     import torch
@@ -147,7 +150,7 @@ def train(
     from .._distributed.sharding import shard
     from .._training.loop import best_record, fit
 
-    where = join_ranks(device_of(device), file)
+    where = join_ranks(device_of(device), file, timeout)
     if out.is_file():
         raise ValueError(f"--out is the file {out}; expected a folder")
     replaces = (out / MANIFEST).exists()

@@ -1,6 +1,7 @@
 """Options that several commands take."""
 
 import atexit
+import datetime
 import os
 import re
 from typing import TYPE_CHECKING, Annotated
@@ -43,7 +44,7 @@ def device_of(name: str | None) -> "torch.device":
     return check.resolve_device(name)
 
 
-def join_ranks(device: "torch.device", file: str) -> "torch.device":
+def join_ranks(device: "torch.device", file: str, timeout: int | None) -> "torch.device":
     """Under torchrun, start the process group. Gives this rank's device."""
     import torch
 
@@ -57,6 +58,8 @@ def join_ranks(device: "torch.device", file: str) -> "torch.device":
         device = device_of(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
         torch.cuda.set_device(device)
     if not in_a_group():
-        torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        patience = None if timeout is None else datetime.timedelta(seconds=timeout)
+        torch.distributed.init_process_group(backend, timeout=patience)
         atexit.register(torch.distributed.destroy_process_group)
     return device

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.dataset
 
 # These list which of a folder's files are current. The rest hold rows that were removed.
 _TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
@@ -22,6 +21,8 @@ class File(NamedTuple):
 
 
 def _in_folder(folder: Path) -> list[Path]:
+    import pyarrow.dataset  # It imports pandas, which takes half a second.
+
     # Given a schema, Arrow lists the files without opening one, so any format will do.
     found = pyarrow.dataset.dataset(str(folder), schema=pa.schema([]), format="csv")
     return list(map(Path, found.files))
@@ -30,6 +31,10 @@ def _in_folder(folder: Path) -> list[Path]:
 def _partition(folders: Path) -> dict[str, str | None]:
     """What folders named like `country=NA` say."""
     names = dict.fromkeys(part.partition("=")[0] for part in folders.parts if "=" in part[1:])
+    if not names:
+        return {}
+    import pyarrow.dataset
+
     hive = pyarrow.dataset.HivePartitioning(pa.schema(dict.fromkeys(names, pa.string())))
     values = pyarrow.dataset.get_partition_keys(hive.parse(f"/{folders.as_posix()}/"))
     return {name: values.get(name) for name in names}

@@ -195,7 +195,10 @@ def fit(
             history.append(record)
             if valid is not None:
                 record |= {f"valid_{name}": value for name, value in evaluate(model, valid).items()}
-            bar.set_postfix({key: record[key] for key in ("loss", "valid_auc") if key in record})
+            shown = (
+                key for key in ("loss", "valid_auc") if math.isfinite(record.get(key, math.nan))
+            )
+            bar.set_postfix({key: record[key] for key in shown})
             if valid is None:
                 continue
 

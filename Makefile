@@ -6,6 +6,8 @@ FLOOR := .venv/triton-floor
 FLOORS := .venv/floors
 FLOOR_TESTS := tests/base tests/data tests/cli tests/lab tests/release tests/training \
 	tests/checkpoint/test_checkpoint.py tests/frozen tests/nn/test_bag.py tests/optim/test_fused.py
+# An old Arrow cannot build these two cases.
+OLD_ARROW_CAN := not uuids-None and not periods-category
 
 # Python compiles the few installed modules that are used, as it meets them.
 unexport PYTHONDONTWRITEBYTECODE
@@ -39,7 +41,8 @@ test-browser: $(READY)
 test-floors: $(FLOORS)/ready $(FLOOR)/ready
 	EMBKIT_TRITON_FLOOR=$(abspath $(FLOOR)) $(BIN)/pytest -q tests/kernels/test_compile.py -k floor
 	PYTHONPATH=$(abspath $(FLOORS)) NUMBA_CACHE_DIR=$(abspath $(FLOORS))/kernel-cache \
-		$(BIN)/python -m pytest -q -m "not interpreter" tests/floors.py $(FLOOR_TESTS)
+		$(BIN)/python -m pytest -q -m "not interpreter" -k "$(OLD_ARROW_CAN)" \
+		tests/floors.py $(FLOOR_TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

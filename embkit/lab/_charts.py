@@ -54,11 +54,11 @@ def _label_ticks(axis: Axis, values: Sequence[float], is_log: bool) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value, 12) + 0.0:,.10g}"))
     if is_log:
         axis.set_minor_formatter(NullFormatter())
-        if max(values) < 100 * min(values):  # Powers of ten alone may give just one label.
+        if max(values) < 50 * min(values):  # Powers of ten alone may give just one label.
             axis.set_major_locator(LogLocator(subs=(1, 3)))
     else:
         is_whole = all(isinstance(value, int) for value in values)
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=is_whole))
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=is_whole))
 
 
 def draw_curves(axes: Axes, lines: Sequence[Line]) -> list[Mark]:
@@ -81,6 +81,8 @@ def draw_curves(axes: Axes, lines: Sequence[Line]) -> list[Mark]:
             lows = [min(point.values) for point in line.points]
             highs = [max(point.values) for point in line.points]
             axes.fill_between(xs, lows, highs, color=line.series.colour, alpha=0.15 * alpha, lw=0)
+            if len(xs) == 1:  # Its band would have no width.
+                axes.vlines(xs, lows, highs, color=line.series.colour, alpha=0.5 * alpha)
         for point in line.points:
             if point.note and point.note not in noted:  # Lines often share their notes.
                 noted.add(point.note)

@@ -205,13 +205,12 @@ def test_a_cells_own_run_can_be_stopped(lab, how):
     expect_plot(lab.panels, "Run 1 (running)")
     if how == "Stop":
         button(lab.panels, "Stop").click()
-        expect(lab.page.get_by_text("the end")).to_be_visible()
     else:
         lab.menu("Kernel", "kernelmenu:interrupt")
-        expect(lab.page.get_by_text("the cells below were not run")).to_be_visible()
+    expect(lab.page.get_by_text("the cells below were not run")).to_be_visible()
     expect(lab.panels).to_contain_text("Stopped after")
     expect_plot(lab.panels, "Run 1 (stopped)")
-    assert lab.page.get_by_text("Traceback").count() == 0
+    assert lab.page.get_by_text(re.compile("Traceback|the end")).count() == 0
 
 
 def test_values_are_readable_and_a_bad_one_gets_a_sentence(lab, panel):

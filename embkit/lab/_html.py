@@ -24,11 +24,17 @@ LIVE_STYLE = """<style>
 .embkit-panel input[type=number] {width: 8em}
 </style>"""
 
+# A kernel that is running a cell hears no widget. So this Stop asks JupyterLab to interrupt it.
+INTERRUPT_BUTTON = (
+    '<button class="jupyter-widgets jupyter-button widget-button" title="Interrupt the kernel" '
+    'data-commandlinker-command="kernelmenu:interrupt"><i class="fa fa-stop"></i>Stop</button>'
+)
+
 # A saved result follows its panel's widget. While that widget lives, it shows the result itself.
 # Once its kernel has gone, JupyterLab would show an error in its place.
 _SAVED_STYLE = """<style>
 body:has(.embkit-live-{name}) .embkit-saved-{name} {{display: none}}
-.jp-OutputArea-child:has(> [data-mime-type*="widget-view"]):not(:has(.embkit-panel))\
+.jp-OutputArea-child:has(> .jupyter-widgets):not(:has(.embkit-panel))\
 :has(+ .jp-OutputArea-child .embkit-saved-{name}) {{display: none}}
 </style>"""
 

@@ -4,7 +4,6 @@ import base64
 import html
 import inspect
 import os
-import signal
 import threading
 import time
 import traceback
@@ -86,6 +85,8 @@ class Panel:
 
     def _build_widgets(self) -> None:
         self._stop = widgets.Button(description="Stop", icon="stop", disabled=True)
+        self._interrupt = widgets.HTML(_html.INTERRUPT_BUTTON, layout={"margin": "0"})
+        self._stop_slot = widgets.Box([self._stop])
         self._clear = widgets.Button(description="Clear earlier runs")
         self._bar = widgets.FloatProgress(max=1, layout={"width": "120px"})
         self._status = widgets.HTML()
@@ -95,7 +96,7 @@ class Panel:
         self._stop.on_click(self._stop_clicked)
         self._clear.on_click(self._clear_clicked)
         row = {"flex_flow": "row wrap", "align_items": "center", "grid_gap": "4px 12px"}
-        buttons = [self.button, self._stop, self._clear, self._bar, self._status]
+        buttons = [self.button, self._stop_slot, self._clear, self._bar, self._status]
         self._widget = widgets.VBox(
             [
                 widgets.HTML(_html.LIVE_STYLE, layout={"display": "none"}),
@@ -181,6 +182,9 @@ class Panel:
             self._allow_stop(False)
 
     def _allow_stop(self, allowed: bool) -> None:
+        if not isinstance(self._runner, InterruptibleThread):
+            self._stop_slot.children = [self._interrupt if allowed else self._stop]
+            return
         # Stop interrupts once, under this lock. So it can never land in the clearing up.
         with self._stopping:
             self._stop.disabled = not allowed
@@ -204,10 +208,8 @@ class Panel:
                 self._call(run)
             run.status = "finished"
         except KeyboardInterrupt:
-            was_asked = run.status == "stopping"
             run.status = "stopped"
-            if not was_asked:  # The kernel was interrupted. Stop ends only its own panel.
-                raise _Stopped from None
+            raise _Stopped from None
         except BaseException:
             run.status = "failed"
             raise
@@ -270,15 +272,10 @@ class Panel:
 
     def _stop_clicked(self, _: Any) -> None:
         with self._stopping:
-            if self._stop.disabled:
-                return
-            self._stop.disabled = True
-            self._status.value = "Stopping…"
-            self._all_runs[-1].status = "stopping"
-            if isinstance(self._runner, InterruptibleThread):
+            if isinstance(self._runner, InterruptibleThread) and not self._stop.disabled:
+                self._stop.disabled = True
+                self._status.value = "Stopping…"
                 self._runner.interrupt()
-            elif self._runner is threading.main_thread():
-                os.kill(os.getpid(), signal.SIGINT)
 
     def _clear_clicked(self, _: Any) -> None:
         self.runs = self.runs[-1:]

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .torch_internals import is_exporting, stand_in_maker
+from .torch_internals import break_graph, is_exporting, stand_in_maker
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,7 +36,8 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
         if is_dynamo_compiling():
             if is_exporting():
                 raise _untraceable("torch.export")
-            return torch.compiler.disable(checked, reason=_USE_FREEZE)(*args, **kwargs)
+            break_graph(_USE_FREEZE)
+            return torch.compiler.disable(checked)(*args, **kwargs)
         if maker := stand_in_maker():  # As in `checked`, which would be one more call.
             raise _untraceable(maker)
         return function(*args, **kwargs)

@@ -87,6 +87,11 @@ def stand_in_maker() -> str | None:
     return "torch.jit.trace" if _is_jit_tracing() else None
 
 
+def break_graph(reason: str) -> None:
+    """While compiling. With `fullgraph=True`, torch's error then gives this reason."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python part, which serves only `torch.func` and takes long."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

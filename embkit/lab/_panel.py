@@ -243,7 +243,8 @@ class Panel:
         except KeyboardInterrupt:
             pass  # The status says so.
         except Exception as error:  # JupyterLab would show this nowhere.
-            cause = f"{type(error).__name__}: {error}".strip().splitlines()[-1]
+            first, *rest = f"{type(error).__name__}: {error}".strip().splitlines()
+            cause = " ".join([first, *rest[-1:]])  # A rank's error has its traceback in between.
             self._message.value = _html.error(f"{run.name}. {cause}", traceback.format_exc())
 
     def _is_double_click(self) -> bool:

@@ -69,3 +69,10 @@ def test_a_stored_or_copied_state_dict_holds_ordinary_tensors(model):
     for copied in (torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(state)):
         assert {type(value) for value in copied.values()} == {torch.Tensor}
         assert_close(copied, state, rtol=0, atol=0)
+
+
+def test_compiling_a_training_table_as_one_graph_names_freeze():
+    table = ek.HashEmbedding(4)
+    compiled = torch.compile(lambda keys: table(keys) * 2, fullgraph=True, backend="eager")
+    with pytest.raises(RuntimeError, match=r"embkit\.freeze"):
+        compiled(torch.arange(3))

@@ -5,14 +5,16 @@ A lock is held for one call only, and never from a lookup to its backward, which
 runs on another thread.
 """
 
-import contextlib
 import functools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from threading import get_ident
 from typing import Any, ParamSpec, TypeVar
+
+from .guards import uninterrupted
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -142,36 +144,57 @@ def writes(function: Callable[P, R]) -> Callable[P, R]:
     return wrapper
 
 
+@uninterrupted
+def _take_all(locks: list[TableLock], taken: list[TableLock], writing: bool) -> bool:
+    """Take every lock's turn, or else none: whoever holds one may be waiting for another."""
+    for lock in locks:
+        if lock._writer == get_ident():
+            continue
+        if not lock._turn.acquire(timeout=0.1):
+            _release_all(taken)
+            return False
+        taken.append(lock)
+        if writing:
+            lock._become_writer(get_ident())
+        elif lock._writer == _LOST:
+            raise _half_changed()
+    return True
+
+
+@uninterrupted
+def _release_all(taken: list[TableLock]) -> None:
+    while taken:
+        lock = taken.pop()
+        if lock._writer == get_ident():
+            lock._writer = _NOBODY
+        lock._turn.release()
+
+
 class _Several:
-    """Locks that are taken together. The order is always the same, so no two threads deadlock."""
+    """Locks that are taken together. Nested calls would pass the recursion limit."""
 
     def __init__(self, locks: Iterable[TableLock]) -> None:
         self._locks = sorted(locks, key=id)
 
-    def read(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        with contextlib.ExitStack() as held:
-            for lock in self._locks:
-                held.enter_context(lock._turn)  # This keeps writers out, and lets readers in.
-                if lock._writer == _LOST:
-                    raise _half_changed()
-            return function(*args, **kwargs)
-
-    def write(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        # Nested calls of `TableLock.write` would pass the recursion limit with a thousand tables.
-        thread = get_ident()
-        taken = []
+    def _holding(self, writing: bool, function: Callable[..., R], args: Any, kwargs: Any) -> R:
+        taken: list[TableLock] = []
         try:
-            for lock in self._locks:
-                if lock._writer != thread:
-                    lock._turn.acquire()
-                    taken.append(lock)
-                    lock._become_writer(thread)
+            while not _take_all(self._locks, taken, writing):
+                time.sleep(0.001)  # Let the other thread have those that were given back.
             return function(*args, **kwargs)
         finally:
-            for lock in taken:
-                if lock._writer == thread:
-                    lock._writer = _NOBODY
-                lock._turn.release()
+            try:
+                _release_all(taken)
+            finally:  # Ctrl-C may have come just before that call could hold it back.
+                if taken:
+                    _release_all(taken)
+
+    def read(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Holding a lock's turn keeps writers out, and lets readers in."""
+        return self._holding(False, function, args, kwargs)
+
+    def write(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._holding(True, function, args, kwargs)
 
 
 def lock_of(stores: Iterable[Any]) -> TableLock | _Several:

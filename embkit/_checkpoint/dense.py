@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base import checks as check
 from .._base.dtensors import mesh_of, split_like, whole
 from .._base.ranks import Ranks, in_a_group
 from .._base.torch_internals import pytree
@@ -176,23 +177,45 @@ def load_all_or_none(owners: Sequence[Any], states: Sequence[State]) -> None:
 
 
 def _put_or_explain(owner: Any, state: State) -> None:
+    is_torchs = type(owner).__module__.startswith("torch.optim.")
+    before = dict(owner.state) if is_torchs else {}
     try:
         _put(owner, state)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(
             f"the {type(owner).__name__} cannot take its part of content.dense.state: {error!r}"
         ) from error
-    if type(owner).__module__.startswith("torch.optim."):
-        _check_settings(owner)
+    if is_torchs:
+        _check_loaded(owner, before)
 
 
-def _check_settings(optimizer: torch.optim.Optimizer) -> None:
-    """torch's optimisers load any settings, and would fail only at the next step."""
+def _is_like(value: Any, default: Any) -> bool:
+    if isinstance(default, tuple):
+        is_as_long = isinstance(value, tuple | list) and len(value) == len(default)
+        return is_as_long and all(isinstance(each, Real | Tensor | None) for each in value)
+    if isinstance(default, bool):
+        return isinstance(value, Real | None)
+    return isinstance(value, Real | Tensor) or not isinstance(default, Real)
+
+
+def _check_loaded(optimizer: torch.optim.Optimizer, before: dict[Tensor, State]) -> None:
+    """torch's optimisers load anything, and would fail only at the next step."""
+
+    def wrong(name: str, values: State) -> ValueError:
+        found = check.describe(values[name]) if name in values else "missing"
+        return ValueError(
+            f"in content.dense.state, the {name} of {type(optimizer).__name__} is {found}"
+        )
+
     for group in optimizer.param_groups:
         for name in optimizer.defaults.keys() - {"differentiable"}:
-            kind = Real | Tensor | None if isinstance(optimizer.defaults[name], float) else object
-            if name not in group or not isinstance(group[name], kind):
-                raise ValueError(
-                    f"in content.dense.state, the {name} of {type(optimizer).__name__} is "
-                    f"{group.get(name, 'missing')}"
-                )
+            if name not in group or not _is_like(group[name], optimizer.defaults[name]):
+                raise wrong(name, group)
+    # Only an optimiser that has taken a step shows what its state should be.
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            old = before.get(parameter, {}).get(name)
+            shape = getattr(old, "shape", ())
+            is_reshaped = len(shape) > 0 and getattr(value, "shape", None) != shape
+            if isinstance(value, str) or (is_reshaped and value is not None):
+                raise wrong(name, state)

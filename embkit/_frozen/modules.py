@@ -56,6 +56,13 @@ class FrozenModule(TableModule):
             name for name, _ in self.named_buffers(path, remove_duplicate=False)
         )
 
+    def _check_averaging(self, path: str, with_buffers: bool) -> None:
+        if with_buffers:
+            raise TypeError(
+                f"use_buffers=True would average the keys of the frozen table {path!r}, and lose "
+                "its rows. Average only the dense layers, as in AveragedModel(model.tower)"
+            )
+
     def _widths(self) -> dict[str, int]:
         widths = {"vectors": self.dim}
         if self.dtype == torch.int8:

@@ -18,18 +18,35 @@ class NoticesWrappers(nn.Module):
     def _put_under_ddp(self, ddp: nn.parallel.DistributedDataParallel, path: str) -> None:
         """`path` is its name in the wrapped model. DDP has sent nothing yet."""
 
-    def _copied_for_averaging(self, path: str) -> None:
-        """This is part of the copy that an `AveragedModel` keeps."""
+    def _check_averaging(self, path: str, with_buffers: bool) -> None:
+        """Raise if an `AveragedModel` would get this wrong."""
+
+
+def _noticing(model: nn.Module) -> list[tuple[str, NoticesWrappers]]:
+    modules = model.named_modules(remove_duplicate=False)
+    return [(path, each) for path, each in modules if isinstance(each, NoticesWrappers)]
+
+
+class _CheckedUpdate(functools.partial):
+    """Stands for `update_parameters`, since a table may start to learn after it was wrapped."""
+
+    def __call__(self, model: nn.Module) -> None:
+        for path, each in _noticing(model):
+            each._check_averaging(path, self.args[0].use_buffers)
+        super().__call__(model)
+
+    def __reduce__(self) -> Any:  # A pickle must not name this class.
+        return functools.partial, (self.func, *self.args)
 
 
 def _tell_of_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if not isinstance(parent, nn.parallel.DistributedDataParallel | AveragedModel) or child is None:
         return
-    for path, each in child.named_modules(remove_duplicate=False):
-        if not isinstance(each, NoticesWrappers):
-            continue
+    for path, each in _noticing(child):
         if isinstance(parent, AveragedModel):
-            each._copied_for_averaging(path)
+            each._check_averaging(path, with_buffers=False)  # `use_buffers` is not set yet.
+            update = _CheckedUpdate(type(parent).update_parameters, parent)
+            vars(parent)["update_parameters"] = update
         else:
             each._put_under_ddp(parent, path)
 

@@ -179,7 +179,7 @@ class TrainableModule(TableModule):
             store.shards.follow(store.device)
         return super()._apply(fn, recurse)
 
-    def _copied_for_averaging(self, path: str) -> None:
+    def _check_averaging(self, path: str, with_buffers: bool) -> None:
         if self._table_ids & self._store.trainable:
             raise TypeError(
                 f"AveragedModel cannot average the embkit table {path!r}: its rows are not "

@@ -51,7 +51,8 @@ def _is_wide(values: Sequence[float]) -> bool:
 
 
 def _label_ticks(axis: Axis, values: Sequence[float], is_log: bool) -> None:
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value, 12) + 0.0:,.10g}"))
+    noise = 0 if is_log else 1e-12 * max(map(abs, values), default=0)  # A tick at 0 may miss it.
+    axis.set_major_formatter(FuncFormatter(lambda at, _: f"{at if abs(at) > noise else 0:,.10g}"))
     if is_log:
         axis.set_minor_formatter(NullFormatter())
         if max(values) < 50 * min(values):  # Powers of ten alone may give just one label.

@@ -20,7 +20,7 @@ class NumberBox(widgets.FloatText):
     ipywidgets' boxes change it without a word: `IntText` reads 2e3 as 2, and bounded ones clamp.
     """
 
-    value = traitlets.Union([traitlets.Int(), traitlets.Float()]).tag(sync=True)
+    value = traitlets.Union([traitlets.Int(), traitlets.CFloat()]).tag(sync=True)
 
     def __init__(self, value: float, low: float, high: float, is_whole: bool) -> None:
         super().__init__(value, style=_LABEL_FITS, layout={"width": "auto"})
@@ -30,10 +30,10 @@ class NumberBox(widgets.FloatText):
 
     def checked(self) -> float:
         value = self.value
-        fits = math.isfinite(value) and self.low <= value <= self.high
+        fits = self.low <= value <= self.high
         if fits and not self.is_whole:
             return float(value)
-        if fits and value == int(value):
+        if fits and math.isfinite(value) and value == int(value):
             return int(value)
         expected = "a whole number" if self.is_whole else "a number"
         if math.isfinite(self.low) or math.isfinite(self.high):

@@ -4,6 +4,7 @@ import io
 import math
 import numbers
 import textwrap
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _BAR_ROW = 0.25
 _MOST_SPOTS = 100  # For one line. More could not be told apart under a pointer.
 # Text stays text, which can be edited and searched. Many journals refuse the default, Type 3 fonts.
 _REAL_TEXT: Any = {"svg.fonttype": "none", "pdf.fonttype": 42}
+_RENDERING = threading.Lock()
 
 
 class Spot(NamedTuple):
@@ -115,8 +117,14 @@ class Plot:
 
     def rendered(self, format: str) -> bytes:
         buffer = io.BytesIO()
-        with matplotlib.rc_context(_REAL_TEXT):
-            self.figure.savefig(buffer, format=format, dpi=130)
+        # These settings are global. `rc_context` would also undo what other threads set meanwhile.
+        with _RENDERING:
+            users: Any = {name: matplotlib.rcParams[name] for name in _REAL_TEXT}
+            try:
+                matplotlib.rcParams.update(_REAL_TEXT)
+                self.figure.savefig(buffer, format=format, dpi=130)
+            finally:
+                matplotlib.rcParams.update(users)
         return buffer.getvalue()
 
     def _words(self, mark: Mark, y_name: str) -> str:

@@ -1,7 +1,6 @@
 """The one widget panel: controls, Run and Stop, and the results so far."""
 
 import base64
-import html
 import inspect
 import os
 import threading
@@ -26,6 +25,12 @@ from ._runs import Run, as_csv, check_record, table, this_machine
 _REDRAW_SECONDS = 1.0
 _DOUBLE_CLICK_SECONDS = 0.6
 _ONE_AT_A_TIME = threading.RLock()  # Two runs at once would spoil each other's timings.
+# By a run's status, the words and the colour that end it.
+_ENDINGS = {
+    "finished": ("Ran in", "success"),
+    "stopped": ("Stopped after", "warning"),
+    "failed": ("Failed after", "danger"),
+}
 
 
 class _RunButton(widgets.Button):
@@ -118,7 +123,7 @@ class Panel:
         check.choice("the suffix of path", suffix, (".csv", ".svg", ".pdf", ".png"))
         if suffix == ".csv":
             Path(path).write_bytes(as_csv(self._all_runs))
-        elif self.runs:
+        elif any(run.records for run in self.runs):
             Path(path).write_bytes(Plot(self.runs, self._title).rendered(suffix[1:]))
         else:
             raise ValueError("this panel has no figure, since no run has given records")
@@ -131,7 +136,7 @@ class Panel:
         if self._text_run is not None:
             bundle["text/plain"] = f"{self._text_run.name}\n\n{self._text_run.text}"
             live = saved = _html.text(bundle["text/plain"])
-        elif self.runs:
+        elif any(run.records for run in self.runs):
             plot = Plot(self.runs, self._title)
             bundle["text/plain"] = "\n".join(
                 [self._title, *(run.name for run in self.runs)]
@@ -156,6 +161,8 @@ class Panel:
         for record in records:
             check_record(record)
             run.records.append(dict(record))
+            if isinstance(self._runner, InterruptibleThread) and self._stop.disabled:
+                raise KeyboardInterrupt  # The function has swallowed Stop's own.
             # Without a "progress" field, each record fills a tenth of what is left of the bar.
             self._bar.value = record.get("progress", 1 - 0.9 ** len(run.records))
             if time.monotonic() - drawn > _REDRAW_SECONDS:
@@ -171,12 +178,15 @@ class Panel:
         start = time.monotonic()
         try:
             self._allow_stop(True)
-            self._status.value = "Running…"
-            result = self._fn(**run.settings)
-            if _is_records(result):
-                self._gather(iter(result), run)
-            else:
-                run.text = "" if result is None else str(result)
+            self._status.value = "Waiting for another panel…"
+            with _ONE_AT_A_TIME:
+                start = time.monotonic()
+                self._status.value = "Running…"
+                result = self._fn(**run.settings)
+                if _is_records(result):
+                    self._gather(iter(result), run)
+                else:
+                    run.text = "" if result is None else str(result)
         finally:
             run.seconds = time.monotonic() - start
             self._allow_stop(False)
@@ -203,9 +213,7 @@ class Panel:
 
     def _run(self, run: Run) -> None:
         try:
-            self._status.value = "Waiting for another panel…"
-            with _ONE_AT_A_TIME:
-                self._call(run)
+            self._call(run)
             run.status = "finished"
         except KeyboardInterrupt:
             run.status = "stopped"
@@ -216,23 +224,27 @@ class Panel:
         finally:
             self._end(run)
 
-    @uninterrupted
-    def _end(self, run: Run) -> None:
+    def _keep(self, run: Run) -> None:
         if run.text is not None:
             self._text_run = run
-        elif run.records and run.status != "failed":
+        elif run.status == "finished" or (run.status == "stopped" and run.records):
             self._text_run = None
             self.runs = self._with(run)
-        words, style = {
-            "finished": ("Ran in", "success"),
-            "stopped": ("Stopped after", "warning"),
-            "failed": ("Failed after", "danger"),
-        }[run.status]
+
+    @uninterrupted
+    def _end(self, run: Run) -> None:
+        earlier = self.runs
         try:
+            self._keep(run)
             self._show()
+        except Exception:  # A run that cannot be drawn must not spoil the later ones.
+            run.status = "failed"
+            self.runs = earlier
+            raise
         finally:
-            self._status.value = html.escape(f"{words} {run.seconds:.1f} s")
-            self._bar.bar_style = style
+            words, self._bar.bar_style = _ENDINGS[run.status]
+            is_empty = run.status == "finished" and run.text is None and not run.records
+            self._status.value = f"{words} {run.seconds:.1f} s" + ", with no records" * is_empty
             self._bar.value = 1 if run.status == "finished" else self._bar.value
             self._runner = None
             self.button.disabled = self._clear.disabled = False

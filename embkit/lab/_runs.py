@@ -109,4 +109,4 @@ def as_csv(runs: Sequence[Run]) -> bytes:
     writer = csv.writer(text)
     writer.writerows(map(_cell, header) for header in rows[:1])
     writer.writerows(map(_cell, row.values()) for row in rows)
-    return text.getvalue().encode()
+    return text.getvalue().encode(errors="backslashreplace")

@@ -169,3 +169,27 @@ def test_a_slot_that_the_checkpoint_lacks_names_the_option_that_leaves_it_out(tm
     for module in (wider, ek.freeze(wider)):
         with pytest.raises(ValueError, match=r"lacks \['country'\].* ignore=\['country'\]"):
             ek.load(tmp_path, module)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("lr", None), ("betas", 1.5), ("betas", []), ("amsgrad", "x")],
+        *[("exp_avg", "x"), ("exp_avg", torch.zeros(9))],
+    ],
+)
+def test_what_would_fail_at_adams_next_step_is_refused(tmp_path, name, value):
+    pairs = []
+    for seed in range(2):
+        model = build(seed)[0]
+        adam = torch.optim.Adam(model.parameters())
+        adam.step()
+        pairs.append((model, adam))
+    source, target = pairs
+    (state,) = source[1].state.values()
+    (state if name in state else source[1].param_groups[0])[name] = value
+    ek.save(tmp_path, *source)
+    before = snapshot(target)
+    with pytest.raises(ValueError, match=f"the {name} of Adam is"):
+        ek.load(tmp_path, *target)
+    assert_same(snapshot(target), before)

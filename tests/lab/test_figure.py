@@ -67,3 +67,8 @@ def test_values_that_cannot_be_drawn_are_left_out():
     for x in (1, "a"):
         plot, _ = plot_of(lambda scale, x=x: [{"x": x, "y": float("nan"), "z": 1}])
         assert len(plot.spots()) == 1
+
+
+def test_tiny_values_keep_their_tick_labels():
+    _, texts = plot_of(lambda scale: [{"eps": 10.0**-n, "y": n} for n in range(13, 18)])
+    assert "1e-15" in texts

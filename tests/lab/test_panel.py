@@ -1,6 +1,7 @@
 """Running, stopping and keeping a panel's runs. `tests/browser.py` does the same in a browser."""
 
 import base64
+import contextlib
 import csv
 import os
 import threading
@@ -198,3 +199,34 @@ def test_an_interrupt_ends_the_cell_in_one_line_and_keeps_the_curve():
         panel._open()
     assert len(caught.value._render_traceback_()) == 1
     assert panel.to_pandas()[["status", "y"]].values.tolist() == [["stopped", 2]]
+
+
+def test_stop_works_even_if_the_function_swallows_it():
+    inside = threading.Event()
+
+    def stubborn(go_on):
+        yield {"x": 0, "y": 0}
+        while go_on:
+            with contextlib.suppress(KeyboardInterrupt):
+                inside.set()
+                time.sleep(0.3)
+            yield {"x": 1, "y": 2}
+
+    panel = ek.lab.panel(stubborn, go_on=False)
+    stopped(panel, inside.is_set)
+    assert len(panel.runs) == 2
+
+
+def test_a_run_that_cannot_be_drawn_leaves_the_panel_working():
+    panel = ek.lab.panel(lambda y: [{"x": 1, "y": y}] * 2, y=1.0)
+    for y, status in [(1.7e308, "Failed"), (2.0, "Ran in")]:
+        panel.controls["y"].value = y
+        panel.button.click()
+        assert panel._status.value.startswith(status)
+    assert [settings["y"] for settings, _ in panel.runs] == [1, 2]
+
+
+def test_a_run_may_have_no_records_and_an_infinite_setting():
+    panel = ek.lab.panel(lambda max_norm: iter([]), max_norm=float("inf"))
+    assert panel.runs == [({"max_norm": float("inf")}, [])]
+    assert panel._status.value.endswith("with no records")

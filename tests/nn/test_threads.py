@@ -1,5 +1,6 @@
 """Python threads that share a table: writers take turns, and readers run side by side."""
 
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import embkit as ek
-from embkit._base.locks import TableLock
+from embkit._base.locks import TableLock, _Several
 
 
 def together(*functions):
@@ -85,3 +86,35 @@ def test_an_error_frees_the_lock():
         with pytest.raises(ZeroDivisionError):
             hold(lambda: 1 / 0)
     assert together(lambda: lock.write(lambda: "free")) == ["free"]
+
+
+def test_taking_several_locks_gives_way_to_a_thread_that_holds_one_and_wants_another():
+    """An `init` function that reads a second table is such a thread."""
+    first, second = sorted([TableLock(), TableLock()], key=id)
+    holding = threading.Event()
+
+    def read_the_first():
+        holding.set()
+        while not first._writer:
+            pass
+        return first.read(lambda: "read")
+
+    def take_both():
+        holding.wait()
+        return _Several([first, second]).write(lambda: "written")
+
+    assert together(lambda: second.write(read_the_first), take_both) == ["read", "written"]
+
+
+def test_ctrl_c_between_two_locks_leaves_neither_held(monkeypatch):
+    locks = [TableLock(), TableLock()]
+    original = TableLock._become_writer
+
+    def interrupted(lock, thread):
+        signal.raise_signal(signal.SIGINT)
+        original(lock, thread)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(TableLock, "_become_writer", interrupted)
+        _Several(locks).write(print)
+    assert together(lambda: _Several(locks).write(lambda: "free")) == ["free"]

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -76,3 +77,22 @@ def test_compiling_a_training_table_as_one_graph_names_freeze():
     compiled = torch.compile(lambda keys: table(keys) * 2, fullgraph=True, backend="eager")
     with pytest.raises(RuntimeError, match=r"embkit\.freeze"):
         compiled(torch.arange(3))
+
+
+def test_averaging_is_refused_once_a_table_starts_to_learn(model):
+    model[0].requires_grad_(False)
+    averaged = AveragedModel(model)
+    assert b"torch_tools" not in pickle.dumps(averaged)
+    copy.deepcopy(averaged).update_parameters(model)
+    assert averaged.n_averaged == 0
+    model[0].requires_grad_(True)
+    with pytest.raises(TypeError, match="cannot average"):
+        averaged.update_parameters(model)
+
+
+def test_averaging_a_frozen_tables_buffers_is_refused(model):
+    model[0] = ek.freeze(model[0])
+    averaged = AveragedModel(model, use_buffers=True)
+    with pytest.raises(TypeError, match="use_buffers=True would average the keys"):
+        averaged.update_parameters(model)
+    assert_close(averaged(KEYS), model(KEYS))

@@ -235,6 +235,8 @@ def picture(lab, path):
     """The whole notebook, in a window made tall enough for it."""
     height = lab.page.locator(".jp-WindowedPanel-outer").evaluate("e => e.scrollHeight")
     lab.page.set_viewport_size({"width": 1300, "height": height + 200})
+    lab.page.wait_for_timeout(1000)
+    lab.page.locator(".jp-WindowedPanel-outer").evaluate("e => e.scrollTo(0, 0)")
     lab.page.wait_for_timeout(1500)
     lab.page.locator(".jp-Notebook").screenshot(path=path)
     lab.page.set_viewport_size({"width": 1300, "height": 1000})

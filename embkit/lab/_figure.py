@@ -112,6 +112,7 @@ class Plot:
         handles = [Line2D([], [], color="0.3", linestyle=dash) for dash in DASHES[: len(names)]]
         options = {"loc": "upper left", "bbox_to_anchor": (0, top), "fontsize": 8}
         if self._rows is not None or len(names) == 1:  # Then dashes tell nothing.
+            handles = [Line2D([], [], linestyle="none") for _ in names]
             options |= {"handlelength": 0, "handletextpad": 0}
         _legend(place, handles, names, bbox_transform=place.transSubfigure, **options)
 

@@ -38,14 +38,17 @@ __all__ = [
     "freeze",
     "launch",
     "load",
+    "load_model",
     "metrics",
     "models",
     "ops",
     "optim",
     "plan_memory",
+    "predict",
     "read",
     "save",
     "save_delta",
+    "save_model",
     "shard",
     "slot_importance",
     "stage",
@@ -93,10 +96,11 @@ if TYPE_CHECKING or not _deferred:
     from ._storage.features.admission import MinCount
     from ._storage.features.ctr_rows import CTRRows
     from ._storage.report import MemoryReport
-    from ._training.evaluation import evaluate
+    from ._training.evaluation import evaluate, predict
     from ._training.importance import slot_importance
     from ._training.loop import default_optimizers, fit
     from ._training.planner import plan_memory
+    from ._training.saved_model import load_model, save_model
     from ._training.tiering import stage, tier
     from .optim._clip import clip_grad_norm_
 

@@ -49,9 +49,7 @@ def movielens(history: int = 20) -> tuple[Dataset, Dataset, Dataset]:
     # How far through its user's ratings each one comes, from 0 to 1.
     progress = (by_user.cumcount() / by_user.userId.transform("size")).to_numpy()
     parts = np.searchsorted([0.8, 0.9], progress, side="right")
-    train, valid, test = (
-        whole._subset(torch.from_numpy(np.flatnonzero(parts == part))) for part in range(3)
-    )
+    train, valid, test = (whole[parts == part] for part in range(3))
     return train, valid, test
 
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from ._base import checks as check
+from ._base.notes import NO_USER
 from ._base.ranks import Ranks
 
 __all__ = ["CTRMetrics"]
 
 _EPS = 1e-7
 _NUM_SUMS = 6  # log loss, |p - y|, (p - y)², p, samples, bad samples
-_BAD = "a probability outside [0, 1], a label not 0 or 1, or a negative or infinite weight"
+_BAD = "a probability outside [0, 1], a label outside it, or a negative or infinite weight"
 
 
 class _Histogram(NamedTuple):
@@ -108,7 +109,7 @@ def _user_auc(
 def _bad_samples(probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     """Which samples are invalid. On the CPU, where looking costs no stall, the first raises."""
     valid = (probabilities >= 0) & (probabilities <= 1)
-    valid &= (labels == 0) | (labels == 1)
+    valid &= (labels >= 0) & (labels <= 1)
     valid &= (weights >= 0) & (weights < math.inf)
     bad = ~valid
     if bad.is_cpu and bad.any():
@@ -154,7 +155,8 @@ class CTRMetrics:
 
         Args:
             probabilities: predictions in [0, 1].
-            labels: 0 or 1, of the same shape, as are the rest.
+            labels: 0 or 1, of the same shape, as are the rest. A label of 0.3 counts as 0.3 of a
+                click and 0.7 of a miss.
             mask: samples where it is 0 are left out, whatever they hold.
             weights: each sample's weight in every metric.
             users: integer ids, for per-user AUC.
@@ -185,21 +187,23 @@ class CTRMetrics:
 
         self._add(probabilities, labels, weights, used)
         if users is not None:
-            self._samples.append((users, probabilities, labels, weights))
+            self._samples.append((users, probabilities, labels, weights * (users != NO_USER)))
 
     def _add(self, probabilities: Tensor, labels: Tensor, weights: Tensor, used: Tensor) -> None:
         """Add flat float64 samples to the sums and the histograms."""
         bad = _bad_samples(probabilities, labels, weights)
         totals = self._totals_on(probabilities.device)
-        clicked = labels == 1
         error = probabilities - labels
-        loss = -torch.where(clicked, probabilities, 1 - probabilities).clamp(min=_EPS).log()
+        loss_if_clicked = -probabilities.clamp(min=_EPS).log()
+        loss_if_missed = -(1 - probabilities).clamp(min=_EPS).log()
+        loss = labels * loss_if_clicked + (1 - labels) * loss_if_missed
         weighted = [weights * term for term in (loss, error.abs(), error.square(), probabilities)]
         totals[:_NUM_SUMS] += torch.stack([*weighted, used, bad]).sum(1)
 
         bucket = (probabilities * self._buckets).long().clamp_(0, self._buckets - 1)
-        bucket = torch.where(clicked, bucket + self._buckets, bucket)  # the second histogram
-        totals[_NUM_SUMS:].index_add_(0, bucket, weights)
+        negative, positive = totals[_NUM_SUMS:].view(2, -1)
+        negative.index_add_(0, bucket, weights * (1 - labels))
+        positive.index_add_(0, bucket, weights * labels)
 
     def merge(self, other: "CTRMetrics") -> None:
         """Add everything that another has gathered."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import checks as check
 from .keys import elements, is_list, key_of
+from .notes import NO_NOTES, TASKS, Notes, checked_weights, mapped
 from .torch_internals import pytree, register_namedtuple
 
 
@@ -91,7 +92,10 @@ class SparseBatch:
         weights: optional floats, `[n]`, that multiply each id's vector. They may require grad.
     """
 
-    __slots__ = ("keys", "offsets", "slots", "weights")
+    # A `Batch` keeps its notes here. Loaders and trainers rebuild a named tuple from its fields,
+    # so anything on the tuple itself would be lost without a word.
+    __slots__ = ("_notes", "keys", "offsets", "slots", "weights")
+    __iter__ = None  # or Python would take it for a sequence, as it can be indexed
 
     def __init__(
         self, slots: Sequence[str], keys: Tensor, offsets: Tensor, weights: Tensor | None = None
@@ -100,12 +104,18 @@ class SparseBatch:
         self.keys = keys
         self.offsets = offsets
         self.weights = weights
+        self._notes = NO_NOTES
         self.keys, self.offsets, _ = self._tensors(check.tensor("keys", keys).device)
         check_offsets("offsets", self.offsets, self.keys.shape[0])
 
     @classmethod
     def _trusted(
-        cls, slots: tuple[str, ...], keys: Tensor, offsets: Tensor, weights: Tensor | None = None
+        cls,
+        slots: tuple[str, ...],
+        keys: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None = None,
+        notes: Notes = NO_NOTES,
     ) -> "SparseBatch":
         """Without the checks, which would stall a GPU. For tensors that are known to be valid."""
         batch = cls.__new__(cls)
@@ -113,7 +123,18 @@ class SparseBatch:
         batch.keys = keys
         batch.offsets = offsets
         batch.weights = weights
+        batch._notes = notes
         return batch
+
+    @classmethod
+    def _without_slots(cls, size: int, device: torch.device | str) -> "SparseBatch":
+        """For data that has no ids. Its offsets are those of one empty slot, to tell its size."""
+        offsets = torch.zeros(size + 1, dtype=torch.int64, device=device)
+        return cls._trusted((), offsets.new_empty(0), offsets)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name, value in ({"_notes": NO_NOTES} | state[1]).items():
+            setattr(self, name, value)
 
     def _tensors(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
         """Keys, offsets and weights as kernels take them, after every check that cannot stall."""
@@ -122,7 +143,7 @@ class SparseBatch:
         if keys.ndim != 1:
             raise ValueError(f"keys must be 1-D, got {check.describe(keys)}")
         num_bags = offsets.numel() - 1
-        if offsets.ndim != 1 or num_bags < 0 or num_bags % len(self.slots):
+        if offsets.ndim != 1 or num_bags < 0 or num_bags % (len(self.slots) or 1):
             raise ValueError(
                 f"offsets has shape {tuple(offsets.shape)}; "
                 f"expected {len(self.slots)} slots * batch size + 1 values"
@@ -135,7 +156,23 @@ class SparseBatch:
 
     @property
     def batch_size(self) -> int:
-        return (self.offsets.shape[0] - 1) // len(self.slots)
+        return (self.offsets.shape[0] - 1) // (len(self.slots) or 1)
+
+    def __contains__(self, slot: str) -> bool:
+        return slot in self.slots
+
+    def __getitem__(self, slot: str) -> tuple[Tensor, ...]:
+        """One slot, as `nn.EmbeddingBag` and `from_tensors` take it. On a GPU this stalls.
+
+        That is its keys, an offset for each sample, and its weights if the batch has any.
+        """
+        if slot not in self.slots:
+            raise KeyError(f"the batch has no slot {slot!r}; it has {list(self.slots)}")
+        first_bag = self.slots.index(slot) * self.batch_size
+        offsets = self.offsets[first_bag : first_bag + self.batch_size + 1]
+        span = slice(int(offsets[0]), int(offsets[-1]))
+        bags = (self.keys[span], offsets[:-1] - span.start)
+        return bags if self.weights is None else (*bags, self.weights[span])
 
     @classmethod
     def from_lists(cls, slots: Mapping[str, Iterable[Any]]) -> "SparseBatch":
@@ -196,7 +233,8 @@ class SparseBatch:
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "SparseBatch":
         weights = None if self.weights is None else change(self.weights)
-        return self._trusted(self.slots, change(self.keys), change(self.offsets), weights)
+        notes = mapped(change, self._notes)
+        return self._trusted(self.slots, change(self.keys), change(self.offsets), weights, notes)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SparseBatch":
         """The batch on another device."""
@@ -225,7 +263,8 @@ def _flatten(batch: SparseBatch) -> tuple[list[Tensor], Any]:
 
 
 def _unflatten(tensors: Iterable[Tensor], slots: Any) -> SparseBatch:
-    return SparseBatch._trusted(tuple(slots), *tensors)
+    keys, offsets, *weights = tensors
+    return SparseBatch._trusted(tuple(slots), keys, offsets, weights[0] if weights else None)
 
 
 # This lets `torch.compile` and `torch.export` see the tensors inside a batch.
@@ -239,11 +278,53 @@ pytree.register_pytree_node(
 
 
 class Batch(NamedTuple):
-    """What a model takes: ids, float32 features `[B, n]`, and float32 labels `[B]`."""
+    """What a model takes: ids, float32 features `[B, n]`, and float32 labels `[B]` or `[B, L]`."""
 
     sparse: SparseBatch
     dense: Tensor | None = None
     labels: Tensor | None = None
+
+    def annotated(
+        self,
+        *,
+        sample_weight: Tensor | None = None,
+        user: Tensor | None = None,
+        task: str | None = None,
+    ) -> "Batch":
+        """The same batch, with what `fit`, `evaluate` and `predict` need beside its fields.
+
+        A data set's batches have these already, from the options of `read`.
+
+        Args:
+            sample_weight: `[B]`, how many samples each one stands for.
+            user: `[B]` integers, for per-user AUC.
+            task: "binary" or "regression".
+        """
+        sparse = with_sparse(self).sparse
+        notes = dict(sparse._notes)
+        size = sparse.batch_size
+        if sample_weight is not None:
+            notes["sample_weight"] = checked_weights(sample_weight, size, sparse.keys.device)
+        if user is not None:
+            notes["user"] = check.int64s("user", user, sparse.keys.device)
+            check.shaped("user", user, (size,))
+        if task is not None:
+            check.choice("task", task, TASKS)
+            notes["task"] = task
+        noted = sparse._trusted(sparse.slots, sparse.keys, sparse.offsets, sparse.weights, notes)
+        return self._replace(sparse=noted)
+
+    @property
+    def sample_weight(self) -> Tensor | None:
+        return self.sparse._notes.get("sample_weight")
+
+    @property
+    def user(self) -> Tensor | None:
+        return self.sparse._notes.get("user")
+
+    @property
+    def task(self) -> str:
+        return self.sparse._notes.get("task", "binary")
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
         """The batch on another device."""
@@ -255,6 +336,16 @@ class Batch(NamedTuple):
     def pin_memory(self) -> "Batch":
         pinned: list[Any] = [None if part is None else part.pin_memory() for part in self]
         return Batch(*pinned)
+
+
+def with_sparse(batch: Any, name: str = "batch") -> Batch:
+    """A user's batch. One of dense features alone may have None for its ids."""
+    if isinstance(batch, Batch) and batch.sparse is None and batch.dense is not None:
+        dense = check.floats("dense", batch.dense)
+        return batch._replace(sparse=SparseBatch._without_slots(len(dense), dense.device))
+    if not isinstance(batch, Batch) or not isinstance(batch.sparse, SparseBatch):
+        raise TypeError(f"{name} must be a Batch of a SparseBatch, got {check.describe(batch)}")
+    return batch
 
 
 register_namedtuple(Batch, serialized_type_name="embkit.Batch")

@@ -88,23 +88,36 @@ def gathered(module: nn.Module, optimizers: Sequence[Any], ranks: Ranks) -> Stat
     return state if ranks.rank == 0 else None
 
 
-def _fitted_weights(reader: Reader, saved: State, module: nn.Module) -> State:
+def _has_other_shape(value: Any, own: Any) -> bool:
+    if not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
+        return False
+    return not isinstance(value, Tensor) or value.shape != own.shape
+
+
+def _fitted_weights(
+    reader: Reader, saved: State, module: nn.Module, skipped: list[str] | None
+) -> State:
     own = _state_of(module)
     names = {plain_name(module, name): name for name in own}
     renamed = matched(saved["module"], names)
     weights = {new: saved["module"][old] for old, new in renamed.items()}
-    check_same_names(reader.folder, "dense state", weights, names)
+    if skipped is None:
+        check_same_names(reader.folder, "dense state", weights, names)
+    else:
+        skipped += sorted(weights.keys() - names.keys())
     fitted = OrderedDict()
     for plain, name in names.items():
-        value = weights[plain]
-        if isinstance(own[name], Tensor) and not nn.parameter.is_lazy(own[name]):
+        value: Any = weights.get(plain)
+        if plain in weights and not _has_other_shape(value, own[name]):
+            fitted[name] = split_like(value, own[name])
+        elif skipped is not None:
+            skipped.append(plain)
+            fitted[name] = own[name]
+        else:
             shape = tuple(value.shape) if isinstance(value, Tensor) else None
-            if shape != own[name].shape:
-                raise ValueError(
-                    f"{plain!r} in {reader.folder} has shape {shape}; "
-                    f"expected {tuple(own[name].shape)}"
-                )
-        fitted[name] = split_like(value, own[name])
+            raise ValueError(
+                f"{plain!r} in {reader.folder} has shape {shape}; expected {tuple(own[name].shape)}"
+            )
 
     # torch upgrades a layer's state by its saved version, which it finds by the layer's path.
     paths = {path: plain_name(module, path) for path in getattr(own, "_metadata", {})}
@@ -142,9 +155,16 @@ def _split_as_parameters(optimizer: torch.optim.Optimizer, saved: State) -> None
 
 
 def read_dense(
-    reader: Reader, content: Content, module: nn.Module, optimizers: Sequence[Any]
+    reader: Reader,
+    content: Content,
+    module: nn.Module,
+    optimizers: dict[int, Any],
+    skipped: list[str] | None,
 ) -> list[State]:
-    """Checked state dicts for the module, and then for each optimiser."""
+    """Checked state dicts for the module, and then for each optimiser, given by its saved place.
+
+    Weights that do not fit are added to `skipped`, and stay as they are. Without it, they raise.
+    """
     where = f"{reader.folder / MANIFEST} is damaged: content.dense.state"
     pieces: dict[str, Tensor] = {}
     for segment in content["dense"]["segments"]:
@@ -153,8 +173,9 @@ def read_dense(
     check_form(saved, DENSE_STATE, where)
     if len(saved["optimizers"]) != len(content["optimizers"]):
         raise ValueError(f"{where}.optimizers is not as long as content.optimizers")
-    states = [_fitted_weights(reader, saved, module)]
-    for place, (optimizer, state) in enumerate(zip(optimizers, saved["optimizers"], strict=False)):
+    states = [_fitted_weights(reader, saved, module, skipped)]
+    for place, optimizer in optimizers.items():
+        state = saved["optimizers"][place]
         if isinstance(optimizer, SparseOptimizer):
             _check_sparse_optimizer(optimizer, state, f"{where}.optimizers[{place}]")
         else:

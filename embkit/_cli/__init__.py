@@ -11,7 +11,7 @@ from typing import Any
 import typer
 from tqdm.auto import tqdm
 
-from . import bench, model
+from . import bench, inspect, score, train
 from .options import with_flags
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (model.train, model.score, model.inspect, bench.demo):
+for command in (train.train, score.score, inspect.inspect, bench.demo):
     app.command()(command)
 benchmarks = typer.Typer(callback=bench.benchmark, invoke_without_command=True)
 benchmarks.command()(bench.serve)

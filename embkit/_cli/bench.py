@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .model import trained
 from .options import Device, device_of
+from .score import trained
 
 if TYPE_CHECKING:
     import torch
@@ -43,7 +43,8 @@ def demo(device: Device = None, seed: int = 0) -> None:
     import torch
 
     from .. import datasets, models
-    from .._training.loop import evaluate, fit
+    from .._training.evaluation import evaluate
+    from .._training.loop import fit
     from ..bench import _records
 
     start = time.perf_counter()

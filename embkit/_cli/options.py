@@ -18,8 +18,8 @@ _FLAGS = {
     r" quoted=False": " --no-quoted",
     r" quoted=True": " --quoted",
     r" lists=\{'(.*?)': ','\}": r" --list '\1=,'",
-    r" (decimal|format)=('[^']+')": r" --\1 \2",
-    r" (names|sparse|dense|ignore|missing|format|threshold)=(?=[ .,]|$)": r" --\1",
+    r" (decimal|format|task)=('[^']+')": r" --\1 \2",
+    r" (names|sparse|dense|ignore|missing|format|threshold|user)=(?=[ .,]|$)": r" --\1",
 }
 
 

@@ -1,27 +1,61 @@
 """Writing predictions as they come. They take their final names only when all are there."""
 
 import contextlib
+import csv
+import json
 import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
-_HEADER = "prediction\n"
+Row = Sequence[Any]
 
-
-def _write_all(batches: Iterable[list[float]], file: TextIO) -> None:
-    file.write(_HEADER)
-    for values in batches:
-        file.writelines(f"{value:.9g}\n" for value in values)
+_AS_TEXT: dict[str, Any] = {"encoding": "utf-8", "newline": ""}
 
 
-def write(batches: Iterable[list[float]], out: Path, rows_per_file: int | None) -> list[Path]:
+def _cells(column: Any) -> list[Any]:
+    """An Arrow column's values for a CSV. A list is written as JSON."""
+    import pyarrow as pa
+
+    if pa.types.is_nested(column.type):
+        return [
+            None if value is None else json.dumps(value, ensure_ascii=False, default=str)
+            for value in column.to_pylist()
+        ]
+    if isinstance(column.type, pa.BaseExtensionType):
+        return column.to_pylist()
+    return column.cast(pa.large_string()).to_pylist()
+
+
+def rows_of(columns: Any, kept: list[str], predictions: Any) -> list[Row]:
+    """For each sample, those of its cells in an Arrow table, and then its predictions."""
+    if lacking := [name for name in kept if name not in columns.column_names]:
+        raise ValueError(f"some of the log has no column {lacking[0]!r} for --keep")
+    cells = [_cells(columns[name]) for name in kept]
+    for values in predictions.view(len(predictions), -1).T.tolist():
+        cells.append([f"{value:.9g}" for value in values])
+    return list(zip(*cells, strict=True))
+
+
+def _write_rows(file: TextIO, rows: list[Row]) -> None:
+    csv.writer(file, lineterminator="\n").writerows(rows)
+
+
+def _write_all(header: Row, batches: Iterable[list[Row]], file: TextIO) -> None:
+    _write_rows(file, [header])
+    for rows in batches:
+        _write_rows(file, rows)
+
+
+def write(
+    header: Row, batches: Iterable[list[Row]], out: Path, rows_per_file: int | None
+) -> list[Path]:
     """One line a sample, in order. Gives the files; with `rows_per_file` they are numbered."""
     if str(out) == "-":
-        _write_all(batches, sys.stdout)
+        _write_all(header, batches, sys.stdout)
         return []
     if out.is_dir():
         raise ValueError(f"--out is the folder {out}; expected a file's name")
@@ -30,21 +64,21 @@ def write(batches: Iterable[list[float]], out: Path, rows_per_file: int | None) 
     if out.exists() and not out.is_file():
         if rows_per_file:
             raise ValueError(f"--out is {out}, a pipe or device, which cannot be cut into parts")
-        with out.open("w") as file:
-            _write_all(batches, file)
+        with out.open("w", **_AS_TEXT) as file:
+            _write_all(header, batches, file)
         return [out]
     if out.is_symlink() and not rows_per_file:
-        with tempfile.TemporaryFile("w+") as whole:
-            _write_all(batches, whole)
+        with tempfile.TemporaryFile("w+", **_AS_TEXT) as whole:
+            _write_all(header, batches, whole)
             whole.seek(0)
-            with out.open("w") as file:
+            with out.open("w", **_AS_TEXT) as file:
                 shutil.copyfileobj(whole, file)
         return [out]
-    return _write_and_rename(batches, out, rows_per_file)
+    return _write_and_rename(header, batches, out, rows_per_file)
 
 
 def _write_and_rename(
-    batches: Iterable[list[float]], out: Path, rows_per_file: int | None
+    header: Row, batches: Iterable[list[Row]], out: Path, rows_per_file: int | None
 ) -> list[Path]:
     if rows_per_file and _part(out, 0).exists():
         raise ValueError(f"{_part(out, 0)} exists; old parts must not mix with new, so move them")
@@ -54,17 +88,17 @@ def _write_and_rename(
         with contextlib.ExitStack() as stack:
             file: TextIO = sys.stdout
             room: float = 0  # how many more lines the open file takes
-            for values in batches:
-                while values:
+            for rows in batches:
+                while rows:
                     if not room:
                         stack.close()
                         staged.append(out.with_name(f".{uuid.uuid4().hex}.partial"))
-                        file = stack.enter_context(staged[-1].open("x"))
+                        file = stack.enter_context(staged[-1].open("x", **_AS_TEXT))
                         room = rows_per_file or float("inf")
-                        file.write(_HEADER)
-                    count = int(min(room, len(values)))
-                    file.writelines(f"{value:.9g}\n" for value in values[:count])
-                    values = values[count:]
+                        _write_rows(file, [header])
+                    count = int(min(room, len(rows)))
+                    _write_rows(file, rows[:count])
+                    rows = rows[count:]
                     room -= count
         if rows_per_file:
             return [path.replace(_part(out, number)) for number, path in enumerate(staged)]

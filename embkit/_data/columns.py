@@ -40,7 +40,11 @@ class Columns:
     def __contains__(self, name: str) -> bool:
         return folded(name) in self._named
 
-    def _find(self, name: str) -> pa.Array:
+    def may_hold(self, name: str) -> bool:
+        """Whether the column is here, or is one that this chunk's format leaves out when empty."""
+        return name in self or self.chunk.ragged
+
+    def raw(self, name: str) -> pa.Array:
         chunk = self.chunk
         similar = self._named.get(folded(name), [])
         exact = [column for spelling, column in similar if spelling == name]
@@ -60,7 +64,7 @@ class Columns:
         self, name: str, separator: str | None = None
     ) -> Iterator[tuple[pa.Array, np.ndarray | None]]:
         """A column's values and their rows. An error in a value gets its file, line and column."""
-        column = self._find(name)
+        column = self.raw(name)
         rows = None
         try:
             values, rows = cells.flattened(column, separator, self._key_rule)

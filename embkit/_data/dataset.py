@@ -3,22 +3,26 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from .._base import checks as check
-from .._base.batch import Batch, SparseBatch, check_offsets
+from .._base.batch import Batch, check_offsets, with_sparse
+from .._base.notes import check_labels, tensors_in
 from .._base.ranks import Ranks
 from .._base.streams import SideWork
 from .._base.torch_internals import pytree
 from .ahead import ahead
 from .cells import Chunk
-from .formats.arrow import table_chunks, table_of_frame
+from .formats.arrow import is_frame, table_chunks, table_of_frame
+from .kept import cuts_at, order_by
 from .options import Options, check_options
-from .pipeline import load_first_pass, scaled
+from .pipeline import finished, load_first_pass, with_derived_slots
 from .samples import Samples
 from .schema import Progress, Schema
 from .shuffling import batch_sizes, exchange_samples, sample_order, target_ranks
@@ -36,9 +40,8 @@ def _random_seed() -> int:
 
 
 def _checked(samples: Batch) -> Batch:
-    """A user's batch on the host, with finite float32 features and labels of 0 or 1."""
-    if not isinstance(samples, Batch) or not isinstance(samples.sparse, SparseBatch):
-        raise TypeError(f"samples must be a Batch of a SparseBatch, got {check.describe(samples)}")
+    """A user's batch on the host, with finite float32 features, and labels that fit its task."""
+    samples = with_sparse(samples, "samples")
     size = samples.sparse.batch_size
     sparse = samples.sparse.to("cpu")
     _, dense, labels = samples
@@ -51,18 +54,46 @@ def _checked(samples: Batch) -> Batch:
             raise ValueError("dense holds NaN or infinity; expected finite features")
     if labels is not None:
         labels = check.tensor("labels", labels).detach().to("cpu", torch.float32)
-        check.shaped("labels", labels, (size,))
-        wrong = labels[(labels != 0) & (labels != 1)]
-        if len(wrong):
-            raise ValueError(f"labels holds {wrong[0].item()}; expected 0 or 1")
+        has_several = labels.ndim == 2 and labels.shape[1] > 1
+        check.shaped("labels", labels, (size, labels.shape[1]) if has_several else (size,))
+        check_labels("labels", labels, samples.task)
     return Batch(sparse, dense, labels)
+
+
+def _positions(indices: Any, size: int) -> Tensor:
+    """The samples that an index stands for. Kernels trust them, so all are in range."""
+    if isinstance(indices, slice):
+        return torch.from_numpy(np.arange(*indices.indices(size)))
+    given = np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices)
+    if given.ndim > 1 or (given.size and given.dtype.kind not in "iub"):
+        raise TypeError(
+            f"indices must be positions, a slice or a mask, got {check.describe(indices)}"
+        )
+    if given.dtype.kind == "b":
+        if given.shape != (size,):
+            raise IndexError(f"the mask has {given.size:,} values; expected {size:,}")
+        return torch.from_numpy(np.flatnonzero(given))
+    outside = given[(given < -size) | (given >= size)]
+    if outside.size:
+        raise IndexError(f"there is no sample {outside[0]} among {size:,}")
+    return torch.from_numpy(given.reshape(-1).astype(np.int64) % max(size, 1))
+
+
+def _fraction_cuts(fractions: Sequence[float], size: int) -> list[int]:
+    ends = list(itertools.accumulate(check.number("each fraction", f) for f in fractions))
+    if not ends or ends[-1] > 1 + 1e-9:
+        raise ValueError(f"fractions are {fractions}; expected some that add up to at most 1")
+    if ends[-1] > 1 - 1e-9:  # nothing is left for one more part
+        ends.pop()
+    return [round(end * size) for end in ends]
 
 
 class Dataset:
     """Samples in host memory, with no Python object for each. `read` makes one from files.
 
     Args:
-        samples: all of them as one `Batch`, with labels of 0 or 1 if it has any.
+        samples: all of them as one `Batch`. For weights, users or regression, see its
+            `annotated`.
 
     Attributes:
         schema: how its columns were read, or None if it was not read from columns.
@@ -86,14 +117,19 @@ class Dataset:
     def _of_chunks(name: str, chunks: Iterator[Chunk], options: Options) -> "Dataset":
         progress = Progress(decimal=options.decimal)
         schema, samples, _ = load_first_pass(name, chunks, options, progress)
-        data = Dataset._of(scaled(schema, samples), schema)
+        data = Dataset._of(finished(schema, samples), schema)
         data._missing_words = dict(+progress.words)
         return data
 
     @staticmethod
     def from_arrow(table: Any, **options: Any) -> "Dataset":
-        """From an Arrow table or record batch, with the options of `read` for columns."""
+        """From an Arrow table, a polars frame or anything else with Arrow's stream interface.
+
+        It takes the options of `read` for columns.
+        """
         checked = check_options(**options)
+        if is_frame(table):  # Its own stream would include the index, and round mixed ids.
+            table = table_of_frame(table, checked.key_rule, checked.column_filter())
         data = Dataset._of_chunks("the table", table_chunks(table), checked)
         checked.warn()
         return data
@@ -119,12 +155,31 @@ class Dataset:
         """How many dense features a sample has."""
         return 0 if self._samples.dense is None else self._samples.dense.shape[1]
 
+    @property
+    def num_labels(self) -> int:
+        """How many labels a sample has, or would have if it were labelled."""
+        if self._samples.labels is None:
+            return len(self.schema._label_names) if self.schema else 0
+        return math.prod(self._samples.labels.shape[1:])
+
+    @property
+    def columns(self) -> pa.Table:
+        """Those named in `keep`, as they were read, with a row for each sample."""
+        return pa.table({}) if self._samples.columns is None else self._samples.columns
+
+    def __getitem__(self, indices: Any) -> "Dataset":
+        """A data set of some samples: by position or positions, by a slice, or by a mask."""
+        return Dataset._of(self._samples.take(_positions(indices, len(self))), self.schema)
+
+    __getitems__ = __getitem__  # A DataLoader then takes a batch's samples in one call.
+
+    def to_batch(self) -> Batch:
+        """All samples as one batch. As `collate_fn`, it lets a DataLoader take a data set."""
+        return self._samples.pack(torch.arange(len(self), device="cpu"))
+
     def _passes(self) -> Iterator[Samples]:
         """The samples, in as many parts as must take turns in memory."""
         yield self._samples
-
-    def _subset(self, chosen: Tensor) -> "Dataset":
-        return Dataset._of(Samples.of(self._samples.pack(chosen)), self.schema)
 
     def batches(
         self,
@@ -142,7 +197,7 @@ class Dataset:
             batch_size: samples a batch; the last ones may be smaller.
             shuffle: whether to shuffle, within each pass if there are several.
             seed: for the shuffle. None uses torch's generator.
-            device: where to deliver. A GPU gets at most five copies a batch, from pinned memory.
+            device: where to deliver. A GPU gets one copy for each tensor, from pinned memory.
             rank, world_size: this process's share. Every rank gets the same number of batches,
                 some perhaps empty. To shuffle, all must give the same seed.
         """
@@ -170,7 +225,7 @@ class Dataset:
                 order = sample_order(samples.size, shuffle, random)
                 indices = self._batch_indices(order, batch_size, rank, world_size)
                 for batch, copying in ahead(map(functools.partial(sent, samples), indices)):
-                    copying.hand_over(*pytree.tree_leaves(batch))
+                    copying.hand_over(*pytree.tree_leaves((batch, tensors_in(batch.sparse._notes))))
                     yield batch
                 del samples  # or three passes would be in memory at once
 
@@ -205,23 +260,33 @@ class Dataset:
         shuffle: bool = False,
         seed: int | None = None,
         rescale: bool = False,
+        by: str | None = None,
+        at: Sequence[Any] | None = None,
     ) -> tuple["Dataset", ...]:
         """Consecutive parts of those sizes. If they add up to less than 1, the rest is one more.
 
-        With `rescale`, dense features are scaled by the first part alone, so that held-out rows
-        have no say in it. The parts then carry that schema, which is the one to serve with.
+        Args:
+            shuffle, seed: whether to shuffle first, and with what.
+            rescale: let the first part alone decide the scaling and the buckets, so that held-out
+                rows have no say. The parts then carry that schema, which is the one to serve with.
+            by: a kept column of numbers or times. The samples are put in its order first.
+            at: in place of sizes, the values of `by` that each start the next part.
         """
         check.choice("rescale", rescale, (False, True))
-        ends = list(itertools.accumulate(check.number("each fraction", f) for f in fractions))
-        if not ends or ends[-1] > 1 + 1e-9:
-            raise ValueError(f"fractions are {fractions}; expected some that add up to at most 1")
-        if ends[-1] > 1 - 1e-9:  # nothing is left for one more part
-            ends.pop()
-        cuts = [round(end * len(self)) for end in ends]
+        if at is not None and (by is None or fractions):
+            raise ValueError("at needs by, the column to cut, and takes the place of fractions")
+        if by is not None and shuffle:
+            raise ValueError("by puts the samples in order, so shuffle cannot be given too")
         order = sample_order(len(self), shuffle, generator(seed))
-        parts = tuple(self._subset(chosen) for chosen in order.tensor_split(cuts))
-        if rescale and self.schema is not None and self.schema.mean is not None:
-            _scale_by_first(parts, self.schema)
+        cuts = _fraction_cuts(fractions, len(self)) if at is None else []
+        if by is not None:
+            positions, values = order_by(self.columns, by)
+            order = torch.from_numpy(positions)
+            if at is not None:
+                cuts = cuts_at(by, values, at)
+        parts = tuple(self[chosen] for chosen in order.tensor_split(cuts))
+        if rescale and self.schema is not None:
+            _fit_to_first(parts, self.schema)
         return parts
 
     def _roles(self) -> str:
@@ -234,11 +299,16 @@ class Dataset:
         return f"Dataset({len(self):,} samples, {self._roles()})"
 
 
-def _scale_by_first(parts: tuple[Dataset, ...], old: Schema) -> None:
-    features: list[Any] = [part._samples.dense for part in parts]
-    new = old._refitted(features[0])
-    for part, dense in zip(parts, features, strict=True):
-        part._samples = part._samples._replace(dense=new._rescaled(dense, old))
+def _fit_to_first(parts: tuple[Dataset, ...], old: Schema) -> None:
+    first = parts[0]._samples
+    new = old._with_edges_of(first.bucket_values)
+    if old.mean is not None and first.dense is not None:
+        new = new._refitted(first.dense)
+    for part in parts:
+        samples = part._samples
+        if old.mean is not None and samples.dense is not None:
+            samples = samples._replace(dense=new._rescaled(samples.dense, old))
+        part._samples = samples if new.buckets == old.buckets else with_derived_slots(new, samples)
         part.schema = new
 
 
@@ -252,6 +322,10 @@ class Passes(Dataset):
 
     def __len__(self) -> int:
         raise TypeError("data that is read in passes has no length, and cannot be split")
+
+    @property
+    def columns(self) -> pa.Table:
+        raise TypeError("data that is read in passes does not hold its kept columns")
 
     def __bool__(self) -> bool:
         return True
@@ -276,6 +350,7 @@ class Across(Passes):
         ranks.check_same("by, slots and dense features", (by, local.slots, local.num_dense))
         schemas = ranks.all_gather_object(local.schema and local.schema._meaning().to_dict())
         ranks.check_same("the presence of labels", local._samples.labels is not None)
+        ranks.check_same("the labels", (local.num_labels, local._samples.notes.get("task")))
         if any(each != schemas[0] for each in schemas):
             raise ValueError(
                 "the ranks read their data with different schemas, so its columns or scaling "

@@ -168,7 +168,8 @@ def _named_header(rows: Sequence[_Row], options: Options) -> _Row | None:
     if not options.names:
         return best
     # Data with no header may well hold one of the names, above all if those are numbers.
-    has_all = found(best) >= set(map(folded, options.names)) - {folded(options.label or "")}
+    optional = set(map(folded, [*options.labels, options.sample_weight or ""]))
+    has_all = found(best) >= set(map(folded, options.names)) - optional
     words = [name for name in found(best) if not _NUMBER.fullmatch(name)]
     return best if has_all or 2 * len(words) > len(best.cells) else None
 
@@ -199,8 +200,9 @@ def dialect(name: str, lines: Sequence[str], options: Options) -> Dialect:
     ranked = [shape for shape, _ in shapes.most_common()] or [(options.delimiter or ",", 1)]
     if options.names:
         layouts = [list(options.names)]
-        if options.like:  # A file to score may lack the label.
-            layouts.append([column for column in options.names if column != options.label])
+        if options.like:  # A file to score may lack the labels, and then the weights too.
+            layouts.append([column for column in options.names if column not in options.labels])
+            layouts.append([column for column in layouts[-1] if column != options.sample_weight])
         skipped = int(bool(_stated_delimiter(lines)))
         for delimiter, width in sorted(ranked, key=lambda shape: shape[0] != options.delimiter):
             for layout in layouts:
@@ -270,7 +272,7 @@ def text_format(name: str, lines: Sequence[str], options: Options) -> str:
         return "csv" if has_all else options.found_format
     if not header and 2 * sum(bool(_OBJECT.fullmatch(line)) for line in lines) > len(lines):
         return "jsonl"  # Reading it will name the first line, which is no object.
-    return _token_format(name, lines, options.label) or "csv"
+    return _token_format(name, lines, options.first_label) or "csv"
 
 
 # 3. Each column's role, from its first values. These come as `cells.flattened` gives them.

@@ -17,7 +17,7 @@ from .dataset import Dataset, Passes
 from .formats import delimited, feather, jsonl, multislot, parquet, tokens
 from .options import TOKEN_FORMATS, Options, check_options
 from .paths import File, expand
-from .pipeline import load_first_pass, scaled, unscaled_passes
+from .pipeline import finished, load_first_pass, raw_passes
 from .samples import Samples
 from .schema import Progress, Schema
 from .sources import Source
@@ -41,8 +41,9 @@ def _text_chunks(source: Source, options: Options) -> Iterator[Chunk]:
         yield from multislot.chunks(source.name, blocks, options.names)
     elif format in TOKEN_FORMATS:
         if format in tokens.LABEL_FIRST and not options.like:
-            options.label = options.label or "label"
-        yield from tokens.chunks(source.name, blocks, format, options.label, bool(options.like))
+            options.labels = options.labels or ("label",)
+        label = options.first_label
+        yield from tokens.chunks(source.name, blocks, format, label, bool(options.like))
     else:
         dialect = guess.dialect(source.name, lines, options)
         options.delimiter = options.delimiter or dialect.delimiter
@@ -86,10 +87,10 @@ def _read_in_passes(
             yield from later
         else:
             afresh = Progress(decimal=options.decimal)
-            yield from unscaled_passes(schema, open_chunks(), options, afresh)
+            yield from raw_passes(schema, open_chunks(), options, afresh)
 
-    data = Passes._of(scaled(schema, first.emptied()), schema)
-    data._load = lambda: map(functools.partial(scaled, schema), passes())
+    data = Passes._of(finished(schema, first.emptied()), schema)
+    data._load = lambda: map(functools.partial(finished, schema), passes())
     data._missing_words = dict(+progress.words)
     return data
 
@@ -97,7 +98,7 @@ def _read_in_passes(
 def read(
     path: Any,
     *,
-    label: str | None = None,
+    label: str | Sequence[str] | None = None,
     sparse: Sequence[str] | None = None,
     dense: Sequence[str] | None = None,
     lists: Mapping[str, str] | None = None,
@@ -112,12 +113,18 @@ def read(
     scale: bool = True,
     pass_size: int | None = None,
     key_rule: int | None = None,
+    task: str | None = None,
+    sample_weight: str | None = None,
+    user: str | None = None,
+    keep: Sequence[str] | None = None,
+    buckets: Mapping[str, int | Sequence[float]] | None = None,
+    cross: Sequence[Sequence[str]] | None = None,
 ) -> Dataset:
     """Read a click log. Whatever is damaged or ambiguous raises, naming the file, line and column.
 
     Args:
         path: a file, folder or glob, a list of them, or an open stream. It may be compressed.
-        label: the column of 0/1, -1/1 or true/false.
+        label: the column of 0/1, -1/1, true/false or probabilities; or a list of such columns.
         sparse: the columns of ids. Without it, columns get their roles from their values: whole
             numbers and text are ids, and other numbers are dense.
         dense: the columns of numbers.
@@ -141,6 +148,14 @@ def read(
             come from the first. Such data has no `len()` and no `split()`.
         key_rule: 1 for the first release's keys of booleans, times, decimals, bracketed lists and
             ids with commas. A schema keeps its own rule, so `like` needs none.
+        task: "binary", the default; or "regression", for labels that are any number.
+        sample_weight: the column that says how many samples each one stands for.
+        user: the column of ids that per-user AUC groups by. It may be a slot too.
+        keep: columns to carry along as they are, in `data.columns`, such as a time to split by.
+            Like `sample_weight`, they are features only if also named as such.
+        buckets: columns of numbers to cut into slots: `{"price": 32}` at quantiles, or
+            `{"age": [18, 65]}` at those edges.
+        cross: groups of slots to combine. `[("user", "genre")]` adds the slot `user*genre`.
     """
     options = check_options(
         label=label,
@@ -157,6 +172,12 @@ def read(
         threshold=threshold,
         scale=scale,
         key_rule=key_rule,
+        task=task,
+        sample_weight=sample_weight,
+        user=user,
+        keep=keep,
+        buckets=buckets,
+        cross=cross,
     )
     if pass_size is not None:
         options.pass_size = check.integer("pass_size", pass_size, 1)

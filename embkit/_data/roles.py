@@ -1,5 +1,6 @@
 """Making a schema from the options, and from what `guess.py` makes of the first rows."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -65,8 +66,7 @@ def _refuse_unnamed_columns(chunk: Chunk) -> None:
 
 def _guessed_roles(sample: _Sample, options: Options) -> tuple[list[str], Sequence[str]]:
     """The sparse and the dense columns, when the user has not listed the sparse ones."""
-    others = (options.label or "", *options.ignore, *(options.dense or ()))
-    assigned = set(map(folded, others))
+    assigned = options.not_guessed() | set(map(folded, options.dense or ()))
     list_names = {folded(name): name for name in options.lists}
     sparse = []
     dense = []
@@ -77,7 +77,7 @@ def _guessed_roles(sample: _Sample, options: Options) -> tuple[list[str], Sequen
             sparse.append(list_names[folded(name)])
         elif guess.is_index(name):
             continue
-        elif sample.has_weights:  # Only ids have weights.
+        elif sample.has_weights or folded(name) == folded(options.user or ""):  # Both mean ids.
             sparse.append(name)
         elif options.dense is None and guess.is_dense(sample.values(name), options.missing):
             dense.append(name)
@@ -86,6 +86,45 @@ def _guessed_roles(sample: _Sample, options: Options) -> tuple[list[str], Sequen
             if doubt := guess.doubt_about_ids(name, sample.first_values(name)):
                 options.doubts.append(doubt)
     return sparse, options.dense or dense
+
+
+def _slots_of_ids(sparse: Sequence[str], dense: Sequence[str], options: Options) -> list[str]:
+    """A column that is split or crossed is a slot too, unless it is dense or bucketed."""
+    bucketed = set(map(folded, options.buckets))
+    slots = [name for name in sparse if folded(name) not in bucketed]
+    numbers = set(map(folded, dense))
+    crossed = list(itertools.chain(*options.cross))
+    for name in (*options.lists, *crossed):
+        if folded(name) not in {*numbers, *bucketed, *map(folded, slots)}:
+            slots.append(name)
+    for name in crossed:
+        if folded(name) in numbers - bucketed:
+            raise ValueError(f"cross has the dense column {name!r}; cut it with buckets= first")
+    return slots
+
+
+def _decimal_mark(
+    sample: _Sample, first: Chunk, features: Sequence[str], lists: dict[str, str], options: Options
+) -> str | None:
+    """From the features that are numbers, and from labels and weights, which may be too."""
+    if options.decimal is not None or not first.delimiter:
+        return options.decimal
+    others = [name for name in (*options.labels, options.sample_weight) if name and name in sample]
+    values = {name: sample.values(name, lists.get(name)) for name in (*features, *others)}
+    decimal = guess.decimal_mark(first, values)
+    for name in features:
+        is_named = options.dense is not None or folded(name) in options.not_guessed()
+        if doubt := guess.doubt_about_numbers(name, sample.first_values(name), decimal, is_named):
+            options.doubts.append(doubt)
+    return decimal
+
+
+def check_present(chunks: Sequence[Chunk], names: Sequence[str]) -> None:
+    found = dict.fromkeys(name.strip() for chunk in chunks for name, _ in chunk.columns)
+    present = set(map(folded, found))
+    for name in names:
+        if folded(name) not in present:
+            raise no_column(chunks[0], name, list(found))
 
 
 def infer_schema(chunks: Sequence[Chunk], options: Options) -> Schema:
@@ -98,31 +137,29 @@ def infer_schema(chunks: Sequence[Chunk], options: Options) -> Schema:
             _refuse_unnamed_columns(chunk)
         sparse, dense = _guessed_roles(sample, options)
 
-    # A column that is split is a slot, unless it is dense. The spelling in its role wins.
-    spelling = {folded(name): name for name in (*sparse, *dense)}
-    lists = {spelling.get(folded(name), name): sep for name, sep in options.lists.items()}
-    sparse = (*sparse, *(name for name in lists if folded(name) not in spelling))
-    for name in (*sparse, *dense, *options.ignore):
-        if name not in sample:
-            raise no_column(chunks[0], name, list(sample.names))
-    if not sparse:
-        raise ValueError(f"{chunks[0].where(0)}: no column holds ids; name some in sparse=")
-    used = [name for name in (options.label, *sparse, *dense) if name]
-    check.names("the columns in label, sparse and dense", used)
+    sparse = _slots_of_ids(sparse, dense, options)
+    others = [name for name in (options.sample_weight, options.user, *options.keep) if name]
+    check_present(chunks, [*sparse, *dense, *options.buckets, *others, *options.ignore])
 
-    decimal = options.decimal
-    if decimal is None and chunks[0].delimiter:
-        values = {name: sample.values(name, lists.get(name)) for name in dense}
-        decimal = guess.decimal_mark(chunks[0], values)
-        is_named = options.dense is not None
-        for name in dense:
-            doubt = guess.doubt_about_numbers(name, sample.first_values(name), decimal, is_named)
-            if doubt:
-                options.doubts.append(doubt)
-    has_a_role = {"", *map(folded, used)}
-    return Schema(
-        label=options.label,
-        sparse=sparse,
+    # Options may differ in letter case. The spelling in a column's role wins.
+    spelling = {folded(name): name for name in (*options.buckets, *sparse, *dense)}
+    lists = {spelling[folded(name)]: separator for name, separator in options.lists.items()}
+    buckets = {spelling[folded(name)]: value for name, value in options.buckets.items()}
+    cross = tuple(tuple(spelling[folded(name)] for name in names) for names in options.cross)
+    if not (sparse or dense or buckets):
+        raise ValueError(
+            f"{chunks[0].where(0)}: no column holds ids or numbers; name some in sparse= or dense="
+        )
+    used = [*options.labels, *sparse, *dense]
+    if used:
+        check.names("the columns in label, sparse and dense", used)
+
+    numeric = [*dense, *(name for name in buckets if name not in dense)]
+    decimal = _decimal_mark(sample, chunks[0], numeric, lists, options)
+    has_a_role = {"", *map(folded, [*used, *buckets, *others])}
+    schema = Schema(
+        label=options.labels if len(options.labels) > 1 else options.first_label,
+        sparse=tuple(sparse),
         dense={name: guess.dense_width(sample.rows(name, lists.get(name))) for name in dense},
         lists=lists,
         threshold=options.threshold,
@@ -134,4 +171,14 @@ def infer_schema(chunks: Sequence[Chunk], options: Options) -> Schema:
         missing=options.missing,
         ignored=tuple(name for name in sample.names if folded(name) not in has_a_role),
         key_rule=options.key_rule,
+        task=options.task,
+        sample_weight=options.sample_weight,
+        user=options.user,
+        keep=options.keep,
+        buckets={name: () if isinstance(each, int) else each for name, each in buckets.items()},
+        quantiles={name: each for name, each in buckets.items() if isinstance(each, int)},
+        cross=cross,
     )
+    if cross:
+        check.names("the slots, crosses included,", schema.slots)
+    return schema

@@ -5,10 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from .._base.batch import Batch, SparseBatch, offsets_from
+from .._base.notes import NO_NOTES, Notes, filled, mapped, tensors_in
+from .kept import joined_columns
 
 
 class _Ragged(NamedTuple):
@@ -68,13 +71,16 @@ class Samples(NamedTuple):
     weights: Tensor | None
     dense: Tensor | None
     labels: Tensor | None
+    notes: Notes = NO_NOTES
+    bucket_values: Tensor | None = None  # float32, kept so that the edges can be fitted again
+    columns: pa.Table | None = None
 
     @classmethod
     def of(cls, batch: Batch) -> "Samples":
         """From a checked batch on the host."""
         sparse = batch.sparse
         size = sparse.batch_size
-        num_slots = len(sparse.slots)
+        num_slots = len(sparse.slots) or 1  # Data with no ids has one empty bag a sample.
         cpu = torch.device("cpu")
         keys, offsets, weights = sparse._tensors(cpu)
         slots = torch.arange(num_slots + 1, device=cpu)
@@ -83,7 +89,8 @@ class Samples(NamedTuple):
         bag_starts, keys, weights = _transpose(by_slot, slots[:-1])
         starts = torch.from_numpy(bag_starts.numpy()[::num_slots].copy())
         by_sample = _lengths(bag_starts, size, num_slots)
-        return cls(sparse.slots, starts, by_sample, keys, weights, batch.dense, batch.labels)
+        ids = (sparse.slots, starts, by_sample, keys, weights)
+        return cls(*ids, batch.dense, batch.labels, sparse._notes)
 
     @classmethod
     def joined(cls, parts: Sequence["Samples"]) -> "Samples":
@@ -92,6 +99,10 @@ class Samples(NamedTuple):
             return parts[0]
         if any(part.weights is not None for part in parts):
             parts = [part.with_weights() for part in parts]
+        noted = {name for part in parts for name in tensors_in(part.notes)}
+        notes = [filled(part.notes, noted, part.size) for part in parts]
+        joined_notes = {name: torch.cat([each[name] for each in notes]) for name in noted}
+        columns = joined_columns([part.columns for part in parts], [part.size for part in parts])
 
         def join(field: str) -> Any:
             tensors = [getattr(part, field) for part in parts]
@@ -99,8 +110,9 @@ class Samples(NamedTuple):
 
         starts = offsets_from(torch.cat([part.starts.diff() for part in parts]))
         with ThreadPoolExecutor(2) as pool:  # the time goes to page faults, which run in parallel
-            fields = pool.map(join, ["lengths", "keys", "weights", "dense", "labels"])
-            return cls(parts[0].slots, starts, *fields)
+            names = ["lengths", "keys", "weights", "dense", "labels", "bucket_values"]
+            fields = dict(zip(names, pool.map(join, names), strict=True))
+        return cls(parts[0].slots, starts, notes=notes[0] | joined_notes, columns=columns, **fields)
 
     @property
     def size(self) -> int:
@@ -112,9 +124,19 @@ class Samples(NamedTuple):
             return self
         return self._replace(weights=torch.ones_like(self.keys, dtype=torch.float32))
 
+    def take(self, chosen: Tensor) -> "Samples":
+        return Samples.of(self.pack(chosen))._replace(
+            bucket_values=_take_rows(self.bucket_values, chosen, pinned=False),
+            columns=None if self.columns is None else self.columns.take(chosen.numpy()),
+        )
+
     def emptied(self) -> "Samples":
         """No samples, but the same slots and fields."""
-        return Samples.of(self.pack(torch.empty(0, dtype=torch.int64, device="cpu")))
+        return self.take(torch.empty(0, dtype=torch.int64, device="cpu"))
+
+    def example(self) -> Batch:
+        """A batch of no samples, which shows what fields and notes any other has."""
+        return self.pack(torch.empty(0, dtype=torch.int64, device="cpu"))
 
     def pack(self, chosen: Tensor, pinned: bool = False) -> Batch:
         """The chosen samples as a batch.
@@ -124,7 +146,8 @@ class Samples(NamedTuple):
         """
         by_sample = _Ragged(self.starts, self.lengths, self.keys, self.weights)
         offsets, keys, weights = _transpose(by_sample, chosen, pinned)
-        sparse = SparseBatch._trusted(self.slots, keys, offsets, weights)
+        notes = mapped(lambda values: _take_rows(values, chosen, pinned), self.notes)
+        sparse = SparseBatch._trusted(self.slots, keys, offsets, weights, notes)
         dense = _take_rows(self.dense, chosen, pinned)
         labels = _take_rows(self.labels, chosen, pinned)
         return Batch(sparse, dense, labels)

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._base import checks as check
 from .._base.batch import Batch, SparseBatch
-from . import cells
-from .cells import Chunk, folded
+from .._base.notes import Notes
+from . import cells, targets
+from .cells import folded
 from .columns import Columns
-from .formats.arrow import array_of
+from .derived import cross_name, quantile_edges, with_derived_slots
 from .numbers import with_commas_as_points
+from .requests import Requests
 
 _PART = 1 << 12  # Rows scaled at once, so that temporaries stay in cache.
 _LABEL = re.compile(r"-?[01](\.0*)?")
@@ -45,12 +46,12 @@ class Progress:
     """What reading remembers from chunk to chunk.
 
     Attributes:
-        negative_labels: data may write a negative as 0 or as -1, but not both. This has the first.
+        is_signed: for each label, whether its negatives are written as -1 rather than as 0.
         words: for each column, how many cells were not blank but were taken as missing.
         decimal: the decimal mark, if the user has given it for these very files.
     """
 
-    negative_labels: set[float] = dataclasses.field(default_factory=set)
+    is_signed: dict[str, bool] = dataclasses.field(default_factory=dict)
     words: Counter[str] = dataclasses.field(default_factory=Counter)
     decimal: str | None = None
 
@@ -60,8 +61,8 @@ class Schema:
     """How a data set's columns were read, so that later files and requests are read alike.
 
     Attributes:
-        label: the label's column, if any.
-        sparse: the columns of ids, which are the slots.
+        label: the label's column, if any; or a tuple of several.
+        sparse: the columns of ids. `slots` has the buckets and crosses too.
         dense: the columns of numbers, each with how many values it has.
         lists: the separator of each column that is split.
         threshold: if set, the label is whether its column reaches this.
@@ -71,9 +72,12 @@ class Schema:
         delimiter, quoted, decimal: how delimited text was written. The last two are as for `read`.
         missing, key_rule: as for `read`. A schema that was stored without a rule has rule 1.
         ignored: the columns that were left out.
+        task, sample_weight, user, keep, cross: as for `read`.
+        buckets: each bucketed column's edges. A value's key is the number of edges below it.
+        quantiles: how many buckets were asked for, where the data decided their edges.
     """
 
-    label: str | None
+    label: str | tuple[str, ...] | None
     sparse: tuple[str, ...]
     dense: Mapping[str, int]
     lists: Mapping[str, str]
@@ -88,10 +92,31 @@ class Schema:
     missing: tuple[str, ...] | None = None
     ignored: tuple[str, ...] = ()
     key_rule: int = 1
+    task: str = "binary"
+    sample_weight: str | None = None
+    user: str | None = None
+    keep: tuple[str, ...] = ()
+    buckets: Mapping[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    quantiles: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    cross: tuple[tuple[str, ...], ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Schema(**state)))  # An older pickle lacks the newer fields.
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """A batch's slots: the columns of ids, then the buckets, then the crosses."""
+        return (*self.sparse, *self.buckets, *map(cross_name, self.cross))
+
+    @property
+    def _label_names(self) -> tuple[str, ...]:
+        return (self.label,) if isinstance(self.label, str) else self.label or ()
 
     def _folded_names(self) -> set[str]:
         """The columns that have a role."""
-        return {folded(name) for name in (self.label or "", *self.sparse, *self.dense)}
+        features = (*self.sparse, *self.dense, *self.buckets)
+        others = (*self._label_names, self.sample_weight, self.user, *self.keep)
+        return {folded(name) for name in (*features, *others) if name is not None}
 
     def _meaning(self) -> "Schema":
         """Without what only describes the file that was read."""
@@ -141,52 +166,76 @@ class Schema:
         """The features that `source` gave, as this schema would have given them."""
         return _in_parts(lambda part: self._standardised(source._logs(part)), scaled)
 
+    def _with_edges_of(self, bucket_values: torch.Tensor | None) -> "Schema":
+        """This schema, with the edges of its quantile buckets fitted to those raw values."""
+        edges = dict(self.buckets)
+        for column, name in enumerate(self.buckets):
+            if name in self.quantiles and bucket_values is not None:
+                edges[name] = quantile_edges(bucket_values.numpy()[:, column], self.quantiles[name])
+        return dataclasses.replace(self, buckets=edges)
+
+    def _with_derived_slots(self, batch: Batch, bucket_values: torch.Tensor | None) -> Batch:
+        if not self.buckets and not self.cross:
+            return batch
+        slots = (self.sparse, bucket_values, self.buckets, self.cross)
+        return batch._replace(sparse=with_derived_slots(batch.sparse, *slots))
+
     def _numbers(self, columns: Columns, name: str, width: int, progress: Progress) -> np.ndarray:
         # The schema's decimal mark is that of the training file, so only such files follow it.
         is_alike = columns.chunk.delimiter == self.delimiter
         decimal = progress.decimal or (self.decimal if is_alike else None)
         missing = self.missing
-        if missing and name == self.label:  # 0 may mark a missing id, and still be a label.
+        # 0 may mark a missing id, and still be a label or a weight.
+        if missing and (name in self._label_names or name == self.sample_weight):
             missing = tuple(word for word in missing if not _LABEL.fullmatch(word))
         values, words = columns.numbers(name, width, self.lists.get(name), missing, decimal)
         progress.words[name] += words
         return values
 
+    def _label(self, values: np.ndarray, columns: Columns, name: str, progress: Progress) -> Any:
+        if self.task == "regression":
+            return targets.numeric_labels(values, columns.chunk, name)
+        if self.threshold is not None:
+            return targets.numeric_labels(values, columns.chunk, name) >= self.threshold
+        return targets.binary_labels(values, columns.chunk, name, progress.is_signed)
+
     def _labels(self, columns: Columns, progress: Progress, optional: bool) -> torch.Tensor | None:
-        """A chunk's labels as 0 or 1."""
-        if self.label is None or (optional and self.label not in columns):
+        """`[B]`, or `[B, L]` if there are several. Optional ones count only if all are there."""
+        names = self._label_names
+        if not names or (optional and not all(name in columns for name in names)):
             return None
-        negative_labels = progress.negative_labels
-        values = self._numbers(columns, self.label, 1, progress)[:, 0]
-        if optional and np.isnan(values).all():
+        raw = {name: self._numbers(columns, name, 1, progress)[:, 0] for name in names}
+        if optional and any(np.isnan(values).all() for values in raw.values()):
             return None
-        if self.threshold is None:
-            if not negative_labels:
-                negative_labels.update(values[(values == 0) | (values == -1)][:1])
-            negative = min(negative_labels, default=0)
-            wrong = (values != 1) & (values != negative)
-            expected = f"{negative:g} or 1; give threshold= for ratings"
-        else:
-            wrong = np.isnan(values)
-            expected = "a number"
-        if wrong.any():
-            row = int(wrong.argmax())
-            found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
-            raise ValueError(
-                f"{columns.chunk.where(row)}, column {self.label!r}: "
-                f"the label is {found}; expected {expected}"
-            )
-        threshold = 1 if self.threshold is None else self.threshold
-        return torch.from_numpy((values >= threshold).astype(np.float32))
+        labels = [self._label(values, columns, name, progress) for name, values in raw.items()]
+        stacked = labels[0] if len(labels) == 1 else np.stack(labels, axis=1)
+        return torch.from_numpy(stacked.astype(np.float32))
+
+    def _notes(self, columns: Columns, progress: Progress, is_labelled: bool) -> Notes:
+        """A later file may lack the weights and the users. Weights mean nothing without labels."""
+        notes: Notes = {}
+        if self.task != "binary":
+            notes["task"] = self.task
+        if len(self._label_names) > 1:
+            notes["label_names"] = self._label_names
+        if is_labelled and (name := self.sample_weight) and name in columns:
+            values = self._numbers(columns, name, 1, progress)[:, 0]
+            weights = targets.sample_weights(values, columns.chunk, name)
+            notes["sample_weight"] = torch.from_numpy(weights)
+        if self.user and columns.may_hold(self.user):
+            notes["user"] = torch.from_numpy(targets.users(columns, self.user, self.missing))
+        return notes
 
     def _sparse_batch(self, columns: Columns, progress: Progress) -> SparseBatch:
         chunk = columns.chunk
+        if not self.sparse:
+            return SparseBatch._without_slots(chunk.size, "cpu")
         keys = []
         weights = []
         # Bag lengths go after a leading 0, so that their running sum is the offsets.
         padded_lengths = np.empty(len(self.sparse) * chunk.size + 1, np.int64)
         padded_lengths[0] = 0
-        lengths = padded_lengths[1:].reshape(len(self.sparse), -1)
+        lengths = padded_lengths[1:].reshape(len(self.sparse), chunk.size)
         for slot, name in enumerate(self.sparse):
             with columns.values(name, self.lists.get(name)) as (values, rows):
                 if self.key_rule == 1 and chunk.delimiter == ";" and rows is None:
@@ -215,44 +264,66 @@ class Schema:
         parts = [self._numbers(columns, *each, progress) for each in self.dense.items()]
         return torch.from_numpy(np.concatenate(parts, axis=1))
 
-    def _convert(self, chunk: Chunk, progress: Progress, optional_label: bool) -> Batch:
-        """A chunk's samples, with dense values not yet scaled or filled."""
-        columns = Columns(chunk, self.key_rule)
+    def _bucket_values(self, columns: Columns, progress: Progress) -> torch.Tensor | None:
+        parts = []
+        for name in self.buckets:
+            # If it is dense as well, its missing words have been counted.
+            counted = Progress(decimal=progress.decimal) if name in self.dense else progress
+            parts.append(self._numbers(columns, name, 1, counted))
+        return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32)) if parts else None
+
+    def _convert(self, columns: Columns, progress: Progress, optional_label: bool) -> Batch:
+        """A chunk's samples, with dense values not yet scaled, and with no buckets or crosses."""
         labels = self._labels(columns, progress, optional_label)
         sparse = self._sparse_batch(columns, progress)
+        sparse._notes = self._notes(columns, progress, is_labelled=labels is not None)
         return Batch(sparse, self._dense_features(columns, progress), labels)
 
-    def encode(self, request: Mapping[str, Any]) -> Batch:
-        """A batch of one sample, from raw values by column name; None if one is missing."""
-        if not isinstance(request, Mapping):
-            raise TypeError(f"request must be a dict by column name, got {check.describe(request)}")
+    def encode(self, request: Any, candidates: Any = None) -> Batch:
+        """A batch from raw values, with the keys and features that a file of them would give.
+
+        Args:
+            request: one sample, as a dict by column name, with None for a missing value. Or many,
+                as a list of such dicts or as a frame.
+            candidates: what differs among samples that share `request`, such as the items to rank
+                for a user. A list of dicts, a dict of lists, or a frame.
+        """
         used = self._folded_names()
-        columns = [
-            (str(name), array_of(name, [value], self.key_rule))
-            for name, value in request.items()
-            if folded(str(name)) in used
-        ]
-        # No file has this delimiter, so a file's decimal mark does not apply to Python's numbers.
-        chunk = Chunk(columns, 1, lambda _: "the request", delimiter="")
-        batch = self._convert(chunk, Progress(), optional_label=True)
+        requests = Requests(lambda name: folded(name) in used, self.lists, self.key_rule)
+        columns = Columns(requests.chunk(request, candidates), self.key_rule)
+        progress = Progress()
+        batch = self._convert(columns, progress, optional_label=True)
+        batch = self._with_derived_slots(batch, self._bucket_values(columns, progress))
         return batch._replace(dense=self._scaled(batch.dense))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON or a checkpoint's `metadata`."""
-        return {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, value in dataclasses.asdict(self).items()
-        }
+        return _with_sequences_as(list, dataclasses.asdict(self))
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Schema":
-        fields: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in values.items()
-        }
-        return cls(**fields)
+        return cls(**_with_sequences_as(tuple, values))
 
     def _roles(self) -> str:
-        lists = f", lists={dict(self.lists)}" if self.lists else ""
-        lists += f", ignore={list(self.ignored)}" if self.ignored else ""
-        return f"label={self.label!r}, sparse={list(self.sparse)}, dense={list(self.dense)}{lists}"
+        """As options of `read`."""
+        label = list(self.label) if isinstance(self.label, tuple) else self.label
+        options = {
+            "lists": dict(self.lists),
+            "buckets": {name: len(edges) + 1 for name, edges in self.buckets.items()},
+            "cross": list(self.cross),
+            "task": self.task if self.task != "binary" else None,
+            "sample_weight": self.sample_weight,
+            "user": self.user,
+            "keep": list(self.keep),
+            "ignore": list(self.ignored),
+        }
+        given = "".join(f", {name}={value!r}" for name, value in options.items() if value)
+        return f"label={label!r}, sparse={list(self.sparse)}, dense={list(self.dense)}{given}"
+
+
+def _with_sequences_as(kind: type, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _with_sequences_as(kind, each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return kind(_with_sequences_as(kind, each) for each in value)
+    return value

@@ -7,6 +7,7 @@ from embkit_kernels import backend_for
 from embkit_kernels.layout import BY_HASH, Partition
 
 from .._base.batch import offsets_from
+from .._base.notes import filled, tensors_in
 from .._base.ranks import Ranks
 from .samples import Samples
 
@@ -54,11 +55,16 @@ def target_ranks(
 
 
 def exchange_samples(samples: Samples, targets: Tensor, ranks: Ranks) -> Samples:
-    """Send each sample to its target rank, and return those that arrive here. Collective."""
+    """Send each sample to its target rank, and return those that arrive here. Collective.
+
+    Kept columns stay behind.
+    """
     device = ranks.device
     # All ranks must send the same tensors, so if one has weights, all need them.
-    if any(ranks.all_gather_object(samples.weights is not None)):
+    held = ranks.all_gather_object((samples.weights is not None, set(tensors_in(samples.notes))))
+    if any(has_weights for has_weights, _ in held):
         samples = samples.with_weights()
+    notes = filled(samples.notes, set().union(*(names for _, names in held)), samples.size)
     by_sample = ranks.routing(targets.to(device))
     by_id = ranks.routing(targets.repeat_interleave(samples.starts.diff()).to(device))
 
@@ -71,5 +77,7 @@ def exchange_samples(samples: Samples, targets: Tensor, ranks: Ranks) -> Samples
         dense = by_sample.send(samples.dense.to(device)).cpu()
     if samples.labels is not None:
         labels = by_sample.send(samples.labels.to(device)).cpu()
+    for name, values in tensors_in(notes).items():
+        notes[name] = by_sample.send(values.to(device)).cpu()
     starts = offsets_from(lengths.sum(1))
-    return Samples(samples.slots, starts, lengths, keys, weights, dense, labels)
+    return Samples(samples.slots, starts, lengths, keys, weights, dense, labels, notes)

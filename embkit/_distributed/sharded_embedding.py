@@ -88,8 +88,8 @@ class ShardedEmbedding(HashEmbedding):
                 ids = own[start : start + CHUNK_ROWS]
                 store.insert(torch.arange(ids.start, ids.stop, ids.step, device=self.device), 0)
 
-    def _events(self, clicks: Any, conversions: Any, shape: tuple[int, ...]) -> Tensor | None:
-        super()._events(clicks, conversions, shape)  # It refuses labels.
+    def _events(self, shape: tuple[int, ...], *labels: Any, **named: Any) -> Tensor | None:
+        super()._events(shape, *labels, **named)  # It refuses labels.
         if not self._store.options.mean_gradients:
             return None
         return torch.ones(*shape, 1, dtype=torch.float64, device=self.device).view(-1, 1)

@@ -135,14 +135,15 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         Args:
             batch: the ids.
             clicks: the labels, `[B]`. Counters are read as they were; after `backward()`, `step()`
-                adds a show and the label for each occurrence. Without labels nothing is counted.
+                adds a show and the label for each occurrence, times the sample's weight if it has
+                one. Without labels nothing is counted.
             conversions: the same for the conversion counter.
             grad_mask: `[B]`. Samples where it is 0 give the table no gradient and no counts.
         """
         keys, offsets, weights = self._tensors(batch)
         layout = self._layout_for(batch.slots)
         size = batch.batch_size
-        events = self._events(clicks, conversions, (size,))
+        events = self._events((size,), clicks, conversions, batch._notes.get("sample_weight"))
         return look_up(
             self._store,
             layout,

@@ -111,12 +111,12 @@ class HashEmbedding(TrainableModule):
         return self._look_up(keys, mask, (clicks, conversions))
 
     def _look_up(
-        self, keys: Tensor, mask: Tensor | None, labels: tuple[Tensor | None, Tensor | None] | None
+        self, keys: Tensor, mask: Tensor | None, labels: tuple[Tensor | None, ...] | None
     ) -> Tensor:
         flat, mask = check.keys_and_mask(keys, mask, self.device)
         layout = OutputLayout(((self._table_id, 0, SUM),), 1, self._table_ids)
         shape = keys.shape
-        events = None if labels is None else self._events(*labels, shape)
+        events = None if labels is None else self._events(shape, *labels)
         feedback = Feedback(events, shape[0] if shape else 1)
         out = look_up(self._store, layout, self.training, flat, mask=mask, feedback=feedback)
         return out.view(*shape, self.dim)

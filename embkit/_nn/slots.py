@@ -119,7 +119,7 @@ class Slotted(TableModule):
         # Masked positions may lie past the last key, or there may be no key, so add a dummy.
         chosen = torch.nn.functional.pad(keys, (0, 1))[positions.clamp(0, keys.shape[0])]
         counting = count or clicks is not None or conversions is not None
-        labels = (clicks, conversions) if counting else None
+        labels = (clicks, conversions, batch._notes.get("sample_weight")) if counting else None
         return self._look_up(slot, chosen, mask, labels), mask
 
     def extra_repr(self) -> str:

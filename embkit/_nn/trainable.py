@@ -131,7 +131,11 @@ class TrainableModule(TableModule):
         placement.compact(self._store)
 
     def _events(
-        self, clicks: Tensor | None, conversions: Tensor | None, shape: tuple[int, ...]
+        self,
+        shape: tuple[int, ...],
+        clicks: Tensor | None,
+        conversions: Tensor | None,
+        sample_weight: Tensor | None = None,
     ) -> Tensor | None:
         """What an occurrence adds to each counter, for each place in `shape`; or None."""
         if clicks is None and conversions is None and len(self.counters) != 1:
@@ -153,6 +157,8 @@ class TrainableModule(TableModule):
             check.shaped(f"{name}s", value, shape[: max(value.ndim, 1)])
             trailing = (1,) * (len(shape) - value.ndim)
             events[..., column] = value.detach().reshape(value.shape + trailing)
+        if sample_weight is not None:
+            events *= sample_weight.view(-1, *(1,) * len(shape))
         return events.view(-1, len(self.counters))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:

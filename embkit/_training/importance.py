@@ -1,7 +1,6 @@
 """How much a model relies on each slot."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -9,16 +8,7 @@ from torch import nn
 from .._base import checks as check
 from .._base.batch import SparseBatch
 from .._data.dataset import Dataset, generator
-from .loop import evaluate
-
-
-def _bags(batch: SparseBatch, slot: str) -> Any:
-    """One slot's keys, offsets and weights, as `SparseBatch.from_tensors` takes them."""
-    first_bag = batch.slots.index(slot) * batch.batch_size
-    offsets = batch.offsets[first_bag : first_bag + batch.batch_size + 1]
-    span = slice(offsets[0], offsets[-1])
-    weights = None if batch.weights is None else batch.weights[span]
-    return batch.keys[span], offsets[:-1] - offsets[0], weights
+from .evaluation import evaluate
 
 
 def slot_importance(
@@ -30,13 +20,18 @@ def slot_importance(
 ) -> dict[str, float]:
     """The AUC lost when each slot's bags are shuffled among the samples. The model is unchanged.
 
+    With several labels it is their mean AUC, and for regression it is R².
+
     Args:
         model: as for `evaluate`.
         data: labelled samples that the model was not trained on.
         groups: named lists of slots to shuffle together. By default, each slot alone.
         seed: for the shuffle, which is the same for every group.
     """
-    baseline = evaluate(model, data)["auc"]
+    if not isinstance(data, Dataset):
+        raise TypeError(f"data must be a Dataset, got {type(data).__name__}")
+    scores = evaluate(model, data)
+    metric = "auc" if "auc" in scores else "r2"
     if groups is None:
         groups = {slot: [slot] for slot in data.slots}
     if not isinstance(groups, Mapping):
@@ -45,14 +40,16 @@ def slot_importance(
         for slot in check.names(f"groups[{name!r}]", slots):
             check.choice(f"each slot in groups[{name!r}]", slot, data.slots)
     permutation = torch.randperm(len(data), generator=generator(seed), device="cpu")
-    original = data._samples.pack(torch.arange(len(data), device="cpu"))
+    original = data.to_batch()
     shuffled = data._samples.pack(permutation)
-    auc_lost = {}
+    lost = {}
     for name, slots in groups.items():
         bags = {}
         for slot in data.slots:
             source = shuffled if slot in slots else original
-            bags[slot] = _bags(source.sparse, slot)
-        mixed = Dataset(original._replace(sparse=SparseBatch.from_tensors(bags)))
-        auc_lost[name] = baseline - evaluate(model, mixed)["auc"]
-    return auc_lost
+            bags[slot] = source.sparse[slot]
+        sparse = SparseBatch.from_tensors(bags)
+        sparse._notes = original.sparse._notes
+        mixed = Dataset(original._replace(sparse=sparse))
+        lost[name] = scores[metric] - evaluate(model, mixed)[metric]
+    return lost

@@ -10,6 +10,13 @@ from .._base.ranks import Ranks
 _STEPS_AT_ONCE = 64
 
 
+def mean_of(total: Tensor, weight: Tensor | int) -> Tensor:
+    """Samples that weigh nothing at all have a mean of 0."""
+    return total / (
+        weight.masked_fill(weight == 0, 1) if isinstance(weight, Tensor) else weight or 1
+    )
+
+
 class Losses:
     """Keeps their mean, and the first step whose loss was NaN."""
 

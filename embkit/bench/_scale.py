@@ -16,7 +16,7 @@ from .._base.torch_internals import TorchDispatchMode
 from .._distributed.launch import cores, launch
 from .._distributed.sharding import shard
 from .._nn import lookup
-from ..models import _layers
+from ..models._base import tower as tower_of
 from ._check import check_answer
 from ._contenders import EPS, LR, Contender, Embkit
 from ._records import Record, environment
@@ -107,7 +107,7 @@ class _Model:
     def __init__(self, tables: Sharded) -> None:
         self.tables = tables
         self.device = tables.bag.device
-        tower = _layers.tower([tables.workload.slots * tables.workload.dim, 128, 64], self.device)
+        tower = tower_of([tables.workload.slots * tables.workload.dim, 128, 64], 1, self.device)
         self.tower = nn.parallel.DistributedDataParallel(tower)
         self.optimizer = torch.optim.SGD(tower.parameters(), 1e-4)
 

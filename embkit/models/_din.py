@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from .._base import checks as check
 from .._base.batch import Batch
-from .._nn.bag import HashEmbeddingBag
 from ..ops import fused_seq_tensor
-from ._layers import input_features, tower
+from ._base import Model, tower
 
 
-class DIN(nn.Module):
+class DIN(Model):
     """Deep Interest Network (Zhou et al., 2018): the candidate decides which past items matter.
 
     A small network weighs each item of the history from the item, the candidate, their difference
@@ -26,6 +25,7 @@ class DIN(nn.Module):
         target: the slot of the candidate item.
         max_len: how many of the latest items attention sees.
         num_dense: how many dense features a batch has.
+        num_labels: above 1, the output is `[B, num_labels]`.
         hidden: the tower's widths.
         attention: the attention network's widths.
         **table: passed to `HashEmbeddingBag`.
@@ -40,30 +40,30 @@ class DIN(nn.Module):
         target: str = "movie",
         max_len: int = 20,
         num_dense: int = 0,
+        num_labels: int = 1,
         hidden: Sequence[int] = (128, 64),
         attention: Sequence[int] = (32,),
         **table: Any,
     ) -> None:
-        super().__init__()
         slots = check.names("slots", slots)
         check.choice("history", history, slots)
         check.choice("target", target, [slot for slot in slots if slot != history])
         table["shared"] = {**(table.get("shared") or {}), history: target}
-        self.bag = HashEmbeddingBag(slots, dim, **table)
+        roles = {"history": history, "target": target, "max_len": max_len}
+        widths = {"hidden": list(hidden), "attention": list(attention)}
+        super().__init__(slots, dim, num_dense, num_labels, table, **roles, **widths)
         self.history = history
         self.target = target
         device = self.bag.device
-        self.num_dense = check.integer("num_dense", num_dense)
         self.recency = nn.Embedding(check.integer("max_len", max_len, 1), dim, device=device)
         nn.init.normal_(self.recency.weight, std=0.1)
         # Attention sees the item, the candidate, their difference and product, and the recency.
-        self.attention = tower([5 * dim, *attention], device)
+        self.attention = tower([5 * dim, *attention], 1, device)
         # The tower sees the usual features, the interest, and its product with the candidate.
-        num_features = len(slots) * self.bag.width + num_dense
-        self.tower = tower([num_features + 2 * dim, *hidden], device)
+        self.tower = tower([self._num_features + 2 * dim, *hidden], num_labels, device)
 
     def forward(self, batch: Batch) -> Tensor:
-        inputs = input_features(self.bag, batch, self.num_dense)
+        inputs = self._features(batch)
         max_len, dim = self.recency.weight.shape
         items, present = self.bag.sequence(batch.sparse, self.history, max_len)
         candidate, _ = self.bag.sequence(batch.sparse, self.target, 1)

@@ -67,7 +67,7 @@ print(embkit.fit is fit, "embkit._bag" in sys.modules, set(embkit.__all__) <= se
 
 
 def test_the_help_lists_every_format():
-    assert ", ".join(FORMATS) == _cli.model.FORMATS
+    assert ", ".join(FORMATS) == _cli.files.FORMATS
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_printing_lists_the_columns_left_out():
     [
         ({"ignore": ["prize"]}, "no column 'prize'"),
         ({"ignore": ["User"], "sparse": ["user"]}, "also have a role"),
-        ({"ignore": ["user"]}, "no column holds ids"),
+        ({"ignore": ["user", "price"]}, "no column"),
     ],
 )
 def test_a_wrong_ignore_is_refused(options, message):

@@ -7,12 +7,12 @@ import warnings
 import pytest
 import torch
 from torch import distributed
+from torch.testing import assert_close
 
 import embkit as ek
 from tests import reference
-from tests.distributed.ranks import (
-    place,
-)
+from tests.distributed.ranks import TOLERANCE, place
+from tests.training.helpers import batch_of, plain_optimizers, small_model
 
 
 def clicks():
@@ -100,3 +100,30 @@ def test_ranks_with_different_schemas_cannot_shuffle(rank_device):
         else contextlib.nullcontext()
     ):
         own.shuffle_across_ranks()
+
+
+@pytest.mark.parametrize(("num_labels", "task"), [(2, "binary"), (1, "regression")])
+@pytest.mark.parametrize("own_batches", [False, True])
+def test_a_weight_stands_for_that_many_copies(rank_device, num_labels, task, own_batches):
+    rank, ranks = place()
+    batch = batch_of(30, num_labels, task)
+    weights = 1 + (torch.arange(30) < 9)  # The first rank gets the heavy ones.
+    weighted = ek.Dataset(batch.annotated(sample_weight=weights))
+    copies = ek.Dataset(batch)[torch.arange(30).repeat_interleave(weights)]
+    if own_batches:  # The last rank has none at all.
+        weighted = [weighted[rank :: max(ranks - 1, 1)].to_batch()][: rank < max(ranks - 1, 1)]
+    counters = ["show", "click", "conversion"][: num_labels + 1]
+    whole, sharded = (small_model(num_labels, counters=counters, device=rank_device) for _ in "ab")
+    ek.shard(sharded)
+    histories = []
+    for model, data in [(whole, copies), (sharded, weighted)]:
+        options = {"optimizers": plain_optimizers(model), "epochs": 3, "progress": False}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "an unsharded")
+            histories.append(ek.fit(model, data, valid=data, **options))
+    for expected, found in zip(*histories, strict=True):
+        assert found | {"valid_samples": 39} == pytest.approx(expected, rel=1e-4)
+    keys = torch.arange(6, device=rank_device)
+    assert_close(sharded.bag.table("a").counts(keys), whole.bag.table("a").counts(keys))
+    own = copies[: 7 * rank]
+    assert_close(ek.predict(sharded, own, batch_size=3), ek.predict(whole, own), **TOLERANCE)

@@ -18,7 +18,11 @@ def breaks(old, new):
     def positional(arguments):
         return [each for each in arguments if "POSITIONAL" in each]
 
-    found = [f"lost {each}" for each in old if each not in new]
+    def is_kept(each):  # A flag that was needed may get a default.
+        is_needed_flag = each.startswith("--") and each.endswith(" required")
+        return each in new or (is_needed_flag and each.split()[0] in [n.split()[0] for n in new])
+
+    found = [f"lost {each}" for each in old if not is_kept(each)]
     if positional(new)[: len(positional(old))] != positional(old):
         found.append("positions changed")
     added = [each for each in new if each not in old and " VAR_" not in each]

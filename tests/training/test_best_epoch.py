@@ -16,7 +16,7 @@ BEST = 2
 def data(monkeypatch):
     """Ten steps an epoch. The scores are scripted, so that the second epoch is the best."""
     scores = iter([0.6, 0.9, 0.7, 0.8, 0.5, 0.6])
-    monkeypatch.setattr(loop, "evaluate", lambda *_: {"auc": next(scores), "logloss": 0.5})
+    monkeypatch.setattr(loop, "scores_on", lambda *_: {"auc": next(scores), "logloss": 0.5})
     return ek.datasets.synthetic(400, num_slots=2, num_dense=1, ids_per_slot=50).split(0.8)
 
 

@@ -27,9 +27,19 @@ def chunk_of(name: str, batch: Any, first_row: int) -> Chunk:
     return Chunk(named, len(batch), lambda row: f"{name}, row {first_row + row}")
 
 
+def is_frame(value: Any) -> bool:
+    """Whether this is a pandas frame, without importing pandas."""
+    return hasattr(value, "iloc") and value.ndim == 2
+
+
 def table_chunks(table: Any) -> Iterator[Chunk]:
-    if not isinstance(table, pa.Table | pa.RecordBatch):
-        raise TypeError(f"table must be an Arrow table, got {type(table).__name__}")
+    """From anything that offers Arrow's stream interface."""
+    if not hasattr(table, "__arrow_c_stream__"):
+        raise TypeError(
+            "table must be an Arrow table, or offer Arrow's stream interface as a polars "
+            f"DataFrame does; got {type(table).__name__}"
+        )
+    table = pa.table(table)
     starts = range(0, len(table), CHUNK_ROWS)
     return (chunk_of("the table", table.slice(start, CHUNK_ROWS), start) for start in starts)
 
@@ -88,8 +98,9 @@ def _array_of_series(name: str, column: Any, key_rule: int) -> pa.Array:
 
 def table_of_frame(frame: Any, key_rule: int, is_used: Callable[[str], bool]) -> pa.Table:
     """Columns that are not used come as nulls, so they may hold anything."""
-    if not hasattr(frame, "iloc") or frame.ndim != 2:
-        raise TypeError(f"frame must be a pandas DataFrame, got {check.describe(frame)}")
+    if not is_frame(frame):
+        advice = ". Dataset.from_arrow takes it" if hasattr(frame, "__arrow_c_stream__") else ""
+        raise TypeError(f"frame must be a pandas DataFrame, got {check.describe(frame)}{advice}")
     arrays = [
         _array_of_series(name, column, key_rule) if is_used(str(name)) else pa.nulls(len(frame))
         for name, column in frame.items()

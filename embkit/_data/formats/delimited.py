@@ -156,8 +156,8 @@ def _texts(
 def chunks(
     name: str, blocks: Iterator[Block], dialect: Dialect, options: Options
 ) -> Iterator[Chunk]:
-    label = options.label and folded(options.label)
-    label_places = [place for place, name in enumerate(dialect.header) if folded(name) == label]
+    labels = set(map(folded, options.labels))
+    label_places = [place for place, name in enumerate(dialect.header) if folded(name) in labels]
     # A row that is to be scored is a sample even if it is blank, or later predictions would shift.
     keeps_blank = options.like is not None
     for text in _texts(name, blocks, dialect, options.quoted):

@@ -12,7 +12,7 @@ OLD_ARROW_CAN := not uuids-None and not periods-category
 # Python compiles the few installed modules that are used, as it meets them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab demo quick test test-browser test-floors lint bench peers notebooks
+.PHONY: lab demo quick test test-browser test-floors test-peers lint bench peers notebooks
 
 lab: $(READY)
 	$(BIN)/jupyter lab --ip=127.0.0.1 --LabApp.default_url=/lab/tree/00_start.ipynb $(LAB_FLAGS) notebooks
@@ -36,6 +36,11 @@ test: lint
 # Needs Chromium, from the system's packages.
 test-browser: $(READY)
 	$(BIN)/pytest -q tests/browser.py
+
+# embkit inside TorchRec's models, Lightning and Accelerate.
+test-peers: peers
+	$(PIP) -c constraints.txt --no-warn-conflicts lightning accelerate
+	$(BIN)/pytest -q tests/peers.py
 
 # The oldest versions that pyproject.toml allows, in front of the environment's own.
 test-floors: $(FLOORS)/ready $(FLOOR)/ready

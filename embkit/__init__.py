@@ -18,8 +18,10 @@ __all__ = [
     "Batch",
     "CTRRows",
     "Dataset",
+    "EmbeddingBag",
     "HashEmbedding",
     "HashEmbeddingBag",
+    "HashEmbeddingBagCollection",
     "HashMap",
     "LowestScore",
     "MemoryReport",
@@ -36,6 +38,7 @@ __all__ = [
     "export_by_score",
     "fit",
     "freeze",
+    "from_torchrec",
     "launch",
     "load",
     "load_model",
@@ -85,9 +88,12 @@ if TYPE_CHECKING or not _deferred:
     from ._frozen.freeze import freeze
     from ._frozen.index import StaticHashMap
     from ._nn.bag import HashEmbeddingBag
+    from ._nn.collection import HashEmbeddingBagCollection
     from ._nn.cvm import CVM
     from ._nn.embedding import HashEmbedding
     from ._nn.hashmap import HashMap
+    from ._nn.torch_bag import EmbeddingBag
+    from ._nn.torchrec import from_torchrec
     from ._storage.eviction.lfu import LFU
     from ._storage.eviction.lowest_score import LowestScore
     from ._storage.eviction.lru import LRU

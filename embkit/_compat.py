@@ -25,13 +25,17 @@ LATER_COLUMNS = {"exported": 1}
 # Classes that pickles hold but that have no public path: their lasting names, and today's homes.
 _PRIVATE = {
     "Across": "embkit._data.dataset:Across",
+    "Combined": "embkit.optim._combine:Combined",
     "FrozenEmbedding": "embkit._frozen.modules:FrozenEmbedding",
     "FrozenEmbeddingBag": "embkit._frozen.modules:FrozenEmbeddingBag",
     "FrozenStore": "embkit._frozen.store:FrozenStore",
+    "FrozenTorchBag": "embkit._frozen.modules:FrozenTorchBag",
     "Ranks": "embkit._base.ranks:Ranks",
+    "RawIds": "embkit._data.raw_ids:RawIds",
     "Samples": "embkit._data.samples:Samples",
     "Shards": "embkit._distributed.exchange:AllToAllShards",
     "Store": "embkit._storage.store:Store",
+    "TorchRecBags": "embkit._nn.torchrec:TorchRecBags",
 }
 # The modules that format 1 names, and what it looks for in each. Those not listed have not moved.
 _FORMAT_1_MODULES = {

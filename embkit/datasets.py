@@ -1,4 +1,4 @@
-"""Data to try models on: real film ratings, and a generated click log of any size."""
+"""Data to try models on: real film ratings, published splits, and a generated log of any size."""
 
 import numpy as np
 import torch
@@ -6,9 +6,10 @@ import torch
 from ._base import checks as check
 from ._base.batch import Batch, SparseBatch
 from ._base.zipf import raw_ids, zipf
+from ._data.bars import bars
 from ._data.dataset import Dataset
 
-__all__ = ["movielens", "synthetic"]
+__all__ = ["bars", "movielens", "synthetic"]
 
 
 def movielens(history: int = 20) -> tuple[Dataset, Dataset, Dataset]:

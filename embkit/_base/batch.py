@@ -314,17 +314,20 @@ class Batch(NamedTuple):
         noted = sparse._trusted(sparse.slots, sparse.keys, sparse.offsets, sparse.weights, notes)
         return self._replace(sparse=noted)
 
+    def _noted(self) -> Notes:
+        return NO_NOTES if self.sparse is None else self.sparse._notes
+
     @property
     def sample_weight(self) -> Tensor | None:
-        return self.sparse._notes.get("sample_weight")
+        return self._noted().get("sample_weight")
 
     @property
     def user(self) -> Tensor | None:
-        return self.sparse._notes.get("user")
+        return self._noted().get("user")
 
     @property
     def task(self) -> str:
-        return self.sparse._notes.get("task", "binary")
+        return self._noted().get("task", "binary")
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
         """The batch on another device."""

@@ -178,6 +178,8 @@ def read_dense(
         state = saved["optimizers"][place]
         if isinstance(optimizer, SparseOptimizer):
             _check_sparse_optimizer(optimizer, state, f"{where}.optimizers[{place}]")
+            # It has a stand-in parameter for each table, and a partial load may have other tables.
+            state["param_groups"][0]["params"] = _state_of(optimizer)["param_groups"][0]["params"]
         else:
             _split_as_parameters(optimizer, state)
         states.append(state)

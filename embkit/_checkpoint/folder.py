@@ -62,7 +62,7 @@ def files_of(content: Content | None) -> set[str]:
     """The names of the segments that a manifest needs."""
     if not content:
         return set()
-    files = set()
+    files = {segment["file"] for segment in content.get("attachments", {}).values()}
     for part in (content["dense"], *content["tables"].values()):
         for segment in (*part["segments"], *part.get("policy", ())):
             files.add(segment["file"])

@@ -57,6 +57,7 @@ CONTENT = {
     "optimizers": [{"class": _TEXT, "covers": [_LIST]}],
     "dense": {"state": _DICT, "segments": [_SEGMENT]},
     "tables": ByName(_TABLE),
+    "attachments?": ByName(_SEGMENT),
     "export?": Value("true or false", lambda value: isinstance(value, bool)),
 }
 # The next two are of `content.dense.state`, once it has been decoded.

@@ -18,6 +18,7 @@ from .._nn.module import all_stores_in, holds_tables_still, unwrapped
 from .._storage.saved import RestorePlan, SavedTable
 from .._storage.store import Store
 from ..optim._base import SparseOptimizer
+from ..optim._combine import separated
 from . import dense
 from .folder import Content, Reader, read_manifest
 from .lock import locked
@@ -128,7 +129,7 @@ def load(
     checkpoint.
     """
     check.choice("strict", strict, (False, True))
-    metadata, skipped = _load(unwrapped(module), path, optimizers, strict)
+    metadata, skipped = _load(unwrapped(module), path, separated(optimizers), strict)
     if skipped:
         message = f"skipped what {path} and the module do not both have in one shape: {skipped}"
         warnings.warn(message, stacklevel=2)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from .._base.guards import uninterrupted
 from .._base.ranks import Ranks
 from .._nn.module import holds_tables_still, unwrapped
 from .._storage.store import Store
+from ..optim._combine import separated
 from . import dense
 from . import folder as files
 from .folder import MANIFEST, Content, Segment, Writer, read_manifest
@@ -200,9 +201,16 @@ def commit(writer: Writer, ranks: Ranks, content: Content, then: Callable[[], No
 
 
 @holds_tables_still
-def _save(
-    module: nn.Module, path: Any, optimizers: Sequence[Any], delta: bool, metadata: Any = None
+def write_checkpoint(
+    module: nn.Module,
+    path: Any,
+    optimizers: Sequence[Any],
+    delta: bool,
+    metadata: Any = None,
+    attachments: Mapping[str, Mapping[str, Tensor]] | None = None,
 ) -> None:
+    """`attachments` are named sets of tensors, which are written once and outlive deltas."""
+    optimizers = separated(optimizers)
     ranks = dense.ranks_for_checkpoint(module)
     with ranks.raise_together():
         metadata = as_json(metadata)
@@ -228,6 +236,10 @@ def _save(
     with writing(path, ranks, tables, delta, check) as (writer, base):
         content = write_parts(writer, ranks, dense_state, tables, write_table, base)
         content |= {"optimizers": covering, "metadata": base["metadata"] if base else metadata}
+        with ranks.raise_together():
+            content["attachments"] = dict(base.get("attachments", {})) if base else {}
+            if attachments and ranks.rank == 0:
+                content["attachments"] |= {name: writer.add(v) for name, v in attachments.items()}
         commit(writer, ranks, content, then=lambda: start_from(writer.id, tables))
 
 
@@ -252,7 +264,7 @@ def save(
     With sharded tables or `fully_shard`, this is collective, and the ranks share one folder.
     Other threads may read the tables meanwhile. One that would change them waits.
     """
-    _save(unwrapped(module), path, optimizers, delta=False, metadata=metadata)
+    write_checkpoint(unwrapped(module), path, optimizers, delta=False, metadata=metadata)
 
 
 def save_delta(
@@ -262,4 +274,4 @@ def save_delta(
 
     Pass the same optimisers as then. Dense state is written whole.
     """
-    _save(unwrapped(module), path, optimizers, delta=True)
+    write_checkpoint(unwrapped(module), path, optimizers, delta=True)

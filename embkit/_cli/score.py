@@ -97,7 +97,7 @@ def score(
     header = _header(kept, schema)
     data = read(
         source_of(file),
-        like=dataclasses.replace(schema, keep=()),  # What training kept is of no use here.
+        like=dataclasses.replace(schema, keep=(), keep_ids=()),  # Those were for training.
         keep=kept,
         format=format,
         names=columns_in(names),

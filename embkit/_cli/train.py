@@ -86,6 +86,7 @@ def train(
         list[str] | None, _new("Repeatable: price=32 cuts at quantiles, and age=18,65 at edges.")
     ] = None,
     cross: Annotated[list[str] | None, _new("Repeatable: user,genre adds their cross.")] = None,
+    model: Annotated[str, _new("DCNv2, DeepFM or DLRM.")] = "DCNv2",
     dim: Annotated[int, _new("The width of each id's vector.")] = 16,
     format: Format = None,
     names: Names = None,
@@ -101,8 +102,8 @@ def train(
         int | None, _how("At most; by default 5, or 1 with no held-out data.")
     ] = None,
     batch_size: Annotated[int, _how("Samples a step, on each rank.")] = 256,
-    lr: Annotated[float | None, _how("For the tables' Adagrad: 0.05, or as resumed.")] = None,
-    dense_lr: Annotated[float | None, _how("For the rest's Adam: 0.001, or as resumed.")] = None,
+    lr: Annotated[float | None, _how("The tables' learning rate.")] = None,
+    dense_lr: Annotated[float | None, _how("The rest's learning rate.")] = None,
     shuffle: Annotated[bool, _how("Otherwise, train in the log's order.")] = True,
     seed: Annotated[int, _how("For initial values and shuffling.")] = 0,
     device: Device = None,
@@ -118,7 +119,7 @@ def train(
     where = join_ranks(device_of(device), file, timeout)
     if resume is not None:
         _refuse_what_the_model_decides(context)
-    job = Job(out, resume, delta, lr, dense_lr)
+    job = Job(out, resume, delta, model, lr, dense_lr)
     roles: dict[str, Any] = {"like": job.schema}
     if resume is None:
         roles = {

@@ -44,6 +44,7 @@ class Options:
     keep: tuple[str, ...]
     buckets: dict[str, int | tuple[float, ...]]
     cross: tuple[tuple[str, ...], ...]
+    keep_ids: tuple[str, ...] | bool | None
     pass_size: float = math.inf
     # These come from `like`, or else from the first file.
     found_format: str | None = None
@@ -230,6 +231,7 @@ def check_options(
     keep: Sequence[str] | None = None,
     buckets: Mapping[str, int | Sequence[float]] | None = None,
     cross: Sequence[Sequence[str]] | None = None,
+    keep_ids: Sequence[str] | bool | None = None,
 ) -> Options:
     """Check the options, and fill in those that `like` or the Criteo format decides."""
     check.choice("format", format, (None, *FORMATS))
@@ -277,6 +279,7 @@ def check_options(
         keep=_checked_names("keep", keep) or (),
         buckets=_checked_buckets({} if buckets is None else buckets),
         cross=_checked_cross(() if cross is None else cross),
+        keep_ids=keep_ids if isinstance(keep_ids, bool) else _checked_names("keep_ids", keep_ids),
     )
     if like is not None:
         _fill_from(like, options)

@@ -11,6 +11,7 @@ from .columns import Columns
 from .guess import rows_for_roles
 from .kept import kept_columns
 from .options import Options
+from .raw_ids import RawIds
 from .roles import check_present, infer_schema
 from .samples import Samples
 from .schema import Progress, Schema
@@ -24,6 +25,23 @@ def _first_rows(chunks: list[Chunk], count: float) -> list[Chunk]:
     size = int(last.size - max(sum(chunk.size for chunk in chunks) - count, 0))
     columns = [(name, column[:size]) for name, column in last.columns]
     return [*chunks[:-1], last._replace(columns=columns, size=size)]
+
+
+def _ready_for_ids(schema: Schema, wanted: tuple[str, ...] | bool | None) -> Schema:
+    """With a record of ids of its own, so that reading `like` a schema leaves that one alone."""
+    slots = {folded(slot): slot for slot in schema.sparse}
+    if wanted is None:
+        wanted = schema.keep_ids
+    elif isinstance(wanted, bool):
+        wanted = schema.sparse if wanted else ()
+    if unknown := [name for name in wanted if folded(name) not in slots]:
+        raise ValueError(
+            f"keep_ids has {unknown}, but the columns of ids are {list(schema.sparse)}"
+        )
+    if not wanted and not schema.keep_ids:
+        return schema
+    kept = tuple(slots[folded(name)] for name in wanted)
+    return dataclasses.replace(schema, keep_ids=kept, _ids=RawIds(schema._ids.tables()))
 
 
 def _settle_schema(
@@ -46,6 +64,7 @@ def _settle_schema(
     if options.keep != schema.keep:  # These were asked for beside `like`, so they must be there.
         check_present(seen, options.keep)
         schema = dataclasses.replace(schema, keep=options.keep)
+    schema = _ready_for_ids(schema, options.keep_ids)
     replayed = (seen.pop(0) for _ in range(len(seen)))  # popped, so each is freed once converted
     return schema, itertools.chain(replayed, chunks)
 
@@ -72,7 +91,7 @@ def raw_passes(
     """Samples that are not yet `finished`, in passes that run over by up to a chunk."""
     parts: list[Samples] = []
     labelled = None  # unknown until the first chunk
-    known = schema._folded_names() | set(map(folded, schema.ignored))
+    known = schema._folded_names() | set(map(folded, (*schema.ignored, *schema.keep)))
     for chunk in chunks:
         new_slots = [name for name, _ in chunk.columns if folded(name) not in known]
         if new_slots and chunk.ragged and options.sparse is None:

@@ -119,6 +119,7 @@ def read(
     keep: Sequence[str] | None = None,
     buckets: Mapping[str, int | Sequence[float]] | None = None,
     cross: Sequence[Sequence[str]] | None = None,
+    keep_ids: Sequence[str] | bool | None = None,
 ) -> Dataset:
     """Read a click log. Whatever is damaged or ambiguous raises, naming the file, line and column.
 
@@ -156,6 +157,8 @@ def read(
         buckets: columns of numbers to cut into slots: `{"price": 32}` at quantiles, or
             `{"age": [18, 65]}` at those edges.
         cross: groups of slots to combine. `[("user", "genre")]` adds the slot `user*genre`.
+        keep_ids: the slots whose raw ids to remember, for `schema.ids`; or True for all. With
+            `like`, the new data's schema has the earlier ids too.
     """
     options = check_options(
         label=label,
@@ -178,6 +181,7 @@ def read(
         keep=keep,
         buckets=buckets,
         cross=cross,
+        keep_ids=keep_ids,
     )
     if pass_size is not None:
         options.pass_size = check.integer("pass_size", pass_size, 1)

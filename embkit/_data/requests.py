@@ -92,8 +92,8 @@ class Requests(NamedTuple):
 
         if candidates is not None:
             own, size = self._of_many("candidates", candidates)
-            shared = {name for name, _ in columns}
-            if both := [name for name, _ in own if name in shared]:
+            shared = {folded(name) for name, _ in columns}
+            if both := [name for name, _ in own if folded(name) in shared]:
                 raise ValueError(f"the request and the candidates both have {both}")
             repeated = np.zeros(size, np.int64)
             columns = [(name, column.take(repeated)) for name, column in columns] + own

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._base import checks as check
 from .._base.batch import Batch, SparseBatch
 from .._base.notes import Notes
 from . import cells, targets
@@ -16,6 +17,7 @@ from .cells import folded
 from .columns import Columns
 from .derived import cross_name, quantile_edges, with_derived_slots
 from .numbers import with_commas_as_points
+from .raw_ids import RawIds
 from .requests import Requests
 
 _PART = 1 << 12  # Rows scaled at once, so that temporaries stay in cache.
@@ -49,11 +51,13 @@ class Progress:
         is_signed: for each label, whether its negatives are written as -1 rather than as 0.
         words: for each column, how many cells were not blank but were taken as missing.
         decimal: the decimal mark, if the user has given it for these very files.
+        keeps_ids: whether ids go into the schema's record of them. Those of requests do not.
     """
 
     is_signed: dict[str, bool] = dataclasses.field(default_factory=dict)
     words: Counter[str] = dataclasses.field(default_factory=Counter)
     decimal: str | None = None
+    keeps_ids: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Schema:
         delimiter, quoted, decimal: how delimited text was written. The last two are as for `read`.
         missing, key_rule: as for `read`. A schema that was stored without a rule has rule 1.
         ignored: the columns that were left out.
-        task, sample_weight, user, keep, cross: as for `read`.
+        task, sample_weight, user, keep, keep_ids, cross: as for `read`.
         buckets: each bucketed column's edges. A value's key is the number of edges below it.
         quantiles: how many buckets were asked for, where the data decided their edges.
     """
@@ -99,6 +103,8 @@ class Schema:
     buckets: Mapping[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
     quantiles: Mapping[str, int] = dataclasses.field(default_factory=dict)
     cross: tuple[tuple[str, ...], ...] = ()
+    keep_ids: tuple[str, ...] = ()
+    _ids: RawIds = dataclasses.field(default_factory=RawIds, compare=False, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Schema(**state)))  # An older pickle lacks the newer fields.
@@ -113,9 +119,9 @@ class Schema:
         return (self.label,) if isinstance(self.label, str) else self.label or ()
 
     def _folded_names(self) -> set[str]:
-        """The columns that have a role."""
+        """The columns that go into a batch."""
         features = (*self.sparse, *self.dense, *self.buckets)
-        others = (*self._label_names, self.sample_weight, self.user, *self.keep)
+        others = (*self._label_names, self.sample_weight, self.user)
         return {folded(name) for name in (*features, *others) if name is not None}
 
     def _meaning(self) -> "Schema":
@@ -249,6 +255,8 @@ class Schema:
             else:
                 lengths[slot] = np.bincount(rows[present], minlength=chunk.size)
             keys.append(slot_keys if present.all() else slot_keys.compress(present))
+            if name in self.keep_ids and progress.keeps_ids:
+                self._ids.add(name, keys[-1], values.filter(present))
             if chunk.weights:
                 weights.append(chunk.weights.get(name, np.ones(len(slot_keys)))[present])
         return SparseBatch._trusted(
@@ -291,14 +299,24 @@ class Schema:
         used = self._folded_names()
         requests = Requests(lambda name: folded(name) in used, self.lists, self.key_rule)
         columns = Columns(requests.chunk(request, candidates), self.key_rule)
-        progress = Progress()
+        progress = Progress(keeps_ids=False)
         batch = self._convert(columns, progress, optional_label=True)
         batch = self._with_derived_slots(batch, self._bucket_values(columns, progress))
         return batch._replace(dense=self._scaled(batch.dense))
 
+    def ids(self, slot: str, keys: Any) -> Any:
+        """The raw ids behind a slot's keys, as lists of the same shape; None for one never read.
+
+        It needs `keep_ids`. Ids from a text file are text, and others keep their numbers' type.
+        """
+        check.choice("slot", slot, self.sparse)
+        if not isinstance(keys, torch.Tensor):
+            keys = torch.as_tensor(keys) if np.size(keys) else torch.empty(np.shape(keys)).long()
+        return self._ids.look_up(slot, check.int64s("keys", keys).cpu().numpy())
+
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, for JSON or a checkpoint's `metadata`."""
-        return _with_sequences_as(list, dataclasses.asdict(self))
+        """Plain values, for JSON or a checkpoint's `metadata`. The raw ids are not among them."""
+        return _with_sequences_as(list, {k: v for k, v in vars(self).items() if k != "_ids"})
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Schema":
@@ -315,6 +333,7 @@ class Schema:
             "sample_weight": self.sample_weight,
             "user": self.user,
             "keep": list(self.keep),
+            "keep_ids": list(self.keep_ids),
             "ignore": list(self.ignored),
         }
         given = "".join(f", {name}={value!r}" for name, value in options.items() if value)

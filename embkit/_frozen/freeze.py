@@ -12,7 +12,8 @@ from .._distributed.sharded_embedding import ShardedEmbedding
 from .._nn.bag import HashEmbeddingBag
 from .._nn.embedding import HashEmbedding
 from .._nn.module import AnyStore, TableModule, holds_tables_still, tables_in, unwrapped
-from .modules import FrozenEmbedding, FrozenEmbeddingBag
+from .._nn.torch_bag import EmbeddingBag, TorchCall
+from .modules import FrozenEmbedding, FrozenEmbeddingBag, FrozenTorchBag
 from .store import DTYPES, FrozenStore
 
 _CHUNK_VALUES = 1 << 22
@@ -21,9 +22,11 @@ _CHUNK_VALUES = 1 << 22
 _FREEZABLE = (
     HashEmbedding,
     HashEmbeddingBag,
+    EmbeddingBag,
     ShardedEmbedding,
     FrozenEmbedding,
     FrozenEmbeddingBag,
+    FrozenTorchBag,
 )
 
 
@@ -100,6 +103,8 @@ def _frozen_copy(module: nn.Module, dtype: torch.dtype | None, min_count: float)
             stores[source] = _frozen_store(table, reached[source], dtype, min_count)
         if isinstance(table, HashEmbeddingBag | FrozenEmbeddingBag):
             replacements[id(table)] = FrozenEmbeddingBag(stores[source], table)
+        elif isinstance(table, TorchCall):
+            replacements[id(table)] = FrozenTorchBag(stores[source], table)
         else:
             replacements[id(table)] = FrozenEmbedding(stores[source], min(table._table_ids))
     # deepcopy takes the replacements for copies that it has already made. In inference mode,

@@ -15,7 +15,9 @@ from .._base.guards import eager
 from .._base.locks import reads, writes
 from .._base.torch_internals import buffers_of, child_of
 from .._nn.module import TableModule
+from .._nn.retrieval import SingleTable
 from .._nn.slots import Slotted, check_slot
+from .._nn.torch_bag import TorchCall
 from .._storage.report import MemoryReport
 from .operator import frozen_lookup
 from .store import FrozenStore, decoded
@@ -98,7 +100,7 @@ class FrozenModule(TableModule):
         return out.view(*keys.shape, self.dim)
 
 
-class FrozenEmbedding(FrozenModule):
+class FrozenEmbedding(FrozenModule, SingleTable):
     """A read-only `HashEmbedding`, made by `freeze`. Unknown keys read zeros."""
 
     def __init__(self, store: FrozenStore, table_id: int) -> None:
@@ -111,6 +113,10 @@ class FrozenEmbedding(FrozenModule):
         """Vectors of shape `keys.shape + (dim,)`. Labels are accepted and ignored."""
         _check_feedback(feedback)
         return self._unpooled(self._table_id, keys, mask)
+
+    def _keys_and_vectors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        fields = self._store.read(rows)
+        return fields["keys"], decoded(fields)
 
     def _find(self, keys: Tensor) -> Tensor:
         return self._store.find(check.int64s("keys", keys, self.device).view(-1), self._table_id)
@@ -145,6 +151,23 @@ class FrozenEmbedding(FrozenModule):
         """The stored keys, in ascending order."""
         rows = torch.cat(list(self._store.chunks(self._table_id, 1 << 22)))
         return self._store.keys[rows].sort().values
+
+
+class FrozenTorchBag(TorchCall, FrozenEmbedding):  # type: ignore[misc]
+    """A read-only `EmbeddingBag`, made by `freeze`."""
+
+    def __init__(self, store: FrozenStore, source: TorchCall) -> None:
+        FrozenEmbedding.__init__(self, store, source._table_id)
+        for name in TorchCall.OPTIONS:
+            setattr(self, name, getattr(source, name))
+
+    def _pooled(self, keys: Tensor, offsets: Tensor, weights: Tensor | None, how: int) -> Tensor:
+        plan = [self._table_id, 0, how, 0]
+        return self._pool((keys, offsets, weights, None), plan, [1, self.dim], []).squeeze(1)
+
+    def _vectors(self, keys: Tensor) -> Tensor:
+        vectors = self._unpooled(self._table_id, keys, None)
+        return vectors if self.max_norm is None else self._within_max_norm(vectors)[0]
 
 
 class FrozenEmbeddingBag(FrozenModule, Slotted):

@@ -19,10 +19,11 @@ from .._storage.initializer import Init
 from .._storage.options import Options
 from .._storage.store import Store
 from .lookup import Feedback, OutputLayout, look_up
+from .retrieval import SingleTable
 from .trainable import TrainableModule, new_store
 
 
-class HashEmbedding(TrainableModule):
+class HashEmbedding(TrainableModule, SingleTable):
     """`nn.Embedding` for any int64 ids: each key gets its own row when training first meets it.
 
     Rows are not parameters. Train them with an optimiser from `embkit.optim`.
@@ -69,6 +70,9 @@ class HashEmbedding(TrainableModule):
     @property
     def _table_id(self) -> int:
         return next(iter(self._prefixes))
+
+    def _keys_and_vectors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return self._store.index.keys.read(rows).view(-1), self._store.vectors.read(rows)
 
     def _to_owners(self, keys: Tensor, *values: Tensor) -> tuple[Tensor, Routing | None]:
         """Check a call's arguments. Gives the flat keys that this rank owns, and how they came."""

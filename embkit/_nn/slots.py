@@ -71,7 +71,7 @@ class Slotted(TableModule):
         return how.positions * how.block_width(self.dim)
 
     def _tensors(self, batch: SparseBatch) -> tuple[Tensor, Tensor, Tensor | None]:
-        _check_batch(batch)
+        check_batch(batch)
         if batch.weights is not None and self._cvm is not None:
             raise ValueError("the batch has weights, which pooling with cvm does not take")
         return batch._tensors(self.device)
@@ -107,8 +107,7 @@ class Slotted(TableModule):
         """
         check_slot("slot", slot, self._table_id_of)
         max_len = check.integer("max_len", max_len, 1)
-        _check_batch(batch)
-        _check_slots(batch.slots, [slot])
+        check_batch(batch, [slot])
         keys, offsets, _ = batch._tensors(self.device)
         first = batch.slots.index(slot) * batch.batch_size
         size = batch.batch_size
@@ -132,6 +131,8 @@ def _check_slots(slots: tuple[str, ...], needed: Sequence[str]) -> None:
         raise ValueError(f"batch lacks the slots {missing}; it has {list(slots)}")
 
 
-def _check_batch(batch: Any) -> None:
+def check_batch(batch: Any, needed: Sequence[str] = ()) -> None:
     if not isinstance(batch, SparseBatch):
         raise TypeError(f"batch must be a SparseBatch, got {type(batch).__name__}")
+    if needed:
+        _check_slots(batch.slots, needed)

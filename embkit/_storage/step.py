@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from embkit_kernels.layout import Number, RowUpdate, StochasticRounding, Update
+from embkit_kernels.layout import Number, RowUpdate, StochasticRounding
 
 from .._base.guards import uninterrupted
 from . import capture
@@ -46,12 +46,10 @@ Rule = Callable[[Step], Apply]
 """Works a step out, or raises, while changing nothing. It returns the function that applies it."""
 
 
-def kernel_update(step: Step, how: Update) -> Apply:
+def kernel_update(step: Step, update: RowUpdate) -> Apply:
     """The rule of the built-in optimisers. It is fused whenever nobody has needed the sums."""
     store = step.store
     index = store.index
-    state = [column.blocks for column in step.state.columns.values()]
-    update = RowUpdate(store.vectors.blocks, state, how, step.rounding)
 
     if step.group.unsummed is not None and step.loss_scale is None:
         ids, rows, upstream = step.group.unsummed.checked()

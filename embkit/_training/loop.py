@@ -19,8 +19,9 @@ from .._base.ranks import Ranks
 from .._nn.bag import HashEmbeddingBag
 from .._nn.module import ranks_of, stores_in, tables_in
 from .._nn.trainable import TrainableModule
+from ..models._base import Model
 from .batch_norm import lone_sample
-from .batches import Data, Feed, device_of, labelled_feed
+from .batches import Data, Feed, device_of, labelled_feed, remember_task
 from .evaluation import scores_on
 from .losses import Losses, mean_of
 from .monitor import Monitor, Record
@@ -41,11 +42,13 @@ def _replicated(model: nn.Module, ranks: Ranks) -> nn.Module:
 def default_optimizers(model: nn.Module) -> list[torch.optim.Optimizer]:
     """What `fit` makes when given none: a fused `optim.Adagrad` for tables, and Adam for the rest.
 
+    The tables of `models.DeepFM` and `models.DLRM` get `optim.Adam`, as Adagrad suits them ill.
     Pass them as `optimizers` to keep their state from one `fit` to the next, or to `save` it.
     """
-    optimizers: list[torch.optim.Optimizer] = (
-        [optim.Adagrad(model, fused=True)] if stores_in(model) else []
-    )
+    optimizers: list[torch.optim.Optimizer] = []
+    if stores_in(model):
+        needs_adam = any(isinstance(m, Model) and m._MULTIPLIES_VECTORS for m in model.modules())
+        optimizers.append((optim.Adam if needs_adam else optim.Adagrad)(model, fused=True))
     if dense := [parameter for parameter in model.parameters() if parameter.requires_grad]:
         optimizers.append(torch.optim.Adam(dense, lr=1e-3))
     return optimizers
@@ -124,6 +127,9 @@ def _feeds(
     tasks = {name: feed.example.task for name, feed in feeds.items()}
     if len(set(tasks.values())) > 1:
         raise ValueError(f"train and valid must have the same task, got {tasks}")
+    names = {name: feed.example.sparse._notes.get("label_names") for name, feed in feeds.items()}
+    if len(set(names.values()) - {None}) > 1:
+        raise ValueError(f"train and valid must have the same labels in one order, got {names}")
     return feeds["train"], feeds.get("valid")
 
 
@@ -210,6 +216,7 @@ def fit(
     history: list[Record] = []
     taken = 0
     restore = None
+    remember_task(model, feed.example.task)
     model.train()
     replica = _replicated(model, ranks)
     hidden = not progress or ranks.rank > 0

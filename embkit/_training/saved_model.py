@@ -14,11 +14,13 @@ from embkit_kernels.layout import dtype_name
 
 from .. import models
 from .._base import checks as check
-from .._checkpoint.folder import read_manifest
+from .._checkpoint.folder import Content, Reader, read_manifest
 from .._checkpoint.loading import load
+from .._checkpoint.lock import locked
 from .._checkpoint.parts import as_folder
-from .._checkpoint.saving import save
+from .._checkpoint.saving import write_checkpoint
 from .._data.dataset import Dataset
+from .._data.raw_ids import RawIds
 from .._data.schema import Schema
 from .._nn.cvm import CVM
 from .._nn.module import unwrapped
@@ -29,6 +31,7 @@ from .._storage.eviction.ttl import TTL
 from .._storage.features.admission import MinCount
 from .._storage.features.ctr_rows import CTRRows
 from .._storage.options import DTYPES
+from .batches import remember_task, task_of
 
 # A folder can name only these, so opening one runs no code of its own.
 _MODELS = {name: getattr(models, name) for name in models.__all__}
@@ -63,6 +66,24 @@ def _argument(name: str, plain: Any) -> Any:
     return plain
 
 
+def _new(kind: Any, arguments: Mapping[str, Any]) -> Any:
+    # Its first values will be replaced, so drawing them must not move the caller's random numbers.
+    with torch.random.fork_rng(devices=[]):
+        return kind(**arguments, device="cpu")
+
+
+def _has_other_layers(model: Any) -> bool:
+    """Whether a user has swapped one, as a ReLU for a Tanh, which no state dict would show."""
+
+    def layers(of: nn.Module) -> list[nn.Module]:
+        children = (child for name, child in of.named_children() if name != "bag")
+        return [each for child in children for each in child.modules() if not [*each.children()]]
+
+    built = layers(_new(type(model), model._arguments | {"capacity": 1}))
+    own = layers(model)
+    return len(own) != len(built) or not all(map(isinstance, own, map(type, built)))
+
+
 def _description(model: nn.Module) -> dict[str, Any]:
     """Its name and arguments; or, under "own", what only its maker can build again."""
     name = type(model).__name__
@@ -74,8 +95,24 @@ def _description(model: nn.Module) -> dict[str, Any]:
         try:
             described[argument] = _plain(value)
         except TypeError:
-            return {"name": name, "own": f"a {name} whose {argument} is code"}
+            return described | {"own": f"a {name} whose {argument} is code"}
+    if _has_other_layers(model):
+        described["own"] = f"a {name} whose layers were changed"
     return described
+
+
+def _check_fit(described: dict[str, Any], schema: Schema) -> None:
+    if lacking := [slot for slot in described.get("slots", ()) if slot not in schema.slots]:
+        raise ValueError(f"schema lacks the model's slots {lacking}; it has {list(schema.slots)}")
+    num_dense = sum(schema.dense.values())
+    if described.get("num_dense", num_dense) != num_dense:
+        raise ValueError(
+            f"schema has {num_dense} dense features, but the model has {described['num_dense']}"
+        )
+    if schema.label and described.get("num_labels") not in (None, len(schema._label_names)):
+        raise ValueError(
+            f"schema has the label {schema.label!r}, but the model has {described['num_labels']}"
+        )
 
 
 def save_model(
@@ -83,35 +120,52 @@ def save_model(
     model: nn.Module,
     schema: Schema | Dataset | None,
     *optimizers: torch.optim.Optimizer,
+    keep_ids: bool = False,
 ) -> None:
     """`save`, with what `load_model` and the command line need to use the model again.
 
     Args:
         path, model, optimizers: as for `save`. `save_delta` and `load` work on the folder too.
         schema: the one that the model was trained with, or the data set that has it.
+        keep_ids: whether to store the schema's raw ids, which may be private.
     """
     own = schema.schema if isinstance(schema, Dataset) else schema
     if not isinstance(own, Schema | None):
         raise TypeError(f"schema must be a Schema or a Dataset, got {check.describe(own)}")
-    metadata = {"model": _description(unwrapped(model)), "schema": own and own.to_dict()}
-    save(path, model, *optimizers, metadata=metadata)
+    if keep_ids and not (own and own._ids.tables()):
+        raise ValueError("keep_ids needs a schema that has raw ids; read with keep_ids=")
+    model = unwrapped(model)
+    described = _description(model)
+    if own is not None:
+        _check_fit(described, own)
+    metadata = {"model": described, "schema": own and own.to_dict(), "task": task_of(model)}
+    attachments = own._ids.packed() if own and keep_ids else None
+    write_checkpoint(model, path, optimizers, False, metadata, attachments)
 
 
-def recorded_in(folder: Path) -> tuple[dict[str, Any], Schema | None]:
-    """The model's description, and the schema."""
-    metadata = read_manifest(folder)["metadata"]
+def _recorded(folder: Path, content: Content) -> tuple[Any, Any]:
+    metadata = content["metadata"]
     if not isinstance(metadata, dict) or not {"model", "schema"} <= set(metadata):
         raise ValueError(
             f"{folder} has no schema; expected a checkpoint that embkit train or save_model wrote"
         )
-    schema = None if metadata["schema"] is None else Schema.from_dict(metadata["schema"])
-    return metadata["model"], schema
+    if metadata["schema"] is None:
+        return metadata["model"], None
+    return metadata["model"], Schema.from_dict(metadata["schema"])
+
+
+def schema_in(folder: Path) -> Any:
+    """With its raw ids, if those were stored."""
+    with locked(folder, writing=False), Reader(folder) as reader:
+        content = read_manifest(folder)
+        _, schema = _recorded(folder, content)
+        packed = {name: reader.read(each) for name, each in content.get("attachments", {}).items()}
+    return dataclasses.replace(schema, _ids=RawIds.unpacked(packed)) if packed else schema
 
 
 def rebuilt(folder: Path, device: torch.device | str | None) -> tuple[Any, Any]:
     """The folder's model, as yet untrained, and its schema."""
-    described: Any
-    described, schema = recorded_in(folder)
+    described, schema = _recorded(folder, read_manifest(folder))
     if "own" in described:
         raise ValueError(
             f"{folder} holds {described['own']}; build it, and give it to load_model as model="
@@ -121,9 +175,7 @@ def rebuilt(folder: Path, device: torch.device | str | None) -> tuple[Any, Any]:
         described = _UNRECORDED | inputs | described
     check.choice(f"the model in {folder}", described.get("name"), _MODELS)
     arguments = {key: _argument(key, value) for key, value in described.items() if key != "name"}
-    # Its first values will be replaced, so drawing them must not move the caller's random numbers.
-    with torch.random.fork_rng(devices=[]):
-        model = _MODELS[described["name"]](**arguments, device="cpu")
+    model = _new(_MODELS[described["name"]], arguments)
     return model.to(check.resolve_device(device)), schema
 
 
@@ -144,12 +196,16 @@ def load_model(
         device: where to build the model.
     """
     folder = as_folder(path)
-    if model is None:
-        model, _ = rebuilt(folder, device)
-    elif device is not None:
+    if model is not None and device is not None:
         raise ValueError("device is for a model that load_model builds; move your own with .to()")
-    else:
-        recorded_in(folder)
-    assert model is not None
-    schema = load(folder, model)["schema"]  # Another save may have come since the first look.
-    return model.eval(), None if schema is None else Schema.from_dict(schema)
+    with locked(folder, writing=False):  # so that the schema and the rows are of one save
+        schema = schema_in(folder)
+        loaded: Any = rebuilt(folder, device)[0] if model is None else model
+        # Tables load by name, but the dense layers have learnt the slots' order.
+        slots = read_manifest(folder)["metadata"]["model"].get("slots")
+        own = (getattr(unwrapped(loaded), "_arguments", None) or {}).get("slots")
+        if slots and own and slots != own:
+            raise ValueError(f"the model in {folder} has the slots {slots}, not {own}")
+        metadata = load(folder, loaded)
+    remember_task(loaded, schema.task if schema else metadata.get("task", "binary"))
+    return loaded.eval(), schema

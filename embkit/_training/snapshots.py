@@ -16,6 +16,7 @@ from .._nn.module import dense_only, stores_in
 from .._storage.optimizer_state import OptimizerState
 from .._storage.store import Store
 from ..optim._base import SparseOptimizer
+from ..optim._combine import separated
 
 Restore = Callable[[], Any]
 
@@ -68,6 +69,7 @@ def _is_within(optimizer: Any, model: nn.Module) -> bool:
 @contextlib.contextmanager
 def snapshots(model: nn.Module, optimizers: Sequence[Any]) -> Iterator[Callable[[], Restore]]:
     """Gives a function that remembers them all, and returns one that restores them."""
+    optimizers = separated(optimizers)
     of_tables = [each for each in optimizers if _is_within(each, model)]
     # `fit` takes any object with `step` and `zero_grad`, and some keep no state.
     others = [each for each in optimizers if each not in of_tables and hasattr(each, "state_dict")]

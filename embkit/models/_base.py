@@ -26,6 +26,8 @@ def pool(bag: nn.Module, batch: Batch) -> Tensor:
     counted = [f"{name}s" for name in getattr(bag, "counters", ())[1:]]
     if not counted or batch.labels is None:
         return bag(batch.sparse)
+    if batch.task == "regression":
+        raise ValueError(f"the tables count {counted[0]}, but the labels are those of a regression")
     labels = [batch.labels] if batch.labels.ndim == 1 else batch.labels.unbind(1)
     return bag(batch.sparse, **dict(zip(counted, labels, strict=False)))
 
@@ -37,6 +39,9 @@ class Model(nn.Module):
         bag: the tables, or None if there are no slots.
     """
 
+    # Adagrad's first step moves every value of a row by its whole rate, 0.05. Products of such
+    # rows drown the signal, so a model that multiplies them has `default_optimizers` use Adam.
+    _MULTIPLIES_VECTORS = False
     # These stand in for what an older pickle lacks.
     num_labels = 1
     _arguments: dict[str, Any] | None = None
@@ -44,7 +49,7 @@ class Model(nn.Module):
     def __init__(
         self,
         slots: Sequence[str],
-        dim: int,
+        width: int,
         num_dense: int,
         num_labels: int,
         table: dict[str, Any],
@@ -55,10 +60,9 @@ class Model(nn.Module):
         self.num_dense = check.integer("num_dense", num_dense)
         self.num_labels = check.integer("num_labels", num_labels, 1)
         is_dense_only = num_dense > 0 and isinstance(slots, list | tuple) and not slots
-        self.bag: Any = None if is_dense_only else HashEmbeddingBag(slots, dim, **table)
+        self.bag: Any = None if is_dense_only else HashEmbeddingBag(slots, width, **table)
         self._arguments = {
             "slots": [] if self.bag is None else list(self.bag.slots),
-            "dim": dim,
             "num_dense": num_dense,
             "num_labels": num_labels,
             **shape,

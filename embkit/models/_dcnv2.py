@@ -48,7 +48,8 @@ class DCNv2(Model):
         rank: int | None = None,
         **table: Any,
     ) -> None:
-        shape = {"hidden": list(hidden), "cross_layers": cross_layers, "rank": rank}
+        hidden = list(hidden)
+        shape = {"dim": dim, "hidden": hidden, "cross_layers": cross_layers, "rank": rank}
         super().__init__(slots, dim, num_dense, num_labels, table, **shape)
         device = check.resolve_device(table.get("device"))
         width = self._num_features

@@ -49,8 +49,10 @@ class DIN(Model):
         check.choice("history", history, slots)
         check.choice("target", target, [slot for slot in slots if slot != history])
         table["shared"] = {**(table.get("shared") or {}), history: target}
+        hidden = list(hidden)
+        attention = list(attention)
         roles = {"history": history, "target": target, "max_len": max_len}
-        widths = {"hidden": list(hidden), "attention": list(attention)}
+        widths = {"dim": dim, "hidden": hidden, "attention": attention}
         super().__init__(slots, dim, num_dense, num_labels, table, **roles, **widths)
         self.history = history
         self.target = target

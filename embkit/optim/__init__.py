@@ -9,9 +9,19 @@ gives the same rows. Until then, do not change in place a tensor that you gave t
 
 from ._adagrad import Adagrad, RowwiseAdagrad
 from ._adam import Adam
+from ._combine import combine
 from ._ctr_adagrad import CTRAdagrad
 from ._ftrl import FTRL
 from ._row import RowOptimizer
 from ._sgd import SGD
 
-__all__ = ["FTRL", "SGD", "Adagrad", "Adam", "CTRAdagrad", "RowOptimizer", "RowwiseAdagrad"]
+__all__ = [
+    "FTRL",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "CTRAdagrad",
+    "RowOptimizer",
+    "RowwiseAdagrad",
+    "combine",
+]

@@ -1,4 +1,4 @@
-"""Adam, on the rows that have a gradient."""
+"""Adam."""
 
 from typing import Any, ClassVar
 
@@ -12,7 +12,10 @@ from ._kernel import KernelOptimizer
 
 
 class Adam(KernelOptimizer):
-    """`torch.optim.SparseAdam`: only touched rows' moments move. Steps are counted by module."""
+    """`torch.optim.SparseAdam`: only touched rows' moments move. Steps are counted by module.
+
+    With `lazy=False` it is `torch.optim.Adam`: every stored row moves and decays at every step.
+    """
 
     _ROW_STATE: ClassVar = {"exp_avg": None, "exp_avg_sq": None}
 
@@ -26,8 +29,10 @@ class Adam(KernelOptimizer):
         weight_decay: float = 0.0,
         fused: bool = False,
         capturable: bool = False,
+        lazy: bool = True,
     ) -> None:
         self._set_flags(fused, capturable)
+        self._set_lazy(lazy, module)
         super().__init__(module, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
     def _kernel_settings(self, settings: dict[str, Any], lr: Number, step: Step) -> Update:
@@ -36,5 +41,6 @@ class Adam(KernelOptimizer):
         number = step.number
         lr = lr * (1 - beta2**number) ** 0.5 / (1 - beta1**number)
         decay = settings["weight_decay"]
-        eps = settings["eps"]
+        # torch's dense Adam adds eps to the corrected root, and its sparse one to the plain root.
+        eps = settings["eps"] if self._lazy else settings["eps"] * (1 - beta2**number) ** 0.5
         return Update(layout.ADAM, lr, decay, eps, rate1=1 - beta1, rate2=1 - beta2)

@@ -12,7 +12,7 @@ from ._kernel import KernelOptimizer
 
 
 class SGD(KernelOptimizer):
-    """`row -= lr * g`, with no state."""
+    """`row -= lr * g`, with no state. With `lazy=False`, weight decay reaches every stored row."""
 
     def __init__(
         self,
@@ -22,8 +22,10 @@ class SGD(KernelOptimizer):
         weight_decay: float = 0.0,
         fused: bool = False,
         capturable: bool = False,
+        lazy: bool = True,
     ) -> None:
         self._set_flags(fused, capturable)
+        self._set_lazy(lazy, module)
         super().__init__(module, lr=lr, weight_decay=weight_decay)
 
     def _kernel_settings(self, settings: dict[str, Any], lr: Number, step: Step) -> Update:

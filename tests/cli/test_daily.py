@@ -100,6 +100,9 @@ def test_a_killed_run_leaves_the_first_day(days):
         ("--resume model --holdout 0 --monitor auc", "--monitor needs"),
         ("--label click --buckets price=x --out model", "--buckets must be"),
         ("--resume model --holdout 0 --dense-lr 1e30 --batch-size 8", "nothing was saved"),
+        ("--resume model --holdout 0 --dense-lr 1e20 --batch-size 999", "nothing was saved"),
+        ("--label click --out day1.csv/model", "within the file"),
+        ("--label click --model wide --out model", "--model must be one of"),
     ],
 )
 def test_a_refused_run_changes_nothing(days, flags, message):

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import embkit as ek
 from tests import reference
 from tests.distributed.ranks import also_interpreted, place
+from tests.nn.test_retrieval import by_sorting, small_integers
 
 
 @pytest.mark.parametrize("size", [0, 1, 7, 50])
@@ -91,3 +92,13 @@ def test_a_table_of_another_size_is_not_loaded(device, tmp_path):
     ):
         with pytest.raises(ValueError, match="needs them all"):
             action()
+
+
+def test_each_rank_searches_the_whole_table(rank_device):
+    rank, _ = place()
+    bag, keys, vectors = small_integers(50, rank_device)
+    table = ek.shard(bag).table("item")
+    queries = torch.randint(-2, 3, (8, 4)).float()[rank : 3 * rank]
+    found = table.topk(queries.to(rank_device), 30)
+    assert [part.tolist() for part in found] == by_sorting(queries, keys, vectors, 30)
+    assert table.to_arrow()["key"].to_pylist() == sorted(keys.tolist())

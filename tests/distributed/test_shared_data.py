@@ -112,7 +112,7 @@ def test_a_weight_stands_for_that_many_copies(rank_device, num_labels, task, own
     copies = ek.Dataset(batch)[torch.arange(30).repeat_interleave(weights)]
     if own_batches:  # The last rank has none at all.
         weighted = [weighted[rank :: max(ranks - 1, 1)].to_batch()][: rank < max(ranks - 1, 1)]
-    counters = ["show", "click", "conversion"][: num_labels + 1]
+    counters = ["show", "click", "conversion"][: 1 + num_labels * (task == "binary")]
     whole, sharded = (small_model(num_labels, counters=counters, device=rank_device) for _ in "ab")
     ek.shard(sharded)
     histories = []

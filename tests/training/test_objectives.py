@@ -22,7 +22,7 @@ def test_a_weight_stands_for_that_many_copies(num_labels, task, fast_device):
     weights = torch.arange(40) % 3
     weighted = ek.Dataset(batch.annotated(sample_weight=weights))
     copies = ek.Dataset(batch)[torch.arange(40).repeat_interleave(weights)]
-    counters = ["show", "click", "conversion"][: num_labels + 1]
+    counters = ["show", "click", "conversion"][: 1 + num_labels * (task == "binary")]
     models = [small_model(num_labels, counters=counters, device=fast_device) for _ in range(2)]
     histories = [
         fit(model, data, valid=data, epochs=3)

@@ -41,6 +41,7 @@ __all__ = [
     "from_torchrec",
     "launch",
     "load",
+    "load_frozen",
     "load_model",
     "metrics",
     "models",
@@ -49,8 +50,10 @@ __all__ = [
     "plan_memory",
     "predict",
     "read",
+    "refresh",
     "save",
     "save_delta",
+    "save_frozen",
     "save_model",
     "shard",
     "slot_importance",
@@ -78,6 +81,8 @@ if TYPE_CHECKING or not _deferred:
     from ._base.keys import to_keys
     from ._checkpoint.exporting import export_by_score
     from ._checkpoint.loading import load
+    from ._checkpoint.mapping import load_frozen, save_frozen
+    from ._checkpoint.refreshing import refresh
     from ._checkpoint.saving import save, save_delta
     from ._data.dataset import Dataset
     from ._data.reading import read

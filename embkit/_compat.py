@@ -35,6 +35,7 @@ _PRIVATE = {
     "Samples": "embkit._data.samples:Samples",
     "Shards": "embkit._distributed.exchange:AllToAllShards",
     "Store": "embkit._storage.store:Store",
+    "TableShards": "embkit._distributed.by_table:TableShards",
     "TorchRecBags": "embkit._nn.torchrec:TorchRecBags",
 }
 # The modules that format 1 names, and what it looks for in each. Those not listed have not moved.

@@ -8,6 +8,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Sequence
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +20,9 @@ from .._base.ranks import Ranks, in_a_group
 from .._base.torch_internals import pytree
 from .._nn.module import dense_only, ranks_of
 from ..optim._base import SparseOptimizer
-from .folder import MANIFEST, Content, Reader
+from .folder import Reader
 from .forms import DENSE_STATE, SPARSE_OPTIMIZER, check_form
+from .manifest import Content, path_of
 from .names import matched, plain_name, with_plain_paths
 from .parts import check_same_names
 from .tree import decode
@@ -94,15 +96,16 @@ def _has_other_shape(value: Any, own: Any) -> bool:
     return not isinstance(value, Tensor) or value.shape != own.shape
 
 
-def _fitted_weights(
-    reader: Reader, saved: State, module: nn.Module, skipped: list[str] | None
+def fitted_weights(
+    source: Path, saved: State, module: nn.Module, skipped: list[str] | None
 ) -> State:
+    """The module's state dict, without its tables, out of what `gathered` gave."""
     own = _state_of(module)
     names = {plain_name(module, name): name for name in own}
     renamed = matched(saved["module"], names)
     weights = {new: saved["module"][old] for old, new in renamed.items()}
     if skipped is None:
-        check_same_names(reader.folder, "dense state", weights, names)
+        check_same_names(source, "dense state", weights, names)
     else:
         skipped += sorted(weights.keys() - names.keys())
     fitted = OrderedDict()
@@ -116,7 +119,7 @@ def _fitted_weights(
         else:
             shape = tuple(value.shape) if isinstance(value, Tensor) else None
             raise ValueError(
-                f"{plain!r} in {reader.folder} has shape {shape}; expected {tuple(own[name].shape)}"
+                f"{plain!r} in {source} has shape {shape}; expected {tuple(own[name].shape)}"
             )
 
     # torch upgrades a layer's state by its saved version, which it finds by the layer's path.
@@ -165,7 +168,7 @@ def read_dense(
 
     Weights that do not fit are added to `skipped`, and stay as they are. Without it, they raise.
     """
-    where = f"{reader.folder / MANIFEST} is damaged: content.dense.state"
+    where = f"{path_of(reader.folder, content)} is damaged: content.dense.state"
     pieces: dict[str, Tensor] = {}
     for segment in content["dense"]["segments"]:
         pieces |= reader.read(segment)
@@ -173,7 +176,7 @@ def read_dense(
     check_form(saved, DENSE_STATE, where)
     if len(saved["optimizers"]) != len(content["optimizers"]):
         raise ValueError(f"{where}.optimizers is not as long as content.optimizers")
-    states = [_fitted_weights(reader, saved, module, skipped)]
+    states = [fitted_weights(reader.folder, saved, module, skipped)]
     for place, optimizer in optimizers.items():
         state = saved["optimizers"][place]
         if isinstance(optimizer, SparseOptimizer):

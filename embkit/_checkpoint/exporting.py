@@ -13,7 +13,8 @@ from .._storage.eviction.score_decay import ScoreDecay
 from .._storage.store import Store
 from . import dense
 from . import folder as files
-from .folder import Content, Reader, Writer
+from .folder import Reader, Writer
+from .manifest import Content
 from .parts import Table, as_folder, tables_of
 from .saving import as_json, commit, fields_of, write_parts, writing
 from .segments import segments_of
@@ -40,7 +41,7 @@ def _scoring(store: Store) -> tuple[Eviction, ScoreDecay] | None:
 def _exported_keys(folder: Path, name: str, saved: Content, table: Table) -> Tensor:
     """The keys that an export holds, of those that belong to this rank."""
     keys = torch.empty(0, dtype=torch.int64, device="cpu")
-    for erases, fields in segments_of(Reader(folder), name, saved, table.shards):
+    for erases, fields in segments_of(Reader(folder), name, saved, table):
         if erases:
             keys = keys[~torch.isin(keys, fields["keys"])]
         else:
@@ -148,6 +149,6 @@ def _export(module: nn.Module, path: Any, delta: bool, metadata: Any) -> None:
     with writing(path, ranks, tables, delta, check) as (writer, base):
         if base and metadata is None:
             metadata = base["metadata"]
-        content = write_parts(writer, ranks, dense_state, tables, write_table, base)
+        content = write_parts(writer, ranks, dense_state, tables, write_table)
         content |= {"optimizers": [], "metadata": metadata, "export": True}
         commit(writer, ranks, content, then=count_gains_from_here)

@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import json
 import os
 import re
 import sys
@@ -16,16 +15,25 @@ import xxhash
 from torch import Tensor
 
 from .._base.ranks import Ranks
-from .forms import CONTENT, SEGMENT_NAME, check_form
+from .._storage.features.changes import Save
+from .forms import SEGMENT_NAME
+from .manifest import (
+    DELTA_NAME,
+    MANIFEST,
+    VERSION,
+    Content,
+    Manifests,
+    Segment,
+    delta_name,
+    packed,
+    save_of,
+    segments_in,
+)
+from .names import matched
 
-VERSION = 1
-MANIFEST = "embkit.json"
 SEGMENT_BYTES = 32 << 20
 _SMALL_FILE = 1 << 20
 _JOURNAL = re.compile(r"embkit-[0-9a-f]{32}\.saving")
-
-Segment = dict[str, Any]
-Content = dict[str, Any]
 
 
 def sync(folder: Path) -> None:
@@ -53,50 +61,24 @@ def _write(path: Path, data: bytes) -> None:
         raise
 
 
-def _checksum(content: Content) -> str:
-    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
-    return xxhash.xxh64_hexdigest(canonical.encode())
-
-
-def files_of(content: Content | None) -> set[str]:
-    """The names of the segments that a manifest needs."""
-    if not content:
-        return set()
-    files = {segment["file"] for segment in content.get("attachments", {}).values()}
-    for part in (content["dense"], *content["tables"].values()):
-        for segment in (*part["segments"], *part.get("policy", ())):
-            files.add(segment["file"])
-    return files
-
-
-def read_manifest(folder: Path) -> Content:
-    return _parsed(folder / MANIFEST, (folder / MANIFEST).read_bytes())
-
-
-def _parsed(path: Path, data: bytes) -> Content:
-    try:
-        manifest = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != "embkit":
-        raise ValueError(f"{path} is not an embkit manifest: its format is not 'embkit'")
-    version = manifest.get("version")
-    if version not in range(1, VERSION + 1):
-        raise ValueError(
-            f"{path} has format version {version!r}; this embkit reads up to {VERSION}"
-        )
-    content: Any = manifest.get("content")
-    if manifest.get("checksum") != _checksum(content):
-        raise ValueError(f"{path} is damaged: its content does not match its checksum")
-    check_form(content, CONTENT, f"{path} is damaged: content")
-    return {"metadata": None, **content}
-
-
 def check_size(folder: Path, segment: Segment) -> None:
     path = folder / segment["file"]
     size = path.stat().st_size
     if size != segment["bytes"]:
         raise ValueError(f"{path} is damaged: it has {size:,} bytes; expected {segment['bytes']:,}")
+
+
+def _check_sum(path: Path, data: bytes, segment: Segment) -> None:
+    if xxhash.xxh64_hexdigest(data) != segment["xxh64"]:
+        raise ValueError(f"{path} is damaged: it does not match its checksum")
+
+
+def check_files(folder: Path, content: Content) -> None:
+    """Raise unless every segment of one save has arrived whole."""
+    for segment in segments_in(content):
+        check_size(folder, segment)
+        path = folder / segment["file"]
+        _check_sum(path, path.read_bytes(), segment)
 
 
 def _leaves_descriptors_free(file: BinaryIO) -> bool:
@@ -155,8 +137,7 @@ class Reader:
     def read(self, segment: Segment, keep: bool = False) -> dict[str, Tensor]:
         path = self.folder / segment["file"]
         data = self._bytes(segment, keep)
-        if xxhash.xxh64_hexdigest(data) != segment["xxh64"]:
-            raise ValueError(f"{path} is damaged: it does not match its checksum")
+        _check_sum(path, data, segment)
         try:
             return safetensors.torch.load(data)
         except safetensors.SafetensorError as error:
@@ -169,15 +150,26 @@ class Writer:
     A journal, written first, names this save and the files that it may outdate. Whatever a journal
     covers and the manifest does not is deleted afterwards: by this save, or else by the next.
     Of several ranks, all add segments, and the first enters and commits.
+
+    Attributes:
+        save: what the folder will hold.
+        replaced: the id of the base that it holds now, if any.
     """
 
-    def __init__(self, folder: Path, previous: Content | None, ranks: Ranks) -> None:
+    def __init__(
+        self, manifests: Manifests, previous: Content | None, is_delta: bool, ranks: Ranks
+    ) -> None:
         self.id = ranks.all_gather_object(uuid.uuid4().hex)[0]
-        self._folder = folder
-        self._previous = previous
-        self._manifests: dict[bytes, Content] = {}  # With many tables, parsing one takes long.
+        self.save = Save(self.id, 0, self.id)
+        self.replaced = save_of(previous).base if previous else None
+        self._parent = previous if is_delta else None
+        if self._parent:
+            base, number, _ = save_of(self._parent)
+            self.save = Save(base, number + 1, self.id)
+        self._manifests = manifests
+        self._folder = manifests.folder
         self._stem = f"embkit-{self.id}"
-        self._journal = folder / f"{self._stem}.saving"
+        self._journal = self._folder / f"{self._stem}.saving"
         # Each rank numbers its segments apart from the others'.
         self._numbers = itertools.count(ranks.rank, ranks.size)
 
@@ -189,8 +181,9 @@ class Writer:
 
     def __enter__(self) -> "Writer":
         self._tidy()
+        outdated = () if self._parent else self._manifests.files()
         try:
-            _write(self._journal, "\n".join(files_of(self._previous)).encode())
+            _write(self._journal, "\n".join(outdated).encode())
             sync(self._folder)
         except BaseException:
             self._tidy()
@@ -200,27 +193,20 @@ class Writer:
     def __exit__(self, *_: Any) -> None:
         self._tidy()
 
-    def _current(self) -> Content | None:
-        path = self._folder / MANIFEST
-        if not path.exists():
-            return None
-        data = path.read_bytes()
-        if data not in self._manifests:
-            self._manifests[data] = _parsed(path, data)
-        return self._manifests[data]
-
     def _tidy(self) -> None:
         """Delete every journal, and the files that it covers but the manifest does not need."""
         folder = self._folder
-        keep = files_of(self._current())
+        keep = self._manifests.files()
         names = {path.name for path in folder.iterdir()}
         for journal in filter(_JOURNAL.fullmatch, names):
             stem = journal.removesuffix(".saving")
             outdated = set((folder / journal).read_text(errors="replace").split())
             if outdated - keep:
                 sync(folder)  # or a crash could bring back the manifest that needs them
-            for name in filter(SEGMENT_NAME.fullmatch, names - keep):
-                if name.startswith(stem) or name in outdated:
+            for name in names - keep:
+                is_own = SEGMENT_NAME.fullmatch(name) and name.startswith(stem)
+                is_ours = SEGMENT_NAME.fullmatch(name) or DELTA_NAME.fullmatch(name)
+                if is_own or (is_ours and name in outdated):
                     (folder / name).unlink(missing_ok=True)
             (folder / f"{stem}.json").unlink(missing_ok=True)
             (folder / journal).unlink()
@@ -233,20 +219,35 @@ class Writer:
         _write(self._folder / name, data)
         return {"file": name, "bytes": len(data), "xxh64": xxhash.xxh64_hexdigest(data)}
 
-    def commit(self, content: Content) -> None:
-        """Replace the manifest. That one rename switches from the old checkpoint to the new."""
-        content = {"id": self.id, **content}
-        manifest = {"format": "embkit", "version": VERSION, "checksum": _checksum(content)}
+    def _put(self, name: str, content: Content) -> None:
+        """Write a manifest. It gets its name in one rename, once all that it lists is on disk."""
         staged = self._folder / f"{self._stem}.json"
-        data = json.dumps(manifest | {"content": content}, indent=1).encode()
-        self._manifests[data] = content
-        _write(staged, data)
+        _write(staged, packed(content))
         sync(self._folder)
         # Where locks do not work, another save may have committed, or tidied our files away.
-        needed = [self._journal, *(self._folder / name for name in files_of(content))]
-        if self._current() != self._previous or not all(path.exists() for path in needed):
+        needed = [self._journal, *(self._folder / each["file"] for each in segments_in(content))]
+        base = self._manifests.base_if_any()
+        is_taken = name != MANIFEST and (self._folder / name).exists()
+        if is_taken or (base and base["id"]) != self.replaced or not all(map(Path.exists, needed)):
             raise OSError(
                 f"another save to {self._folder} ran at the same time; this one was dropped"
             )
-        os.replace(staged, self._folder / MANIFEST)
+        os.replace(staged, self._folder / name)
         sync(self._folder)
+
+    def commit(self, content: Content) -> None:
+        """Switch the folder from what it held to this save."""
+        content = {"id": self.id, **content}
+        if self._parent is None:
+            self._put(MANIFEST, content)
+            return
+        if self._manifests.version() < VERSION and self.save.number == 1:
+            # A release that knows only format 1 must refuse the folder, or it would miss the delta.
+            self._put(MANIFEST, self._parent)
+        # The first release's names hold wrappers' parts, and a delta keeps to its base's names.
+        names = matched(self._parent["tables"], content["tables"])
+        content["tables"] = {old: content["tables"][new] for old, new in names.items()}
+        content["optimizers"] = self._parent["optimizers"]
+        base, number, _ = self.save
+        place = {"base": base, "number": number, "parent": self._parent["id"]}
+        self._put(delta_name(base, number), content | place)

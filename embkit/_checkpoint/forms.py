@@ -39,10 +39,11 @@ _SHARD = Value(
     "a list of the rank, their number, the partition and any bounds",
     lambda value: isinstance(value, list) and len(value) >= 3 and all(map(_is_integer, value)),
 )
+_CHECKSUM = _text_like("[0-9a-f]{16}", "16 hex digits")
 _SEGMENT = {
     "file": _text_like(SEGMENT_NAME, "the name of a segment in its folder"),
     "bytes": _COUNT,
-    "xxh64": _text_like("[0-9a-f]{16}", "16 hex digits"),
+    "xxh64": _CHECKSUM,
     "shard?": _SHARD,
 }
 _TABLE = {
@@ -52,14 +53,35 @@ _TABLE = {
     "segments": [_SEGMENT | {"holds": _text_like("rows|erased", '"rows" or "erased"')}],
     "policy?": [_SEGMENT],
 }
+_ID = _text_like("[0-9a-f]{32}", "32 hex digits")
 CONTENT = {
-    "id": _text_like("[0-9a-f]{32}", "32 hex digits"),
+    "id": _ID,
     "optimizers": [{"class": _TEXT, "covers": [_LIST]}],
     "dense": {"state": _DICT, "segments": [_SEGMENT]},
     "tables": ByName(_TABLE),
     "attachments?": ByName(_SEGMENT),
     "export?": Value("true or false", lambda value: isinstance(value, bool)),
 }
+DELTA = CONTENT | {"base": _ID, "number": _COUNT, "parent": _ID}
+
+_MAPPED = {"dtype": _TEXT, "shape": [_COUNT], "offset": _COUNT, "xxh3": _CHECKSUM}
+_FROZEN_STORE = {
+    "dim": _COUNT,
+    "counters": [_text_like("show|click|conversion", "a counter's name")],
+    "min_count": Value("a number", lambda value: type(value) in (int, float)),
+    "output": _text_like("float(16|32|64)|bfloat16", "a floating-point dtype"),
+    "tensors": dict.fromkeys(["keys", "pilots", "directory", "vectors", "counts"], _MAPPED),
+}
+_SAVE = {"base": _ID, "number": _COUNT, "id": _ID}
+# The header of a file that `save_frozen` wrote.
+FROZEN = {
+    "bytes": _COUNT,
+    "module": Value("a dict or null", lambda value: isinstance(value, dict | None)),
+    "dense": {"state": _DICT, "segments": [ByName(_MAPPED)]},
+    "stores": [_FROZEN_STORE],
+    "tables": ByName({"store": _COUNT, "line": _COUNT, "saves": [_SAVE]}),
+}
+
 # The next two are of `content.dense.state`, once it has been decoded.
 DENSE_STATE = {"module": ByName(_ANYTHING), "optimizers": [_DICT], "versions?": ByName(_DICT)}
 SPARSE_OPTIMIZER = {"state": _DICT, "param_groups": [{"params": [_COUNT]}], "steps": [_COUNT]}

@@ -15,13 +15,15 @@ from .._base.guards import uninterrupted
 from .._base.locks import lock_of
 from .._frozen.store import Fields, FrozenStore
 from .._nn.module import all_stores_in, holds_tables_still, unwrapped
+from .._storage.features.changes import Save
 from .._storage.saved import RestorePlan, SavedTable
 from .._storage.store import Store
 from ..optim._base import SparseOptimizer
 from ..optim._combine import separated
 from . import dense
-from .folder import Content, Reader, read_manifest
+from .folder import Reader
 from .lock import locked
+from .manifest import Content, read_manifest, save_of
 from .matching import Match, check_covers, partial_match, whole_match
 from .names import with_plain_tables
 from .parts import as_folder, start_from, tables_of, track_changes
@@ -74,38 +76,41 @@ def _restart_optimizers_left_out(prepared: _Prepared, optimizers: Sequence[Any])
 
 
 @uninterrupted
-def _apply(checkpoint: str, module: nn.Module, prepared: _Prepared) -> None:
+def _apply(save: Save, module: nn.Module, prepared: _Prepared) -> None:
     optimizers = list(prepared.match.optimizers.values())
     dense.load_all_or_none([module, *optimizers], prepared.dense_states)
     # The rest has been checked. An embkit optimiser's state by key comes with the rows.
     _restart_optimizers_left_out(prepared, optimizers)
     for frozen, buffers in prepared.frozen_buffers.items():
         frozen.adopt(buffers)
+    for table in prepared.match.tables.values():
+        if isinstance(table.store, FrozenStore):
+            table.store.note_saves(table.table_id, [save])
     for store, plan in prepared.plans.items():
         store.restore(plan, clear_other_columns=True)
         store.pending.discard(frozenset(plan.tables))
-    if not prepared.match.skipped:
-        start_from(checkpoint, prepared.match.tables)
-        return
-    for store in prepared.plans:  # This is another model than the folder's, so no delta may follow.
-        track_changes(store).forget_checkpoints()
+        track_changes(store).forget_checkpoints(plan.tables)
+    if not prepared.match.skipped:  # Or this is another model, and no delta may follow.
+        start_from(save, prepared.match.tables)
 
 
 @holds_tables_still
-def _load(module: nn.Module, path: Any, optimizers: Sequence[Any], strict: bool) -> tuple[Any, Any]:
+def _load(
+    module: nn.Module, path: Any, optimizers: Sequence[Any], strict: bool, upto: int | None
+) -> tuple[Any, Any]:
     """Gives the metadata, and the names of what was skipped."""
     ranks = dense.ranks_for_checkpoint(module)
     with contextlib.ExitStack() as stack:
         with ranks.raise_together():
             folder = as_folder(path)
             stack.enter_context(locked(folder, writing=False))
-            content = read_manifest(folder)
+            content = read_manifest(folder, upto)
             reader = stack.enter_context(Reader(folder))
             prepared = _prepare(reader, content, module, optimizers, strict)
         ranks.check_same("the checkpoint", content["id"])
         with ranks.raise_together():
             lock = lock_of(all_stores_in(module))
-            lock.write(_apply, content["id"], module, prepared)
+            lock.write(_apply, save_of(content), module, prepared)
     return content["metadata"], prepared.match.skipped
 
 
@@ -114,13 +119,16 @@ def load(
     module: nn.Module,
     *optimizers: torch.optim.Optimizer,
     strict: bool = True,
+    upto: int | None = None,
 ) -> Any:
     """Replace what a module and its optimisers hold by a checkpoint, with all its deltas.
 
     Give the optimisers in the order that they were saved, or none. A frozen module can load a
     training checkpoint, and keeps its own dtype and `min_count`. If a file is damaged or the
     module does not fit, the error names it and nothing has changed. Another thread's lookup sees
-    the rows from before or after. Returns the `metadata` that was saved.
+    the rows from before or after. Returns the `metadata` of the last save that it applied.
+
+    With `upto=n`, it stops after n deltas, and needs none of the later files. 0 is the base alone.
 
     With `strict=False`, only what has the same name and shape on both sides is loaded, and a
     warning names the rest. That is how to start a changed model from an old one.
@@ -129,7 +137,8 @@ def load(
     checkpoint.
     """
     check.choice("strict", strict, (False, True))
-    metadata, skipped = _load(unwrapped(module), path, separated(optimizers), strict)
+    upto = None if upto is None else check.integer("upto", upto)
+    metadata, skipped = _load(unwrapped(module), path, separated(optimizers), strict, upto)
     if skipped:
         message = f"skipped what {path} and the module do not both have in one shape: {skipped}"
         warnings.warn(message, stacklevel=2)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .._nn.slots import Slotted
 from .._storage.store import Store
 from ..optim._base import SparseOptimizer
-from .folder import Content
+from .manifest import Content
 from .parts import Table, check_same_names, describe_optimizer
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .._base.torch_internals import WRAPPED_NAMES, child_of
-from .folder import Content
+from .manifest import Content
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _PARALLEL_CHILD = "module"

@@ -12,7 +12,7 @@ from torch import nn
 from .._base import checks as check
 from .._nn.module import AnyStore, TableModule
 from .._storage.column import Column
-from .._storage.features.changes import Changes
+from .._storage.features.changes import Changes, Save
 from .._storage.partition import Shards
 from .._storage.store import Store
 from ..optim._base import SparseOptimizer
@@ -51,12 +51,12 @@ class Table(NamedTuple):
     def is_split(self) -> bool:
         return self.store.ranks.size > 1
 
-    def continues(self, checkpoint: str) -> bool:
-        """Whether all that differs from that checkpoint has been noted."""
+    def continues(self, save: Save) -> bool:
+        """Whether all that differs from that save has been noted."""
         changes = self.store.feature(Changes) if isinstance(self.store, Store) else None
         if changes is None:
             return False
-        return changes.continues(checkpoint, self.table_id, self.columns().values())
+        return changes.continues(save, self.table_id, self.columns().values())
 
 
 def by_store(tables: dict[str, Table]) -> dict[Store, dict[int, Table]]:
@@ -68,11 +68,11 @@ def by_store(tables: dict[str, Table]) -> dict[Store, dict[int, Table]]:
     return found
 
 
-def start_from(checkpoint: str, tables: dict[str, Table]) -> None:
-    """From now on, note what differs from that checkpoint."""
+def start_from(save: Save, tables: dict[str, Table], replaced: str | None = None) -> None:
+    """From now on, note what differs from that save, and no longer from the replaced base."""
     for store, own in by_store(tables).items():
         columns = {table_id: table.columns().values() for table_id, table in own.items()}
-        track_changes(store).start_from(checkpoint, columns)
+        track_changes(store).start_from(save, columns, replaced)
 
 
 def as_folder(path: str | os.PathLike[str]) -> Path:

@@ -21,8 +21,9 @@ from .._storage.store import Store
 from ..optim._combine import separated
 from . import dense
 from . import folder as files
-from .folder import MANIFEST, Content, Segment, Writer, read_manifest
+from .folder import Writer
 from .lock import locked
+from .manifest import Content, Manifests, Segment, merged, save_of
 from .names import with_plain_tables
 from .parts import Table, as_folder, describe_optimizer, start_from, tables_of, track_changes
 from .tree import Encoder
@@ -60,7 +61,7 @@ def _write_segments(
     else:
         assert isinstance(store, Store)
         # Erasures come first, since a key may have come back since.
-        if erased := track_changes(store).erased[table.table_id]:
+        if erased := track_changes(store).erased_keys(writer.save.base, table.table_id):
             for keys in torch.cat(erased).unique().split(files.SEGMENT_BYTES // 8):
                 yield writer.add({"keys": keys}) | {"holds": "erased"}
         parts = changed[table.table_id].split(size) if table.table_id in changed else ()
@@ -84,12 +85,12 @@ def _check_delta(
         if not (
             name in tables
             and name in previous["tables"]
-            and tables[name].continues(previous["id"])
+            and tables[name].continues(save_of(previous))
             and _has_fields(tables[name], previous["tables"][name]["fields"])
         ):
             raise ValueError(
                 f"table {name!r} does not continue the checkpoint in {folder}. A delta needs the "
-                "training tables and optimisers that were last saved to it or loaded from it, "
+                "training tables and optimisers that its newest save came from or was loaded into, "
                 "with the same dtypes; use save()"
             )
     if described != previous["optimizers"]:
@@ -103,7 +104,7 @@ def _check_delta(
 
 
 def _write_dense(writer: Writer, state: dense.State) -> Content:
-    encoder = Encoder(writer)
+    encoder = Encoder(writer.add)
     tree = encoder.encode(state, "state")
     encoder.flush()
     return {"state": tree, "segments": encoder.segments}
@@ -117,7 +118,9 @@ def _write_table(writer: Writer, table: Table, changed: dict[int, Tensor] | None
     if isinstance(store, Store):
         seed = store.initializer.seeds[table.table_id]
         state = store.feature_state(table.table_id)
-    label = {"shard": table.shards.signature} if table.shards and table.is_split else {}
+    label = (
+        {"shard": table.shards.signature(table.table_id)} if table.shards and table.is_split else {}
+    )
     return {
         "seed": seed,
         "keys": store.size(table.table_id),
@@ -142,15 +145,16 @@ def writing(
     with contextlib.ExitStack() as stack:
         with ranks.raise_together():
             folder = as_folder(path)
+            manifests = Manifests(folder)
             previous = None
             if ranks.rank == 0:
                 if not delta and not folder.is_dir():
                     folder.mkdir(parents=True, exist_ok=True)
                     files.sync(folder.parent)
                 stack.enter_context(locked(folder, writing=True))
-                previous = read_manifest(folder) if delta or (folder / MANIFEST).exists() else None
+                previous = merged(manifests.saves()) if delta else manifests.base_if_any()
         previous = ranks.all_gather_object(previous)[0]
-        writer = Writer(folder, previous, ranks)
+        writer = Writer(manifests, previous, delta, ranks)
         with ranks.raise_together():
             if previous is not None:
                 previous = with_plain_tables(previous, tables)
@@ -168,7 +172,6 @@ def write_parts(
     dense_state: dense.State | None,
     tables: dict[str, Table],
     write_table: Callable[[str, Table], Content],
-    base: Content | None,
 ) -> Content:
     """Write the segments, and give the manifest's content. Rank 0 writes what all ranks have."""
     with ranks.raise_together():
@@ -182,10 +185,9 @@ def write_parts(
     described = {}
     for name in tables:
         parts = [each[name] for each in by_rank if name in each]
-        earlier = base["tables"][name]["segments"] if base else []
         described[name] = parts[0] | {
             "keys": sum(part["keys"] for part in parts),
-            "segments": earlier + [segment for part in parts for segment in part["segments"]],
+            "segments": [segment for part in parts for segment in part["segments"]],
             "policy": [segment for part in parts for segment in part.get("policy", ())],
         }
     return {"dense": dense_part, "tables": described}
@@ -209,7 +211,7 @@ def write_checkpoint(
     metadata: Any = None,
     attachments: Mapping[str, Mapping[str, Tensor]] | None = None,
 ) -> None:
-    """`attachments` are named sets of tensors, which are written once and outlive deltas."""
+    """`attachments` are named sets of tensors, which are written with a base and outlive deltas."""
     optimizers = separated(optimizers)
     ranks = dense.ranks_for_checkpoint(module)
     with ranks.raise_together():
@@ -225,7 +227,7 @@ def write_checkpoint(
 
     @functools.cache  # One scan serves all of a store's tables.
     def changed_rows(store: Store) -> dict[int, Tensor]:
-        return track_changes(store).changed_rows()
+        return track_changes(store).changed_rows(writer.save.base)
 
     def write_table(name: str, table: Table) -> Content:
         if not delta:
@@ -234,13 +236,15 @@ def write_checkpoint(
         return _write_table(writer, table, changed_rows(table.store))
 
     with writing(path, ranks, tables, delta, check) as (writer, base):
-        content = write_parts(writer, ranks, dense_state, tables, write_table, base)
-        content |= {"optimizers": covering, "metadata": base["metadata"] if base else metadata}
+        if base and metadata is None:
+            metadata = base["metadata"]
+        content = write_parts(writer, ranks, dense_state, tables, write_table)
+        content |= {"optimizers": covering, "metadata": metadata}
         with ranks.raise_together():
-            content["attachments"] = dict(base.get("attachments", {})) if base else {}
             if attachments and ranks.rank == 0:
-                content["attachments"] |= {name: writer.add(v) for name, v in attachments.items()}
-        commit(writer, ranks, content, then=lambda: start_from(writer.id, tables))
+                content["attachments"] = {name: writer.add(v) for name, v in attachments.items()}
+        then = functools.partial(start_from, writer.save, tables, writer.replaced)
+        commit(writer, ranks, content, then)
 
 
 def as_json(metadata: Any) -> Any:
@@ -268,10 +272,14 @@ def save(
 
 
 def save_delta(
-    path: str | os.PathLike[str], module: nn.Module, *optimizers: torch.optim.Optimizer
+    path: str | os.PathLike[str],
+    module: nn.Module,
+    *optimizers: torch.optim.Optimizer,
+    metadata: Any = None,
 ) -> None:
     """Add the rows changed and the keys erased since this module last saved to or loaded `path`.
 
-    Pass the same optimisers as then. Dense state is written whole.
+    Pass the same optimisers as then. Dense state is written whole. A delta only adds files, so a
+    replica needs just those. `metadata` is this delta's own; by default, the one before is kept.
     """
-    write_checkpoint(unwrapped(module), path, optimizers, delta=True)
+    write_checkpoint(unwrapped(module), path, optimizers, delta=True, metadata=metadata)

@@ -6,20 +6,23 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._frozen.refreshed import Change
 from .._frozen.store import Fields, FrozenStore, decoded, encoded
 from .._storage import saved as storage
 from .._storage.features.ctr_rows import EarnedVectors
-from .._storage.partition import Shards, own_rows
+from .._storage.partition import own_rows
 from .._storage.store import Store
-from .folder import MANIFEST, Content, Reader, Segment
+from .folder import Reader
+from .manifest import Content, Segment
 from .parts import Table
 
 
-def _relevant(segments: Sequence[Segment], shards: Shards | None) -> Iterator[Segment]:
+def _relevant(segments: Sequence[Segment], table: Table | None) -> Iterator[Segment]:
     """Leaves out what other ranks wrote, if keys were split as they are now."""
+    own = table.shards.signature(table.table_id) if table and table.shards else None
     for segment in segments:
         rank, *split = segment.get("shard", [0])
-        if shards is None or split != shards.signature[1:] or rank == shards.rank:
+        if own is None or split != own[1:] or rank == own[0]:
             yield segment
 
 
@@ -30,7 +33,7 @@ def _checked_keys(where: str, fields: Fields, widths: dict[str, int]) -> Tensor:
     widths = {field: width for field, width in widths.items() if field not in absent}
     if fields.keys() != {"keys", *widths}:
         raise ValueError(
-            f"{where}the fields are {sorted(fields)}, but {MANIFEST} says that it holds "
+            f"{where}the fields are {sorted(fields)}, but the manifest says that it holds "
             f"{sorted(['keys', *widths])}"
         )
     try:
@@ -40,11 +43,11 @@ def _checked_keys(where: str, fields: Fields, widths: dict[str, int]) -> Tensor:
 
 
 def segments_of(
-    reader: Reader, name: str, saved: Content, shards: Shards | None = None, keep: bool = False
+    reader: Reader, name: str, saved: Content, table: Table | None = None, keep: bool = False
 ) -> Iterator[tuple[bool, Fields]]:
     """In order, whether each segment erases, and those of its checked rows that belong here."""
     row_widths = {field: spec["width"] for field, spec in saved["fields"].items()}
-    segments = list(_relevant(saved["segments"], shards))
+    segments = list(_relevant(saved["segments"], table))
     num_rows = 0
     for segment in segments:
         fields = reader.read(segment, keep)
@@ -52,7 +55,7 @@ def segments_of(
         where = f"in {reader.folder / segment['file']}, "
         fields["keys"] = _checked_keys(where, fields, {} if erases else row_widths)
         num_rows += 0 if erases else len(fields["keys"])
-        own = own_rows(shards, {"keys": fields["keys"]})
+        own = own_rows(table.shards, table.table_id, fields) if table else slice(None)
         yield erases, {field: values[own] for field, values in fields.items()}
     if len(segments) == len(saved["segments"]) and num_rows < saved["keys"]:
         raise ValueError(
@@ -64,9 +67,9 @@ def segments_of(
 class _FeatureStates:
     """Each rank's saved state. It is read anew at every pass, since a sketch can be large."""
 
-    def __init__(self, reader: Reader, saved: Content, shards: Shards | None) -> None:
+    def __init__(self, reader: Reader, saved: Content, table: Table) -> None:
         self._reader = reader
-        self._segments = list(_relevant(saved.get("policy", ()), shards))
+        self._segments = list(_relevant(saved.get("policy", ()), table))
 
     def __iter__(self) -> Iterator[Fields]:
         return (self._reader.read(segment, keep=True) for segment in self._segments)
@@ -78,7 +81,7 @@ def for_training(reader: Reader, name: str, table: Table, saved: Content) -> sto
     earned = store.feature(EarnedVectors)
 
     def segments() -> Iterator[storage.Segment]:
-        for erases, fields in segments_of(reader, name, saved, store.shards, keep=True):
+        for erases, fields in segments_of(reader, name, saved, table, keep=True):
             if erases:
                 yield storage.Segment(fields["keys"], None)
                 continue
@@ -91,7 +94,7 @@ def for_training(reader: Reader, name: str, table: Table, saved: Content) -> sto
         if store.shards is not None:
             store.shards.check_complete(saved["keys"], is_whole_table=True)
 
-    states = _FeatureStates(reader, saved, store.shards)
+    states = _FeatureStates(reader, saved, table)
     return storage.SavedTable(segments, saved["keys"], saved["seed"], states)
 
 
@@ -112,10 +115,10 @@ def _folded(parts: list[tuple[bool, Fields]]) -> Fields:
     return {field: torch.cat([part.pop(field) for part in rows])[chosen] for field in list(rows[0])}
 
 
-def for_frozen(reader: Reader, name: str, store: FrozenStore, saved: Content) -> Fields:
-    """A table as its last delta left it, converted for a frozen store."""
-    # Start with no rows, so that an empty table has its fields.
-    parts = [(False, store.converted(name, store.read(store.keys.new_empty(0))))]
+def _for_frozen(
+    reader: Reader, name: str, store: FrozenStore, saved: Content, erased: list[Tensor]
+) -> Fields:
+    parts = [(False, store.no_rows())]
     num_held = 0
     limit = 2 * saved["keys"]
     for erases, fields in segments_of(reader, name, saved):
@@ -123,7 +126,21 @@ def for_frozen(reader: Reader, name: str, store: FrozenStore, saved: Content) ->
         if num_held > limit:
             parts = [(False, _folded(parts))]
             num_held = len(parts[0][1]["keys"])
-            limit = 2 * max(num_held, saved["keys"])
+            limit = max(2 * num_held, limit)
         parts.append((erases, fields if erases else store.converted(name, fields)))
         num_held += len(fields["keys"])
+        if erases:
+            erased.append(fields["keys"])
     return _folded(parts)
+
+
+def for_frozen(reader: Reader, name: str, store: FrozenStore, saved: Content) -> Fields:
+    """A table as its last delta left it, converted for a frozen store."""
+    return _for_frozen(reader, name, store, saved, [])
+
+
+def change_for_frozen(reader: Reader, name: str, store: FrozenStore, deltas: Content) -> Change:
+    """What some deltas do to a table, whose other keys they do not hold."""
+    erased: list[Tensor] = []
+    rows = _for_frozen(reader, name, store, deltas | {"keys": 0}, erased)
+    return Change(torch.cat([rows["keys"], *erased]).unique(), rows)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,15 +11,15 @@ from torch import Tensor
 
 from .._base import checks as check
 from . import folder
-from .folder import Segment, Writer
+from .manifest import Segment
 
 
 class Encoder:
     """Packs small tensors together, and cuts large ones into flat pieces."""
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, add_segment: Callable[[dict[str, Tensor]], Segment]) -> None:
         self.segments: list[Segment] = []
-        self._writer = writer
+        self._add_segment = add_segment
         self._waiting: dict[str, Tensor] = {}
         self._waiting_bytes = 0
         self._num_pieces = 0
@@ -27,7 +27,7 @@ class Encoder:
     def flush(self) -> None:
         """Write the waiting pieces as one segment."""
         if self._waiting:
-            self.segments.append(self._writer.add(self._waiting))
+            self.segments.append(self._add_segment(self._waiting))
         self._waiting = {}
         self._waiting_bytes = 0
 

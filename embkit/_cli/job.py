@@ -10,8 +10,8 @@ import torch
 from .. import models
 from .._base import checks as check
 from .._base.ranks import Ranks, in_a_group
-from .._checkpoint.folder import MANIFEST, read_manifest
 from .._checkpoint.loading import load
+from .._checkpoint.manifest import MANIFEST, read_manifest
 from .._checkpoint.saving import save_delta
 from .._data.dataset import Dataset, Passes
 from .._data.reading import read
@@ -53,7 +53,7 @@ class Job:
             raise ValueError(f"--out is within the file {files[0]}; expected a folder")
         self._replaces = (out / MANIFEST).exists()
         if self._replaces:
-            read_manifest(out)
+            read_manifest(out, upto=0)
         self.schema: Any = None if resume is None else schema_in(resume)
         if resume is not None and self.schema is None:
             raise ValueError(f"{resume} was saved with no schema, so a log cannot be read for it")

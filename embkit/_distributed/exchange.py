@@ -1,4 +1,4 @@
-"""The traffic of a sharded lookup: distinct keys go to their owners, and their rows come back.
+"""The traffic when tables are split by key: distinct keys go to their owners, and rows come back.
 
     forward:   how many keys -> the keys -> their rows (and counters)
     backward:  their gradients (and counts)
@@ -12,17 +12,18 @@ are never copied. Each part is ordered by rank, then by table. An owner therefor
 serves as a lookup with one bag for each source and table.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from embkit_kernels.layout import SUM, Ids
 
-from .._base.ranks import Wait
 from .._base.streams import SideWork
 from .._storage.column import Column
 from .._storage.index import KeyIndex, Slots
-from .._storage.partition import RemoteLookup, Shards
+from .._storage.partition import Arrival, RemoteLookup, Shards
 from .._storage.pending import BagGradients
 
 
@@ -81,7 +82,9 @@ class Exchange(RemoteLookup):
             repeats = self._places.new_zeros(looked_up, 1)
             index.kernels.tally(Column.over(repeats).blocks, self._places, None)
             self._keys[:looked_up, 1:] = repeats
-        self._wait_for_keys = self._start_to_owners(self._keys)
+        self._wait_for_keys = shards.start_all_to_all(
+            self._keys[: self._own.start], self._asked, self._keys[looked_up:], self._served
+        )
 
     def _agree_on_sizes(self, keys: Tensor, counts: Tensor, samples: int) -> None:
         """Tell each rank how many keys of each table to expect, and work out the layout."""
@@ -112,11 +115,6 @@ class Exchange(RemoteLookup):
         one_source = tuple((table_id, 0, SUM) for table_id in range(self._index.num_tables))
         self._served_slots = one_source * shards.size
 
-    def _start_to_owners(self, values: Tensor) -> Wait:
-        asked = values[: self._own.start]
-        served = values[self._own.stop :]
-        return self._shards.start_all_to_all(asked, self._asked, served, self._served)
-
     def served_ids(self, learning: frozenset[int]) -> tuple[Ids, Tensor | None]:
         self._routing.hand_over(self._keys, self._places, self._served_offsets)
         self._wait_for_keys()
@@ -136,7 +134,8 @@ class Exchange(RemoteLookup):
             values = index.scratch.take(name, column.dtype, self._size, column.width)
             asked, mine, served = values.tensor_split((own.start, own.stop))
             index.kernels.read_rows(column.blocks, rows[len(own) :], served)
-            wait = self._shards.start_all_to_all(served, self._served, asked, self._asked)
+            outgoing = self._shards.on_the_wire(served) if name == "vectors" else served
+            wait = self._shards.start_transfer(outgoing, self._served, asked, self._asked)
             index.kernels.read_rows(column.blocks, rows[: len(own)], mine)  # While those travel.
             wait()
             looked_up = values[: own.stop]
@@ -147,28 +146,41 @@ class Exchange(RemoteLookup):
 
     def push(
         self, gradients: BagGradients, counts: BagGradients | None, scale: float
-    ) -> tuple[BagGradients, BagGradients | None, Tensor]:
-        overflow = gradients.upstream.sum().mul_(0).view(1)  # Infinity times 0 is NaN.
-        wait = self._shards.start_all_reduce(overflow)
-        gradients = self._to_owners("vectors", gradients, scale)
-        if counts is not None:
-            counts = self._to_owners("counts", counts, 1.0)
-        wait()
-        return gradients, counts, overflow
-
-    def _to_owners(self, name: str, gradients: BagGradients, scale: float) -> BagGradients:
-        """Sum by distinct key, and send the sums to their owners. Gives those that came here."""
-        index = self._index
+    ) -> Callable[[], Arrival]:
+        shards = self._shards
         own = self._own
+        sums = self._sums(gradients, scale)
+        outgoing = shards.on_the_wire(sums[: own.start])
+        waits = [shards.start_transfer(outgoing, self._asked, sums[own.stop :], self._served)]
+        overflow = shards.start_overflow_check(outgoing, sums[own.start : own.stop])
+        events = None
+        if counts is not None:
+            events = self._sums(counts, 1.0)
+            asked, _, served = events.tensor_split((own.start, own.stop))
+            waits.append(shards.start_all_to_all(asked, self._asked, served, self._served))
+
+        def arrived() -> Arrival:
+            for wait in waits:
+                wait()
+            served_counts = None if events is None else self._as_served(events)
+            return self._as_served(sums), served_counts, overflow()
+
+        return arrived
+
+    def _sums(self, gradients: BagGradients, scale: float) -> Tensor:
+        """By distinct key, with room after them for what other ranks will send."""
+        index = self._index
         ids, places, upstream = gradients.of_tables(index, self._learning)
-        sums = index.scratch.take(name, upstream.dtype, self._size, upstream.shape[2])
-        index.kernels.scatter_gradients(
-            ids, places, upstream, scale, sums[: own.stop], index.scratch
-        )
-        wait = self._start_to_owners(sums)
-        wait()
-        # Each served key has a gradient of its own, as if in an output column of its own.
+        sums = upstream.new_empty(self._size, upstream.shape[2])
+        looked_up = sums[: self._own.stop]
+        index.kernels.scatter_gradients(ids, places, upstream, scale, looked_up, index.scratch)
+        return sums
+
+    def _as_served(self, sums: Tensor) -> BagGradients:
+        """Each served key has a gradient of its own, as if in an output column of its own."""
+        index = self._index
         rows = self.served_rows
-        columns = torch.arange(rows.shape[0], dtype=torch.int32, device=index.device)
-        ids = Ids(rows, ids.plan, index.num_tables, self._served_offsets, places=columns)
-        return BagGradients(self._served_slots, ids, rows, sums[own.start :].unsqueeze(0))
+        plan = index.plan(self._served_slots, self._learning)
+        columns = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
+        ids = Ids(rows, plan, index.num_tables, self._served_offsets, places=columns)
+        return BagGradients(self._served_slots, ids, rows, sums[self._own.start :].unsqueeze(0))

@@ -1,8 +1,10 @@
 """Splitting tables over ranks."""
 
 import os
+from collections import Counter
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from embkit_kernels.layout import BY_HASH, BY_REMAINDER
@@ -11,12 +13,14 @@ from .._base import checks as check
 from .._base.guards import uninterrupted
 from .._base.locks import writes
 from .._base.ranks import Ranks
-from .._nn.module import stores_in
+from .._nn.module import stores_in, tables_in
+from .._nn.slots import Slotted
 from .._storage import placement
 from .._storage.column import Column
 from .._storage.features.changes import Changes
 from .._storage.partition import Shards
 from .._storage.store import Store
+from .by_table import TableShards
 from .exchange import AllToAllShards
 
 M = TypeVar("M", bound=nn.Module)
@@ -35,7 +39,7 @@ def _send_to_owners(store: Store, shards: Shards, table_id: int, rows: Tensor) -
     index = store.index
     columns = _columns(store)
     keys = index.keys.read(rows).view(-1)
-    owners = shards.owners(keys)
+    owners = shards.owners(keys, table_id)
     leaving = owners != shards.rank
     keys, rows, owners = (part[leaving] for part in (keys, rows, owners))
     size = CHUNK_VALUES // store.dim
@@ -97,13 +101,38 @@ def _check_shardable(store: Store, ranks: Ranks) -> None:
             raise ValueError(
                 "module has a ShardedEmbedding from before the process group; make it on the ranks"
             )
-    if store.tier is not None:
-        raise ValueError("module has a tiered table, which cannot be sharded")
+    store.index.check_not_staged()
     if store.pending.with_gradients():
         raise ValueError("module has pending gradients; call step() or zero_grad() first")
 
 
-def shard(module: M, group: Any = None, partition: str = "hash") -> M:
+def _table_owners(module: nn.Module, stores: list[Store], size: int) -> list[tuple[int, ...]]:
+    """Give each rank a run of the tables, so that all pool about equally many values a sample."""
+    num_slots = Counter(
+        (child._store, table_id)
+        for child in tables_in(module)
+        if isinstance(child, Slotted)
+        for table_id in child._table_id_of.values()
+    )
+    loads = [
+        [store.dim * (num_slots[store, table_id] or 1) for table_id in range(len(store.names))]
+        for store in stores
+    ]
+    total = sum(map(sum, loads))
+    before = 0
+    owners = []
+    for store_loads in loads:
+        own = []
+        for load in store_loads:
+            own.append((2 * before + load) * size // (2 * total))  # It goes by its middle.
+            before += load
+        owners.append(tuple(own))
+    return owners
+
+
+def shard(
+    module: M, group: Any = None, partition: str = "hash", wire_dtype: torch.dtype | None = None
+) -> M:
     """Split every training table in a module over a process group, in place, and return it.
 
     Every rank calls this on the same model. From then on, calls on the tables are collective and
@@ -113,7 +142,10 @@ def shard(module: M, group: Any = None, partition: str = "hash") -> M:
     Args:
         module: a table, or any module that holds some. Dense parameters are left to DDP.
         group: by default, all ranks.
-        partition: a key's owner, by "hash", or as the "remainder" of key / ranks.
+        partition: a key's owner, by "hash", or as the "remainder" of key / ranks. With "table",
+            each rank has whole tables and pools for all, which sends less if bags are long.
+        wire_dtype: `torch.bfloat16` or `torch.float16`, to round the vectors and gradients that
+            travel. By default they are exact.
     """
     ranks = ranks_of_group(group)
     with ranks.raise_together():
@@ -121,7 +153,8 @@ def shard(module: M, group: Any = None, partition: str = "hash") -> M:
         if not reached:
             raise ValueError(f"module, a {type(module).__name__}, holds no embkit training table")
         ranks.follow(next(iter(reached)).device)
-        check.choice("partition", partition, _RULES)
+        check.choice("partition", partition, (*_RULES, "table"))
+        check.choice("wire_dtype", wire_dtype, (None, torch.float32, torch.bfloat16, torch.float16))
         for store in reached:
             _check_shardable(store, ranks)
     stores = [store for store in reached if store.shards is None]
@@ -129,8 +162,16 @@ def shard(module: M, group: Any = None, partition: str = "hash") -> M:
         (store.options.comparable(), [(column.width, column.dtype) for column in _columns(store)])
         for store in stores
     ]
-    ranks.check_same("partition, tables and optimisers", (partition, described))
-    if ranks.joined:
-        for store in stores:
-            _shard_store(store, AllToAllShards(group, _RULES[partition]).follow(store.device))
+    owners = _table_owners(module, stores, ranks.size)
+    ranks.check_same("partition, tables and optimisers", (partition, wire_dtype, described, owners))
+    if not ranks.joined:
+        return module
+    wire_dtype = None if wire_dtype == torch.float32 else wire_dtype
+    for store, table_owners in zip(stores, owners, strict=True):
+        shards: Shards
+        if partition == "table":
+            shards = TableShards(group, table_owners, wire_dtype)
+        else:
+            shards = AllToAllShards(group, _RULES[partition], wire_dtype=wire_dtype)
+        _shard_store(store, shards.follow(store.device))
     return module

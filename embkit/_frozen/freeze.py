@@ -1,7 +1,9 @@
 """Turning a model into a read-only copy."""
 
 import copy
+import functools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from .._nn.bag import HashEmbeddingBag
 from .._nn.embedding import HashEmbedding
 from .._nn.module import AnyStore, TableModule, holds_tables_still, tables_in, unwrapped
 from .._nn.torch_bag import EmbeddingBag, TorchCall
+from .._storage.features.changes import Changes
+from .._storage.store import Store
 from .modules import FrozenEmbedding, FrozenEmbeddingBag, FrozenTorchBag
 from .store import DTYPES, FrozenStore
 
@@ -55,6 +59,11 @@ def _frozen_store(
             whole[field] = ranks.all_gather(own.to(ranks.device)).cpu()
         tables.append(whole)
     frozen.adopt(frozen.built(tables))
+    if isinstance(source, Store) and (changes := source.feature(Changes)):
+        by_rank = ranks.all_gather_object(changes.equal_saves())
+        for table_id in table_ids:
+            saves = set.intersection(*(set(each.get(table_id, ())) for each in by_rank))
+            frozen.note_saves(table_id, sorted(saves))
     return frozen
 
 
@@ -80,11 +89,15 @@ def freeze(
     assert not isinstance(dtype, str)
     if not tables_in(module):
         raise ValueError(f"module, a {type(module).__name__}, holds no embkit table")
-    return _frozen_copy(unwrapped(module), dtype, min_count)
+    store_for = functools.partial(_frozen_store, dtype=dtype, min_count=min_count)
+    return with_frozen_stores(unwrapped(module), store_for)
 
 
 @holds_tables_still
-def _frozen_copy(module: nn.Module, dtype: torch.dtype | None, min_count: float) -> nn.Module:
+def with_frozen_stores(
+    module: nn.Module, store_for: Callable[[TableModule, set[int]], FrozenStore]
+) -> nn.Module:
+    """A frozen copy. `store_for` gets a module of each store, and the table ids that are in use."""
     tables = tables_in(module)
     reached: dict[AnyStore, set[int]] = defaultdict(set)
     for table in tables:
@@ -100,7 +113,7 @@ def _frozen_copy(module: nn.Module, dtype: torch.dtype | None, min_count: float)
             )
         source = table._store
         if source not in stores:
-            stores[source] = _frozen_store(table, reached[source], dtype, min_count)
+            stores[source] = store_for(table, reached[source])
         if isinstance(table, HashEmbeddingBag | FrozenEmbeddingBag):
             replacements[id(table)] = FrozenEmbeddingBag(stores[source], table)
         elif isinstance(table, TorchCall):

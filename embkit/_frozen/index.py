@@ -14,13 +14,16 @@ from .._base.guards import eager
 
 LOAD = 0.97
 KEYS_A_BUCKET = 2.5  # so keys and pilots cost 9.05 bytes a key
+EMPTY_LINE = (0, 1, 0, 1, 0, 0)  # A directory's line for a table with no keys.
 
 
-def build_index(key_sets: Sequence[Tensor]) -> tuple[tuple[Tensor, Tensor, Tensor], list[Tensor]]:
+def build_index(
+    key_sets: Sequence[Tensor], load: float = LOAD, keys_a_bucket: float = KEYS_A_BUCKET
+) -> tuple[tuple[Tensor, Tensor, Tensor], list[Tensor]]:
     """From each table's distinct host keys: the keys, pilots and directory; and their rows."""
     from embkit_kernels.cpu.frozen import build
 
-    check.integer("the number of keys", sum(map(len, key_sets)), 0, int(MAX_ROWS * LOAD))
+    check.integer("the number of keys", sum(map(len, key_sets)), 0, int(MAX_ROWS * load))
     stored_keys = []
     all_pilots = []
     all_rows = []
@@ -29,8 +32,8 @@ def build_index(key_sets: Sequence[Tensor]) -> tuple[tuple[Tensor, Tensor, Tenso
     first_pilot = 0
     for keys in key_sets:
         keys = keys.contiguous()
-        capacity = int(len(keys) / LOAD) + 2
-        pilots = keys.new_zeros(int(len(keys) / KEYS_A_BUCKET) + 1, dtype=torch.int16)
+        capacity = int(len(keys) / load) + 2
+        pilots = keys.new_zeros(int(len(keys) / keys_a_bucket) + 1, dtype=torch.int16)
         rows = torch.empty_like(keys)
         salt = 0
         while not build(keys, capacity, salt, pilots, rows):
@@ -45,6 +48,16 @@ def build_index(key_sets: Sequence[Tensor]) -> tuple[tuple[Tensor, Tensor, Tenso
         first_pilot += len(pilots)
     lines = torch.tensor(directory, dtype=torch.int64, device="cpu")
     return (torch.cat(stored_keys), torch.cat(all_pilots), lines), all_rows
+
+
+def lines_fit(directory: Tensor, num_rows: int, num_pilots: int) -> bool:
+    """Whether a lookup by this directory stays within that many rows and pilots."""
+    return all(
+        0 <= first < first + capacity <= num_rows
+        and 0 <= first_pilot < first_pilot + buckets <= min(num_pilots, MAX_ROWS)
+        and 0 <= stored <= capacity
+        for first, capacity, first_pilot, buckets, _, stored in directory.tolist()
+    )
 
 
 def find_rows(table: Frozen, keys: Tensor, table_id: int) -> Tensor:

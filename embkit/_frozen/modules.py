@@ -20,7 +20,10 @@ from .._nn.slots import Slotted, check_slot
 from .._nn.torch_bag import TorchCall
 from .._storage.report import MemoryReport
 from .operator import frozen_lookup
-from .store import FrozenStore, decoded
+from .patch import BUFFERS as PATCH_BUFFERS
+from .store import BUFFERS, FrozenStore, decoded
+
+_PATCHED = (*BUFFERS, *PATCH_BUFFERS)
 
 
 class FrozenModule(TableModule):
@@ -44,12 +47,17 @@ class FrozenModule(TableModule):
     @reads
     def memory_report(self) -> MemoryReport:
         store = self._store
+
+        def nbytes(*names: str) -> int:
+            buffers = store.named_buffers()
+            return sum(each.nbytes for name, each in buffers if name.endswith(names))
+
         return MemoryReport._of(
             sum(store.size(table_id) for table_id in range(len(store.names))),
-            index=store.pilots.nbytes + store.directory.nbytes,
-            keys=store.keys.nbytes,
-            vectors=store.vectors.nbytes,
-            counters=store.counts.nbytes,
+            index=nbytes("pilots", "directory", "states", "filter"),
+            keys=nbytes("keys"),
+            vectors=nbytes("vectors"),
+            counters=nbytes("counts"),
         )
 
     def _put_under_ddp(self, ddp: DistributedDataParallel, path: str) -> None:
@@ -83,13 +91,15 @@ class FrozenModule(TableModule):
                 raise ValueError(f"state_dict lacks {lacking}")
             converted[table_id] = store.converted(store.names[table_id], table)
         store.adopt(store.replaced(converted))
+        for table_id in tables:
+            store.note_saves(table_id, [])
 
     def _pool(
         self, ids: tuple[Any, ...], plan: list[int], shape: list[int], cvm: list[float]
     ) -> Tensor:
         store = child_of(self, "_store")
         buffers = buffers_of(store)
-        table = [buffers[name] for name in ("keys", "pilots", "directory", "vectors", "counts")]
+        table = [buffers[name] for name in (_PATCHED if "sizes" in buffers else BUFFERS)]
         out = frozen_lookup(*ids, table, store.dim, plan, shape, cvm)
         dtype = buffers["output"].dtype
         return out if dtype == torch.float32 else out.to(dtype)
@@ -149,8 +159,7 @@ class FrozenEmbedding(FrozenModule, SingleTable):
     @reads
     def keys(self) -> Tensor:
         """The stored keys, in ascending order."""
-        rows = torch.cat(list(self._store.chunks(self._table_id, 1 << 22)))
-        return self._store.keys[rows].sort().values
+        return self._store.gathered("keys", self._store.rows_of(self._table_id)).sort().values
 
 
 class FrozenTorchBag(TorchCall, FrozenEmbedding):  # type: ignore[misc]

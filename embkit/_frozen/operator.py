@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from embkit_kernels import backend_for
-from embkit_kernels.layout import MEAN, PLAN_WIDTH, SQRTN, SUM, Cvm, Frozen, Ids
+from embkit_kernels.layout import MEAN, PLAN_WIDTH, SQRTN, SUM, Cvm, Frozen, Ids, Patch
 
 from .._base import checks as check
 from .._base.batch import SparseBatch
@@ -20,6 +20,10 @@ from .._base.constants import constant
 from .._base.torch_internals import is_dispatch_intercepted
 
 _SIZE_POWERS = {SUM: 0, MEAN: 1, SQRTN: 0.5}  # A pooling divides by this power of a bag's size.
+
+_OWN_DTYPES = [torch.int64, torch.int16, torch.int64, None, torch.int32]  # None is the vectors'.
+_DTYPES = [*_OWN_DTYPES, *_OWN_DTYPES, torch.int8, torch.uint8]
+_NUM_OWN = len(_OWN_DTYPES)
 
 
 @functools.cache
@@ -46,21 +50,23 @@ def _lookup(
     shape: Sequence[int],
     cvm: Sequence[float],
 ) -> Tensor:
-    """`table` holds a `Frozen`'s tensors, `shape` is the output's for one sample, and `cvm` is
-    empty, or a `Cvm` followed by the thresholds."""
+    """`table` holds a `Frozen`'s tensors and then any `Patch`'s. `shape` is the output's for one
+    sample, and `cvm` is empty, or a `Cvm` followed by the thresholds."""
     device = keys.device
-    stored, pilots, directory, vectors, counts = table
+    stored, pilots, directory, vectors, counts, *rest = table
+    patch = Patch(*rest) if rest else None
     num_tables = directory.shape[0]
     ids = Ids(keys, _plan_tensor(tuple(plan), device), num_tables, offsets, weights, mask)
     out = _output(keys, offsets, plan, shape)
-    frozen = Frozen(stored, pilots, directory, vectors, dim)
+    frozen = Frozen(stored, pilots, directory, vectors, dim, None, patch)
     if not cvm:
         backend_for(device).frozen_pool(frozen, ids, out)
         return out
     kinds = Cvm.__annotations__.values()
     how = Cvm(*(kind(value) for kind, value in zip(kinds, cvm, strict=False)))
     thresholds = constant(tuple(cvm[len(how) :]), torch.float32, device)
-    source = frozen._replace(counts=counts.view(torch.float32))
+    patch = patch and patch._replace(counts=patch.counts.view(torch.float32))
+    source = frozen._replace(counts=counts.view(torch.float32), patch=patch)
     backend_for(device).cvm_pool(source, ids, how, thresholds, out)
     return out
 
@@ -70,12 +76,8 @@ def _checked(
 ) -> Tensor:
     """A traced graph no longer runs the modules' checks, so the operator makes its own."""
     device = table[0].device
-    if [table[i].dtype for i in (0, 1, 2, 4)] != [
-        torch.int64,
-        torch.int16,
-        torch.int64,
-        torch.int32,
-    ]:
+    dtypes = [dtype or table[3].dtype for dtype in _DTYPES[: len(table)]]
+    if [each.dtype for each in table] != dtypes:
         raise TypeError("the integer buffers of a frozen table were cast to another dtype")
     keys, mask = check.keys_and_mask(keys, mask, device)
     if offsets is not None:
@@ -144,25 +146,28 @@ _LOOKUP = (
     "Tensor keys, Tensor? offsets, Tensor? weights, Tensor? mask, Tensor[] table, int dim, "
     "int[] plan, int[] shape, float[] cvm"
 )
-_define("frozen_lookup", _LOOKUP, _checked, _fake)
-# Having a backward slows every call of an operator, so weights that learn get one of their own.
-_define("frozen_lookup_with_backward", _LOOKUP, _checked, _fake)
+# A table with a patch has another layout, and so operators of its own.
+for _name in ("frozen_lookup", "patched_lookup"):
+    _define(_name, _LOOKUP, _checked, _fake)
+    # Having a backward slows every call of an operator, so weights that learn get a second one.
+    _define(f"{_name}_with_backward", _LOOKUP, _checked, _fake)
+    torch.library.register_autograd(
+        f"embkit::{_name}_with_backward", _backward, setup_context=_remember
+    )
 _define(
     "frozen_weight_gradients",
     "Tensor keys, Tensor offsets, Tensor[] table, int dim, int[] plan, Tensor upstream",
     _weight_gradients,
     lambda keys, *_: torch.empty_like(keys, dtype=torch.float32),
 )
-torch.library.register_autograd(
-    "embkit::frozen_lookup_with_backward", _backward, setup_context=_remember
-)
 
 
 def frozen_lookup(*arguments: Any) -> Tensor:
     """`_lookup`, through the dispatcher only when that is needed: it costs microseconds."""
     weights = arguments[2]
+    name = "frozen_lookup" if len(arguments[4]) == _NUM_OWN else "patched_lookup"
     if weights is not None and weights.requires_grad and torch.is_grad_enabled():
-        return torch.ops.embkit.frozen_lookup_with_backward(*arguments)
+        return getattr(torch.ops.embkit, f"{name}_with_backward")(*arguments)
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_dispatch_intercepted():
-        return torch.ops.embkit.frozen_lookup(*arguments)
+        return getattr(torch.ops.embkit, name)(*arguments)
     return _lookup(*arguments)

@@ -14,9 +14,12 @@ from .._base import checks as check
 from .._base.locks import TableLock, writes
 from .._base.ranks import ALONE, Ranks
 from .._storage.column import zeros
+from .._storage.features.changes import Save
+from . import patch as patches
 from .index import build_index, find_rows
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int8)
+BUFFERS = ("keys", "pilots", "directory", "vectors", "counts")
 _SCALE_BYTES = 4  # An int8 row starts with its float32 scale.
 Fields = dict[str, Tensor]
 """`keys` and `vectors`; with `scales` if those are int8, and `counts` if there are counters."""
@@ -51,6 +54,7 @@ class FrozenStore(nn.Module):
     """Buffers, so that `.to()` and `torch.export` find them. They are replaced, never written.
 
     A lookup takes no lock, since it gets all the buffers at once. Other calls read under the lock.
+    A refreshed store also has the buffers of a `layout.Patch`, and `sizes`.
     """
 
     keys: Tensor
@@ -59,6 +63,8 @@ class FrozenStore(nn.Module):
     vectors: Tensor
     counts: Tensor  # float32 bits in int32, out of the reach of dtype casts
     output: Tensor  # empty; its dtype is that of lookups
+    sizes: Tensor  # each table's number of keys, with the patch applied
+    _saves: Mapping[int, list[tuple[str, int, str]]] = {}
 
     def __init__(
         self,
@@ -75,7 +81,7 @@ class FrozenStore(nn.Module):
         self.counters = counters
         self.min_count = min_count
         self._table_lock = TableLock()
-        for name in ("keys", "pilots", "directory", "vectors", "counts"):
+        for name in BUFFERS:
             self.register_buffer(name, like, persistent=False)
         self.register_buffer("output", like.new_empty(0, dtype=output), persistent=False)
 
@@ -86,6 +92,28 @@ class FrozenStore(nn.Module):
     @property
     def out_dtype(self) -> torch.dtype:
         return self.output.dtype
+
+    @property
+    def raw(self) -> Frozen:
+        """For finding keys."""
+        patch = patches.patch_in(self._buffers)
+        return Frozen(self.keys, self.pilots, self.directory, self.vectors, self.dim, None, patch)
+
+    def saves(self, table_id: int) -> list[Save]:
+        """The saves of checkpoints that are known to hold what this table does."""
+        return [Save(*each) for each in self._saves.get(table_id, ())]
+
+    def note_saves(self, table_id: int, saves: Sequence[Save]) -> None:
+        # Plain tuples, so that a pickle names no class of ours.
+        vars(self).setdefault("_saves", {})[table_id] = [(*save,) for save in saves]
+
+    def sharing_rows(self) -> "FrozenStore":
+        """Another store with these buffers, which is not known to hold any save."""
+        twin = FrozenStore(
+            self.names, self.dim, self.counters, self.min_count, self.vectors, self.out_dtype
+        )
+        twin.adopt(dict(self.named_buffers(remove_duplicate=False)))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -105,7 +133,8 @@ class FrozenStore(nn.Module):
         backend_for(device)
         check.choice("dtype", output, DTYPES[:-1])
         buffers = {name: buffer.to(device) for name, buffer in self.named_buffers()}
-        buffers["vectors"] = buffers["vectors"].to(dtype)
+        for name in buffers.keys() & {"vectors", "patch_vectors"}:
+            buffers[name] = buffers[name].to(dtype)
         buffers["output"] = buffers["output"].to(output)
         self.adopt(buffers)
         return self
@@ -117,74 +146,106 @@ class FrozenStore(nn.Module):
             result["counts"] = fields["counts"].float()
         return {field: value.cpu() for field, value in result.items()}
 
+    def no_rows(self) -> Fields:
+        """Even an empty table has its fields."""
+        return self.converted("", self.read(self.keys.new_empty(0)))
+
+    def laid_out(self, table: Fields) -> tuple[Tensor, Tensor]:
+        """Converted rows' vectors and counts, as the buffers hold them."""
+        vectors = table["vectors"]
+        if vectors.dtype == torch.int8:
+            vectors = vectors.new_zeros(len(vectors), int8_row_bytes(self.dim))
+            vectors.view(torch.float32)[:, :1] = table["scales"]
+            vectors[:, _SCALE_BYTES : _SCALE_BYTES + self.dim] = table["vectors"]
+        if not self.counters:
+            return vectors, vectors.new_empty(len(vectors), 0, dtype=torch.int32)
+        return vectors, table["counts"].view(torch.int32)
+
     def built(self, tables: Sequence[Fields]) -> Fields:
         """New buffers for converted tables of distinct keys, one for each table."""
-        if self.min_count:
-            tables = [self._frequent(table) for table in tables]
+        tables = [self.frequent(table) for table in tables]
         (keys, pilots, directory), all_rows = build_index([table["keys"] for table in tables])
-        quantised = self.vectors.dtype == torch.int8
-        width = int8_row_bytes(self.dim) if quantised else self.dim
+        width = int8_row_bytes(self.dim) if self.vectors.dtype == torch.int8 else self.dim
         vectors = zeros(len(keys) * width, self.vectors.dtype, keys.device).view(-1, width)
-        counts = keys.new_zeros(len(keys), len(self.counters), dtype=torch.float32)
+        counts = keys.new_zeros(len(keys), len(self.counters), dtype=torch.int32)
         for table, rows in zip(tables, all_rows, strict=True):
-            if quantised:
-                vectors.view(torch.float32)[rows, :1] = table["scales"].float()
-                vectors[rows, _SCALE_BYTES : _SCALE_BYTES + self.dim] = table["vectors"]
-            else:
-                vectors[rows] = table["vectors"]
-            if self.counters:
-                counts[rows] = table["counts"]
+            vectors[rows], counts[rows] = self.laid_out(table)
         buffers = {
             "keys": zeros(len(keys), keys.dtype, keys.device).copy_(keys),  # For its huge pages.
             "pilots": pilots,
             "directory": directory,
             "vectors": vectors,
-            "counts": counts.view(torch.int32),
+            "counts": counts,
         }
         return {name: value.to(self.vectors.device) for name, value in buffers.items()}
 
-    def _frequent(self, table: Fields) -> Fields:
+    def frequent(self, table: Fields) -> Fields:
+        """The rows that `min_count` lets in."""
+        if not self.min_count:
+            return table
         kept = table["counts"][:, 0] >= self.min_count
         return {field: values[kept] for field, values in table.items()}
 
     @writes
     def adopt(self, buffers: Fields) -> None:
+        """New keys come with all their other buffers, so any patch of the old ones goes."""
+        kept: Any = {"output": self.output} if "keys" in buffers else self._buffers
+        self._non_persistent_buffers_set |= set(buffers)
         # A new dict, so that a lookup on another thread never has some old buffers and some new.
-        self._buffers = self._buffers | buffers
+        self._buffers = kept | buffers
 
     def replaced(self, tables: Mapping[int, Fields]) -> Fields:
-        """New buffers in which these tables hold converted tables, and the others stay."""
+        """New buffers with no patch, in which these tables hold converted tables."""
         every = [
-            tables[table_id] if table_id in tables else self.converted("", self.export(table_id))
+            tables[table_id]
+            if table_id in tables
+            else self.converted("", self.read(self.rows_of(table_id)))
             for table_id in range(len(self.names))
         ]
         return self.built(every)
 
     def find(self, keys: Tensor, table_id: int) -> Tensor:
-        return find_rows(
-            Frozen(self.keys, self.pilots, self.directory, self.vectors, self.dim), keys, table_id
-        )
+        return find_rows(self.raw, keys, table_id)
 
     def size(self, table_id: int) -> int:
-        return int(self.directory[table_id, STORED])
+        return int(self.sizes[table_id] if self.raw.patch else self.directory[table_id, STORED])
 
     def chunks(self, table_id: int, size: int) -> Iterator[Tensor]:
         """A table's rows, at most `size` at a time."""
-        first, capacity = self.directory[table_id, [FIRST, CAPACITY]].tolist()
-        for start in range(first, first + capacity, size):
-            rows = torch.arange(start, min(start + size, first + capacity), device=self.keys.device)
-            # An unused row holds a key that belongs elsewhere.
-            yield rows[self.find(self.keys[rows], table_id) == rows]
+        patch = self.raw.patch
+        parts = [(0, self.keys, self.directory)]
+        if patch:
+            parts.append((len(self.keys), patch.keys, patch.directory))
+        for first_row, keys, directory in parts:
+            first, capacity = directory[table_id, [FIRST, CAPACITY]].tolist()
+            for start in range(first, first + capacity, size):
+                rows = torch.arange(start, min(start + size, first + capacity), device=keys.device)
+                found = self.find(keys[rows], table_id)
+                rows += first_row
+                # The key of a row that is unused, or that the patch hides, is not found there.
+                yield rows[found == rows]
+
+    def rows_of(self, table_id: int) -> Tensor:
+        return torch.cat(list(self.chunks(table_id, 1 << 22)))
+
+    def gathered(self, name: str, rows: Tensor) -> Tensor:
+        """These rows of one buffer, or of the patch's. Row -1 gives any."""
+        own = getattr(self, name)
+        values = own.index_select(0, rows.clamp(0, len(own) - 1))
+        if patch := self.raw.patch:
+            patched = (rows >= len(own)).nonzero().view(-1)
+            values[patched] = getattr(patch, name)[rows[patched] - len(own)]
+        return values
 
     def read(self, rows: Tensor) -> Fields:
-        fields = {"keys": self.keys[rows], "vectors": self.vectors[rows]}
+        fields = {name: self.gathered(name, rows) for name in ("keys", "vectors")}
         if self.vectors.dtype == torch.int8:
-            fields["scales"] = self.vectors.view(torch.float32)[rows, :1]
+            fields["scales"] = fields["vectors"].view(torch.float32)[:, :1].clone()
             fields["vectors"] = fields["vectors"][:, _SCALE_BYTES:][:, : self.dim].contiguous()
         if self.counters:
-            fields["counts"] = self.counts.view(torch.float32)[rows]
+            fields["counts"] = self.gathered("counts", rows).view(torch.float32)
         return fields
 
     def export(self, table_id: int) -> Fields:
-        rows = torch.cat(list(self.chunks(table_id, 1 << 22)))
-        return self.read(rows[self.keys[rows].argsort()])
+        rows = self.rows_of(table_id)
+        return self.read(rows[self.gathered("keys", rows).argsort()])

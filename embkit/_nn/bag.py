@@ -19,10 +19,11 @@ from .._storage.features.counters import counter_names
 from .._storage.features.ctr_rows import CTRRows
 from .._storage.initializer import Init
 from .._storage.options import Options
-from .._storage.partition import RemoteLookup
+from .._storage.partition import Remote
 from .cvm import CVM, sample_mask
 from .embedding import HashEmbedding
-from .lookup import Feedback, OutputLayout, begin_remote, look_up
+from .lookup import begin_remote, look_up
+from .pooling import Feedback, OutputLayout
 from .slots import Slotted, check_slot, poolings_of, table_names
 from .trainable import TrainableModule, new_store
 
@@ -36,7 +37,7 @@ def _fingerprint(batch: SparseBatch) -> Any:
 class _Prefetched(NamedTuple):
     batch: SparseBatch
     fingerprint: Any
-    remote: RemoteLookup
+    remote: Remote
 
 
 class HashEmbeddingBag(TrainableModule, Slotted):
@@ -110,7 +111,7 @@ class HashEmbeddingBag(TrainableModule, Slotted):
             self._layouts[slots] = OutputLayout(destinations, num_columns, self._table_ids, *cvm)
         return self._layouts[slots]
 
-    def _take_prefetched(self, batch: SparseBatch) -> RemoteLookup | None:
+    def _take_prefetched(self, batch: SparseBatch) -> Remote | None:
         for place, (sent, fingerprint, remote) in enumerate(self._prefetched):
             if sent.keys is batch.keys and sent.offsets is batch.offsets:
                 self._prefetched = self._prefetched[place + 1 :]
@@ -162,12 +163,12 @@ class HashEmbeddingBag(TrainableModule, Slotted):
         Call it on every rank, before the work that should hide the traffic. No row is read or
         inserted until the bag is called with this batch. The last two such batches are kept.
         """
-        (keys, offsets, _) = self._tensors(batch)
+        keys, offsets, weights = self._tensors(batch)
         store = self._store
         if store.shards is None:
             return
         slots = self._layout_for(batch.slots).slots
-        ids = Ids(keys, store.index.plan(slots, frozenset()), len(store.names), offsets)
+        ids = Ids(keys, store.index.plan(slots, frozenset()), len(store.names), offsets, weights)
         remote = store._table_lock.write(begin_remote, store, slots, ids, batch.batch_size)
         begun = _Prefetched(copy.copy(batch), _fingerprint(batch), remote)
         self._prefetched = (*self._prefetched[-1:], begun)

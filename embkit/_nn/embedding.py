@@ -18,7 +18,8 @@ from .._storage.features.ctr_rows import CTRRows
 from .._storage.initializer import Init
 from .._storage.options import Options
 from .._storage.store import Store
-from .lookup import Feedback, OutputLayout, look_up
+from .lookup import look_up
+from .pooling import Feedback, OutputLayout
 from .retrieval import SingleTable
 from .trainable import TrainableModule, new_store
 
@@ -84,7 +85,7 @@ class HashEmbedding(TrainableModule, SingleTable):
                 check.stored("values", each)
             if shards is None:
                 return flat, None
-            owners = shards.owners(flat)
+            owners = shards.owners(flat, self._table_id)
         routing = shards.routing(owners)
         return routing.send(flat), routing
 

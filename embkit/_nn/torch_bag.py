@@ -13,7 +13,8 @@ from .._base import checks as check
 from .._base.batch import check_offsets, offsets_from
 from .._base.guards import eager
 from .embedding import HashEmbedding
-from .lookup import Feedback, OutputLayout, look_up
+from .lookup import look_up
+from .pooling import Feedback, OutputLayout
 from .retrieval import SingleTable
 
 _TABLE_OPTIONS = ("seed", "init", "capacity", "admit", "evict")

@@ -59,10 +59,8 @@ class TrainableModule(TableModule):
         store = self._store
         if len(self._table_ids) < len(store.names):
             count = super().num_keys()
-        elif store.index.active_pass is not None:
-            count = len(store.index.active_pass)
         else:
-            count = len(store.index)
+            count = store.index.num_keys()
         return sum(store.ranks.all_gather_object(count))
 
     @reads
@@ -210,7 +208,7 @@ class TrainableModule(TableModule):
     def _restore(self, tables: Mapping[int, dict[str, Tensor]]) -> None:
         store = self._store
         saved = {
-            table_id: SavedTable.of_state(state, store.columns, store.shards)
+            table_id: SavedTable.of_state(state, store.columns, store.shards, table_id)
             for table_id, state in tables.items()
         }
         store.restore(store.prepare_restore(saved))

@@ -130,12 +130,15 @@ class Group:
         self.gradients.add(ids, rows, upstream)
         self.show()
 
-    def keep_unsummed(self, ids: Ids, rows: Tensor, upstream: Tensor) -> None:
+    def keep_unsummed(
+        self, ids: Ids, rows: Tensor, upstream: Tensor, overflow: Tensor | None
+    ) -> None:
         """As `add_gradients`, but leave the summing to the step if that is safe."""
         self.follow_handle()
         if self.has_gradients or upstream.is_inference() or _is_shared_with_numpy(upstream):
-            self.add_gradients(ids, rows, upstream, None)
+            self.add_gradients(ids, rows, upstream, overflow)
             return
+        self._overflow = overflow
         # A loader may reuse the offsets, and another optimiser's step may change the weights.
         ids = self._index.kernels.detach_ids(ids, rows, upstream, self._index.scratch)
         self.unsummed = Unsummed(ids, rows, upstream, version_of(upstream), form_of(upstream))

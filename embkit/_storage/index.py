@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
@@ -25,6 +26,12 @@ _FEW_TABLES = 64  # Up to here, each table finds its rows by a scan, which takes
 Slots = tuple[tuple[int, int, int], ...]
 """For each slot of a batch: its table id (-1 to ignore it), its output column and its pooling."""
 
+KeysByTable = list[tuple[int, Tensor]]
+"""Table ids, each with some keys."""
+
+RowFilter = Callable[[Tensor, Tensor], Tensor]
+"""Given rows and their table ids, says which are wanted."""
+
 
 class BackingTable(Protocol):
     """The whole of a tiered table, while an index holds only the keys of one pass."""
@@ -35,7 +42,9 @@ class BackingTable(Protocol):
 
     def erase(self, ids: Ids) -> None: ...
 
-    def end(self, changed: bool) -> None: ...
+    def paused(self, awaited: list[Tensor]) -> AbstractContextManager[list[Tensor]]: ...
+
+    def end(self, version: int) -> None: ...
 
 
 def _pushed(stack: Tensor, height: int, rows: Tensor) -> Tensor:
@@ -110,6 +119,10 @@ class KeyIndex:
         """The number of keys. This stalls a GPU."""
         self.catch_up()
         return int(self.raw.size)
+
+    def num_keys(self) -> int:
+        """The same, but during a pass it is the whole table's."""
+        return len(self if self.active_pass is None else self.active_pass)
 
     def size_bound(self) -> int:
         """At least `len(self)`, with no stall."""
@@ -241,7 +254,7 @@ class KeyIndex:
         """Each row's key and table id."""
         return self.keys.read(rows).view(-1), self.table_ids.read(rows).view(-1).int() - 1
 
-    def keys_by_table(self, rows: Tensor) -> list[tuple[int, Tensor]]:
+    def keys_by_table(self, rows: Tensor) -> KeysByTable:
         """The keys of rows that are in use, for each table that has some."""
         ids, _ = self.mixed_ids(*self.keys_of(rows))
         assert ids.offsets is not None
@@ -258,18 +271,18 @@ class KeyIndex:
                 yield start, part
                 start += len(part)
 
-    def used_rows(self, unless: Column | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """In chunks, the rows of all tables and their table ids, but for those marked `unless`."""
+    def used_rows(self, where: RowFilter | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """In chunks, the rows of all tables and their table ids."""
         for start, part in self._scan():
             rows = part.nonzero().view(-1).int().add_(start)
-            if unless is not None:
-                rows = rows[unless.read(rows).view(-1) == 0]
-            yield rows, part[rows - start].int() - 1
+            table_ids = part[rows - start].int() - 1
+            chosen = slice(None) if where is None else where(rows, table_ids)
+            yield rows[chosen], table_ids[chosen]
 
-    def rows_by_table(self, unless: Column | None = None) -> dict[int, Tensor]:
+    def rows_by_table(self, where: RowFilter | None = None) -> dict[int, Tensor]:
         """The same rows, for each table that has some."""
         pieces = defaultdict(list)
-        for rows, table_ids in self.used_rows(unless):
+        for rows, table_ids in self.used_rows(where):
             table_ids, order = table_ids.sort(stable=True)
             present, counts = table_ids.unique_consecutive(return_counts=True)
             parts = rows[order].split(counts.tolist())

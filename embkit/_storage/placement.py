@@ -1,10 +1,9 @@
 """Changing where a store's rows lie: on which device, in which tier, under which numbers."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
 
 from embkit_kernels import backend_for
 
@@ -15,7 +14,7 @@ from .features.changes import Changes
 from .index import KeyIndex
 from .store import Store
 from .sums import Entries
-from .tier import Pass, Tier
+from .tier import Gathered, Pass, Tier
 
 
 class _ByKey:
@@ -89,30 +88,42 @@ def offload(store: Store, tier: Tier) -> None:
     """Move the rows to host memory or to files, from where passes will fetch them."""
     with _renumbering(store):
         relocation.move(store.index, torch.device("cpu"), {}, tier.folder)
+    for feature in store.features:
+        feature.move(store.index.device)
     store.tier = tier
 
 
 @writes
 @uninterrupted
-def begin_pass(store: Store, rows: Tensor) -> None:
-    """Bring these rows to the device, and those that have something pending."""
-    awaited = torch.cat([rows[:0], *store.pending.awaited_rows()]).unique()
+def begin_pass(store: Store, bring: Callable[[Pass], None]) -> None:
+    """`bring` stages the pass's rows. Those that have something pending come too."""
+    awaited = torch.cat([store.index.raw.free[:0], *store.pending.awaited_rows()]).unique()
     with _renumbering(store):
-        current = Pass(store.index, store.device)
+        current = Pass(store.index, store.device, store.version)
         try:
-            current.stage(rows)
+            bring(current)
             current.stage(awaited[awaited >= 0])
         except BaseException:
-            current.end(changed=False)
+            current.end(store.version)
             raise
         store._table_lock.reading_writes = True
 
 
 @writes
 @uninterrupted
-def end_pass(store: Store, version_before: int) -> None:
+def end_pass(store: Store) -> None:
     current = store.index.active_pass
     if current is not None:
         with _renumbering(store):
-            current.end(changed=store.version != version_before)
+            current.end(store.version)
         store._table_lock.reading_writes = False
+
+
+@writes
+@uninterrupted
+def next_pass(store: Store, gathered: list[Gathered]) -> None:
+    """End this pass, and begin one with the rows that it has gathered."""
+    previous = store.index.active_pass
+    assert isinstance(previous, Pass)
+    end_pass(store)
+    begin_pass(store, lambda current: current.stage_gathered(gathered, previous))

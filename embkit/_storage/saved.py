@@ -50,10 +50,10 @@ class SavedTable(NamedTuple):
 
     @classmethod
     def of_state(
-        cls, state: State, columns: Mapping[str, Column], shards: Shards | None
+        cls, state: State, columns: Mapping[str, Column], shards: Shards | None, table_id: int
     ) -> "SavedTable":
         """From what `Store.export` gave."""
-        num_keys = len(state["keys"][own_rows(shards, state)])
+        num_keys = len(state["keys"][own_rows(shards, table_id, state)])
         if shards is not None:
             shards.check_complete(num_keys, is_whole_table=False)
         given = {column: state[name] for name, column in columns.items() if name in state}
@@ -64,7 +64,7 @@ class SavedTable(NamedTuple):
             for start in range(0, len(state["keys"]), size):
                 piece = slice(start, start + size)
                 keys = state["keys"][piece]
-                own = own_rows(shards, {"keys": keys})
+                own = own_rows(shards, table_id, {"keys": keys})
                 yield Segment(keys[own], {c: values[piece][own] for c, values in given.items()})
 
         return cls(segments, num_keys, int(state["seed"]), [state])

@@ -127,8 +127,8 @@ def take_step(
         for feature in store.features:
             try:
                 victims = feature.end_step(StepEnd(table_ids, store.trainable, store.ranks))
-                if victims is not None:
-                    store.evict(victims)
+                if victims:
+                    store.evict_keys(victims)
             except Exception as error:
                 errors.append(error)
     for store in states:

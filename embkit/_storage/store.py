@@ -21,7 +21,7 @@ from .column import Column
 from .features.admission import Admission
 from .features.base import Feature
 from .features.changes import Changes
-from .index import KeyIndex
+from .index import KeyIndex, KeysByTable
 from .initializer import Initializer
 from .optimizer_state import OptimizerState
 from .options import Options, make_features
@@ -32,6 +32,7 @@ from .tier import Tier
 
 F = TypeVar("F", bound=Feature)
 _COMPARED_VALUES = 1 << 22
+_EVICTED_AT_ONCE = 1 << 12
 
 
 class Store:
@@ -175,11 +176,15 @@ class Store:
 
     def evict(self, rows: Tensor, tell_features: bool = True) -> None:
         """Erase rows that no backward pass awaits. Unlike `erase`, this leaves lookups valid."""
-        if not len(rows):
-            return
+        if len(rows):
+            self.evict_keys(self.index.keys_by_table(rows), tell_features)
+
+    def evict_keys(self, victims: KeysByTable, tell_features: bool = True) -> None:
         generation = self.index.generation
-        for table_id, keys in self.index.keys_by_table(rows):
-            self.erase(keys, table_id, tell_features)
+        for table_id, keys in victims:
+            # A pass fetches a key to erase it, and has little room.
+            for chunk in keys.split(_EVICTED_AT_ONCE if self.tier else len(keys)):
+                self.erase(chunk.to(self.index.device), table_id, tell_features)
         self.index.generation = generation  # No row that a lookup has saved changed its meaning.
         self.version += 1
 
@@ -206,9 +211,8 @@ class Store:
         """A table's entries in a state dict. They are sorted by key, and hold no row numbers."""
         keys, rows = self.index.items(table_id)
         seed = {"seed": keys.new_tensor(self.initializer.seeds[table_id])}
-        return (
-            self.read(rows) | seed | self.feature_state(table_id) | shard_entry(self.shards, keys)
-        )
+        shard = shard_entry(self.shards, table_id, keys)
+        return self.read(rows) | seed | self.feature_state(table_id) | shard
 
     @writes
     def prepare_restore(self, tables: Mapping[int, SavedTable]) -> RestorePlan:
@@ -294,5 +298,8 @@ class Store:
         self.out_dtype = state["out_dtype"]
         self.trainable = frozenset(state["trainable"])
         self.shards = state["shards"] and state["shards"].follow(self.device)
-        tables = [SavedTable.of_state(each, self.columns, self.shards) for each in state["tables"]]
-        self.restore(self.prepare_restore(dict(enumerate(tables))))
+        tables = {
+            table_id: SavedTable.of_state(each, self.columns, self.shards, table_id)
+            for table_id, each in enumerate(state["tables"])
+        }
+        self.restore(self.prepare_restore(tables))

@@ -16,7 +16,7 @@ from .._base.ranks import Ranks
 from .._data.dataset import Across, Dataset, Passes
 from .._data.samples import Samples
 from .._nn.module import ranks_of, stores_in, tables_in, unwrapped
-from .tiering import in_passes
+from .tiering import in_passes, tiered_stores
 
 Data = Dataset | Batch | Iterable[Batch]
 
@@ -38,10 +38,6 @@ def task_of(model: nn.Module) -> str:
     return vars(unwrapped(model)).get("_embkit_task", "binary")
 
 
-def _is_tiered(model: nn.Module) -> bool:
-    return any(store.tier for store in stores_in(model))
-
-
 class Feed:
     """A user's data, as batches for one model.
 
@@ -60,15 +56,13 @@ class Feed:
         self._model = model
         self._device = device_of(model)
         self.ranks = ranks_of(model)
-        if _is_tiered(model) and self.ranks.size > 1:
-            raise ValueError("model has both tiered and sharded tables; expected one kind")
 
     def _batches(self, shuffle: bool, device: torch.device) -> Iterator[Batch]:
         raise NotImplementedError
 
     def batches(self, shuffle: bool = False) -> Any:
         """This rank's batches, on the model's device, as a generator that must be closed."""
-        if not _is_tiered(self._model):
+        if not tiered_stores(self._model):
             return self._batches(shuffle, self._device)
         return in_passes(self._model, self._batches(shuffle, torch.device("cpu")), self._device)
 

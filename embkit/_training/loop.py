@@ -27,6 +27,7 @@ from .losses import Losses, mean_of
 from .monitor import Monitor, Record
 from .objective import Loss, Objective, check_num_labels, outputs_for
 from .snapshots import snapshots
+from .tiering import tiered_stores
 
 _VALID_BATCH_SIZE = 8192
 
@@ -75,7 +76,7 @@ def _epoch(
     bags = [m for m in model.modules() if isinstance(m, HashEmbeddingBag) and m._store.shards]
     # Only sharded bags look ahead. A tiered table's next batch may belong to the next pass.
     pairs: Iterable[tuple[Batch | None, Batch | None]] = zip(batches, itertools.repeat(None))
-    if bags:
+    if bags and not tiered_stores(model):
         pairs = itertools.pairwise(itertools.chain(batches, [None]))
     for batch, following in pairs:
         assert batch is not None

@@ -14,9 +14,10 @@ from embkit_kernels.layout import dtype_name
 
 from .. import models
 from .._base import checks as check
-from .._checkpoint.folder import Content, Reader, read_manifest
+from .._checkpoint.folder import Reader
 from .._checkpoint.loading import load
 from .._checkpoint.lock import locked
+from .._checkpoint.manifest import Content, read_manifest
 from .._checkpoint.parts import as_folder
 from .._checkpoint.saving import write_checkpoint
 from .._data.dataset import Dataset
@@ -144,6 +145,7 @@ def save_model(
 
 
 def _recorded(folder: Path, content: Content) -> tuple[Any, Any]:
+    """From the base's content, since a delta may have metadata of its own."""
     metadata = content["metadata"]
     if not isinstance(metadata, dict) or not {"model", "schema"} <= set(metadata):
         raise ValueError(
@@ -157,7 +159,7 @@ def _recorded(folder: Path, content: Content) -> tuple[Any, Any]:
 def schema_in(folder: Path) -> Any:
     """With its raw ids, if those were stored."""
     with locked(folder, writing=False), Reader(folder) as reader:
-        content = read_manifest(folder)
+        content = read_manifest(folder, upto=0)
         _, schema = _recorded(folder, content)
         packed = {name: reader.read(each) for name, each in content.get("attachments", {}).items()}
     return dataclasses.replace(schema, _ids=RawIds.unpacked(packed)) if packed else schema
@@ -165,7 +167,7 @@ def schema_in(folder: Path) -> Any:
 
 def rebuilt(folder: Path, device: torch.device | str | None) -> tuple[Any, Any]:
     """The folder's model, as yet untrained, and its schema."""
-    described, schema = _recorded(folder, read_manifest(folder))
+    described, schema = _recorded(folder, read_manifest(folder, upto=0))
     if "own" in described:
         raise ValueError(
             f"{folder} holds {described['own']}; build it, and give it to load_model as model="
@@ -202,10 +204,11 @@ def load_model(
         schema = schema_in(folder)
         loaded: Any = rebuilt(folder, device)[0] if model is None else model
         # Tables load by name, but the dense layers have learnt the slots' order.
-        slots = read_manifest(folder)["metadata"]["model"].get("slots")
+        metadata = read_manifest(folder, upto=0)["metadata"]
+        slots = metadata["model"].get("slots")
         own = (getattr(unwrapped(loaded), "_arguments", None) or {}).get("slots")
         if slots and own and slots != own:
             raise ValueError(f"the model in {folder} has the slots {slots}, not {own}")
-        metadata = load(folder, loaded)
+        load(folder, loaded)
     remember_task(loaded, schema.task if schema else metadata.get("task", "binary"))
     return loaded.eval(), schema

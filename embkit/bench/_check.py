@@ -71,7 +71,8 @@ def check_answer(
                 expected = _expected_cvm(sample, vectors)
             else:
                 expected = _expected(sample, vectors, upstream, rule, contender.lr)
-            if not torch.allclose(found.float(), expected, rtol=1e-3, atol=1e-4):
+            slack = contender._slack
+            if not torch.allclose(found.float(), expected, rtol=1e-3 * slack, atol=1e-4 * slack):
                 error = (found - expected).abs().max().item()
                 raise ValueError(f"{name} gave a wrong answer {when}, off by up to {error:.3g}")
 

@@ -31,6 +31,7 @@ class Contender(nn.Module):
 
     name = ""
     exact = True
+    _slack = 1  # How many times the usual rounding its answers may have.
     trains = True
     rule: str | None = None
     lr = LR

@@ -15,7 +15,7 @@ from .._base.ranks import Ranks
 from .._base.torch_internals import TorchDispatchMode
 from .._distributed.launch import cores, launch
 from .._distributed.sharding import shard
-from .._nn import lookup
+from .._nn import lookup, pooling
 from ..models._base import tower as tower_of
 from ._check import check_answer
 from ._contenders import EPS, LR, Contender, Embkit
@@ -29,9 +29,11 @@ STAGES = ("routing", "exchange", "lookup", "dense")
 
 
 class Sharded(Embkit):
-    def __init__(self, workload: Workload, vectors: Sequence[Tensor]) -> None:
+    def __init__(self, workload: Workload, vectors: Sequence[Tensor], **options: Any) -> None:
         super().__init__(workload, vectors)
-        shard(self.bag)
+        shard(self.bag, **options)
+        if options.get("wire_dtype"):
+            self._slack = 30
 
 
 class TorchRecTableWise(Contender):
@@ -124,6 +126,7 @@ class _Model:
         with (
             timer.watching("lookup", self.tables, "forward"),
             timer.watching("lookup", lookup._Pool, "backward"),
+            timer.watching("lookup", pooling, "add_pending"),
             timer.watching("lookup", self.tables, "step"),
             timer.watching("routing", shards, "begin_lookup"),
             timer.watching_transfer("exchange", shards, "start_all_to_all"),
@@ -141,7 +144,11 @@ def _measure(spec: Workload, modes: Sequence[str], peer: bool, rounds: int) -> l
     vectors, upstream = starting_point(spec, device)
     same = spec._sample(np.random.default_rng(0), device)
     built = dict[str, Any]()
-    kinds = {"embkit": Sharded} | ({"torchrec": TorchRecTableWise} if peer else {})
+    kinds: dict[str, Any] = {"embkit": Sharded}
+    if peer:
+        kinds["embkit-table"] = partial(Sharded, partition="table")
+        kinds["embkit-table-bf16"] = partial(Sharded, partition="table", wire_dtype=torch.bfloat16)
+        kinds["torchrec"] = TorchRecTableWise
     for name, kind in kinds.items():
         try:
             built[name] = kind(spec, vectors)
@@ -220,7 +227,8 @@ def scale(
         ranks: the numbers of ranks to try.
         modes: "strong" splits the workload's batch among the ranks, and "weak" gives it to each.
             Both add a tower under DDP, and split the time into `routing_ms`, `exchange_ms`,
-            `lookup_ms` and `dense_ms`. "table" is "weak" with no tower, beside TorchRec.
+            `lookup_ms` and `dense_ms`. "table" is "weak" with no tower. It adds
+            `partition="table"`, exact and with bfloat16 traffic, and TorchRec's table-wise plan.
         device: as for `launch`. By default GPUs, if there are enough for the most ranks.
     """
     spec = resolve(workload, changes)

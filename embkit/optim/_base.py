@@ -39,7 +39,7 @@ def _saved_rows(
     for name, table_id in _tables_with_state(store, state).items():
         table = saved["tables"][name]
         keys = check.int64s("keys", table["keys"])
-        own = own_rows(store.shards, table | {"keys": keys})
+        own = own_rows(store.shards, table_id, table | {"keys": keys})
         yield store.insert(keys[own].to(store.index.device), table_id), table, own
 
 
@@ -170,7 +170,7 @@ class SparseOptimizer(torch.optim.Optimizer):
             for name, table_id in _tables_with_state(store, state).items():
                 keys, rows = store.index.items(table_id)
                 values = {field: column.read(rows) for field, column in state.columns.items()}
-                tables[name] = {"keys": keys, **values, **shard_entry(store.shards, keys)}
+                tables[name] = {"keys": keys, **values, **shard_entry(store.shards, table_id, keys)}
             modules.append({"steps": state.steps, "tables": tables})
         return {**super().state_dict(), "modules": modules}
 
@@ -188,13 +188,14 @@ class SparseOptimizer(torch.optim.Optimizer):
             store.index.check_not_staged()
             check.integer("the saved steps", saved.get("steps"))
             tables = sorted(saved["tables"])
-            expected = sorted(_tables_with_state(store, state))
+            table_ids = _tables_with_state(store, state)
+            expected = sorted(table_ids)
             if tables != expected:
                 raise ValueError(f"state_dict has state for tables {tables}; expected {expected}")
             widths = {field: column.width for field, column in state.columns.items()}
             for name, table in saved["tables"].items():
                 keys = checked_rows(f"table {name!r}: ", table, widths)
-                own_rows(store.shards, table | {"keys": keys})
+                own_rows(store.shards, table_ids[name], table | {"keys": keys})
 
     @writes
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

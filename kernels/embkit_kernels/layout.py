@@ -21,6 +21,7 @@ The *frozen* layout has no probing. Each table has a perfect hash, after PTHash 
     row    = ((hashed ^ pilot * GOLDEN) * MIX_1 >> 32) * capacity >> 32
 
 The key is stored if that row holds it. An unused row holds a key that belongs elsewhere.
+A refreshed table has a *patch* in front: a second, small one of the keys that have changed.
 """
 
 from collections.abc import Callable
@@ -56,6 +57,10 @@ SUM, MEAN, SQRTN = range(3)
 # The fields of a frozen table's line in the directory.
 FIRST, CAPACITY, FIRST_PILOT, BUCKETS, SALT, STORED = range(6)
 DIRECTORY_WIDTH = 6
+
+# The state of a patch's row, if it is in use.
+LIVE = 1
+GONE = -1
 
 # What stands before a pooled vector, with L = log(1 + x) of the pooled counters.
 NO_HEAD = 0
@@ -128,6 +133,22 @@ class Index(NamedTuple):
     top: int
 
 
+class Patch(NamedTuple):
+    """Rows that take the place of a frozen table's own. They are numbered on from those.
+
+    The first five fields are as in `Frozen`. `filter` has 2^n bits, lowest first in each byte.
+    A key can be in the patch only if the bit `(key + table_id) * GOLDEN >> 64 - n` is set.
+    """
+
+    keys: Tensor
+    pilots: Tensor
+    directory: Tensor
+    vectors: Tensor
+    counts: Tensor
+    states: Tensor  # int8 [rows]: LIVE, or GONE for a key that is to read as absent
+    filter: Tensor  # uint8
+
+
 class Frozen(NamedTuple):
     """Read-only tables, one after another."""
 
@@ -137,6 +158,7 @@ class Frozen(NamedTuple):
     vectors: Tensor  # [rows, width]; or int8 [rows, int8_row_bytes(width)]
     width: int
     counts: Tensor | None = None  # float32 [rows, counters]
+    patch: Patch | None = None
 
 
 def int8_row_bytes(width: int) -> int:

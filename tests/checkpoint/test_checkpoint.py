@@ -16,7 +16,7 @@ import xxhash
 from torch.testing import assert_close
 
 import embkit as ek
-from embkit._checkpoint import folder
+from embkit._checkpoint import folder, manifest
 from tests import reference
 
 ROOT = Path(__file__).parents[2]
@@ -101,9 +101,9 @@ def test_a_new_process_continues_to_the_same_rows(tmp_path):
 def read_without_embkit(path, name):
     """As docs/checkpoints.md describes."""
     rows = {}
-    for segment in json.loads((path / "embkit.json").read_text())["content"]["tables"][name][
-        "segments"
-    ]:
+    saves = [path / "embkit.json", *sorted(path.glob("embkit-*-delta-*.json"))]
+    tables = [json.loads(each.read_text())["content"]["tables"][name] for each in saves]
+    for segment in (segment for table in tables for segment in table["segments"]):
         assert segment["bytes"] < 1024 + 400
         fields = safetensors.numpy.load_file(path / segment["file"])
         for i, key in enumerate(fields["keys"].tolist()):
@@ -168,7 +168,7 @@ def test_a_missing_delta_is_named(tmp_path):
     base = set(tmp_path.iterdir())
     table.erase(torch.tensor([1]))
     ek.save_delta(tmp_path, table)
-    (delta,) = set(tmp_path.iterdir()) - base
+    (delta,) = set(tmp_path.glob("*.safetensors")) - base
     delta.unlink()
     for call in (ek.load, ek.save_delta):
         with pytest.raises(FileNotFoundError, match=delta.name):
@@ -196,12 +196,12 @@ def test_a_serving_copy_is_refreshed_and_saves_too(fast_device, tmp_path, dtype)
 
 
 def edit_manifest(path, change, sign=False):
-    manifest = json.loads((path / "embkit.json").read_text())
-    change(manifest)
+    found = json.loads((path / "embkit.json").read_text())
+    change(found)
     if sign:
-        text = json.dumps(manifest["content"], sort_keys=True, separators=(",", ":"))
-        manifest["checksum"] = xxhash.xxh64_hexdigest(text.encode())
-    (path / "embkit.json").write_text(json.dumps(manifest))
+        text = json.dumps(found["content"], sort_keys=True, separators=(",", ":"))
+        found["checksum"] = xxhash.xxh64_hexdigest(text.encode())
+    (path / "embkit.json").write_text(json.dumps(found))
 
 
 def test_damage_names_the_file_and_changes_nothing(tmp_path):
@@ -224,7 +224,7 @@ def test_damage_names_the_file_and_changes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=2), "embkit.json has format version 2"),
+        (lambda m: m.update(version=3), "embkit.json has format version 3"),
         (lambda m: m.clear() or m.update(content=1), "not an embkit manifest"),
         (
             lambda m: m["content"]["dense"]["segments"][0].update(file="../notes.txt"),
@@ -268,7 +268,11 @@ def test_a_mismatch_is_named_and_changes_nothing(tmp_path, make, message):
 
 
 BREAKS = {
-    "saved-elsewhere": lambda path, parts: ek.save(path / "other", *parts),
+    "loaded-another": lambda path, parts: (
+        ek.save(path / "other", *parts),
+        ek.load(path / "other", *parts),
+    ),
+    "rolled-back": lambda path, parts: (ek.save_delta(path, *parts), ek.load(path, *parts, upto=0)),
     "overwritten": lambda path, parts: ek.save(path, *setup(seed=1)),
     "cast": lambda path, parts: parts[0].half().float(),
 }
@@ -318,7 +322,7 @@ def test_the_folder_is_loadable_at_every_moment_of_a_save(tmp_path, monkeypatch,
         ek.load(left, *target)
         assert_same(snapshot(target), states[number > names.index("replace")])
         ek.save(left, *target)  # which clears away what the killed one left
-        listed = folder.files_of(folder.read_manifest(left))
+        listed = manifest.Manifests(left).files()
         assert {p.name for p in left.iterdir()} == {*listed, *theirs, "embkit.json", "embkit.lock"}
 
 

@@ -53,14 +53,14 @@ def damaged(good, path, value):
 
 
 def every_damage(path, within_dense_state):
-    """Writes the manifest with each field in turn removed, or of another type."""
-    good = json.loads((path / "embkit.json").read_text())
+    """Writes a manifest with each field in turn removed, or of another type."""
+    good = json.loads(path.read_text())
     for place, old in places(good["content"]):
         if (place[:2] == ("dense", "state") and len(place) > 2) != within_dense_state:
             continue
         for value in (REMOVED, None, "x", -1, [1.5], {"x": 1}):
             if type(value) is not type(old):
-                (path / "embkit.json").write_text(damaged(good, place, value))
+                path.write_text(damaged(good, place, value))
                 yield place, "removed" if value is REMOVED else value
 
 
@@ -73,16 +73,18 @@ def saved(tmp_path):
     return tmp_path
 
 
-def test_each_field_that_is_absent_or_mistyped_is_named_and_changes_nothing(saved):
+@pytest.mark.parametrize("upto", [0, 1], ids=["base", "delta"])
+def test_each_field_that_is_absent_or_mistyped_is_named_and_changes_nothing(saved, upto):
+    (path,) = saved.glob("*-delta-*" if upto else "embkit.json")
     target = build(1)
     before = snapshot(target)
     loaded = []
-    for place, value in every_damage(saved, within_dense_state=False):
+    for place, value in every_damage(path, within_dense_state=False):
         is_an_item = isinstance(place[-1], int)
         if HARMLESS.fullmatch(f"{'.'.join(map(str, place))} {value}"):
             continue
         try:
-            ek.load(saved, *target)
+            ek.load(saved, *target, upto=upto)
         except ValueError as error:
             fields = [part for part in place if isinstance(part, str)]
             named = "covers" if "covers" in place else fields[-1]
@@ -93,14 +95,15 @@ def test_each_field_that_is_absent_or_mistyped_is_named_and_changes_nothing(save
             target = build(1)
     # Without a delta's erasures, or a policy's state, what is left is still a whole checkpoint.
     table = ("tables", "0")
-    assert loaded == [((*table, "segments", 1), "removed"), ((*table, "policy", 0), "removed")]
+    erasures = [((*table, "segments", 0), "removed")] * upto
+    assert loaded == [*erasures, ((*table, "policy", 0), "removed")]
 
 
 def test_damage_to_the_dense_state_is_a_value_error_and_changes_nothing(saved):
     target = build(1)
     before = snapshot(target)
     refused = 0
-    for _ in every_damage(saved, within_dense_state=True):
+    for _ in every_damage(next(saved.glob("*-delta-*")), within_dense_state=True):
         try:
             ek.load(saved, *target)
         except ValueError:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import embkit as ek
-from embkit._checkpoint import folder
+from embkit._checkpoint import manifest
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -34,14 +34,14 @@ def is_free(path, mode):
 
 def during(monkeypatch, action):
     """Call this once, in the middle of the next save or load."""
-    check_form = folder.check_form
+    check_form = manifest.check_form
 
     def hooked(*arguments):
-        monkeypatch.setattr(folder, "check_form", check_form)
+        monkeypatch.setattr(manifest, "check_form", check_form)
         action()
         check_form(*arguments)
 
-    monkeypatch.setattr(folder, "check_form", hooked)
+    monkeypatch.setattr(manifest, "check_form", hooked)
 
 
 @pytest.mark.parametrize("locked", ["embkit.lock", "."])

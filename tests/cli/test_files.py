@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import embkit as ek
-from embkit._checkpoint.folder import read_manifest
+from embkit._checkpoint.manifest import read_manifest
 from embkit._cli.options import with_flags
 from tests.cli.test_cli import embkit
 from tests.data.helpers import hashed, read, slot

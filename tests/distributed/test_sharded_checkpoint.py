@@ -60,7 +60,7 @@ def test_a_checkpoint_continues_on_any_number_of_ranks(tmp_path, kind):
     assert_close(model.bag.table("b").get(special), torch.arange(28.0).view(7, 4) / 50)
     train_whole(model, optimizers, joined_batches(4, seed=9), "cpu")
     assert_same(uninterrupted, model, **TOLERANCE)
-    for ranks, partition in [(1, "hash"), (2, "remainder"), (3, "hash")] * (kind == "cpu"):
+    for ranks, partition in [(1, "hash"), (2, "remainder"), (3, "table")] * (kind == "cpu"):
         continued = ek.launch(continue_on_ranks, ranks, folder, kind, partition, device=kind)
         assert_same(continued[-1], model, **TOLERANCE)
 

@@ -25,9 +25,10 @@ from tests.distributed.ranks import (
     train_whole,
 )
 
-POSITIONS = ek.CVM(need_filter=True, quant_ratio=0, embedx_concate_size=2)
+POSITIONS = ek.CVM(threshold_vec=[0.96, 0.3, 0.5], quant_ratio=0, embedx_concate_size=2)
 SETUPS = {
     "adagrad": {"shared": {"c": "a"}, "pooling": {"b": "mean", "c": "sqrtn"}},
+    "fused": {"optimizer": lambda model: ek.optim.Adagrad(model, fused=True), "counters": ["show"]},
     "sgd": {"optimizer": ek.optim.SGD},
     "rowwise": {"optimizer": ek.optim.RowwiseAdagrad},
     "adam": {"optimizer": ek.optim.Adam},
@@ -41,19 +42,22 @@ SETUPS = {
 }
 
 
+@pytest.mark.parametrize("by_table", [False, True], ids=["by-key", "by-table"])
 @pytest.mark.parametrize("name", SETUPS)
-def test_ranks_equal_one_process(rank_device, name):
+def test_ranks_equal_one_process(rank_device, name, by_table):
     setup = SETUPS[name]
     rank, ranks = place()
     batches = list(joined_batches(ranks, weighted=name == "sgd"))
     clip, partition = 0.05 * (name == "sgd"), "remainder" if name == "adam" else "hash"
+    partition = "table" if by_table else partition
     train_whole(*(alone := build(rank_device, **setup)), batches, rank_device, clip=clip)
     model, optimizers = build(rank_device, **setup)
     train_shares(ek.shard(model, partition=partition), optimizers, batches, rank_device, clip=clip)
     assert_same(model, alone[0], **TOLERANCE)
     keys = model.bag.table("a").keys().tolist()
-    mine = [key for key in keys if reference.owner(key, ranks, partition) == rank]
-    assert model.bag.table("a").local_keys().tolist() == mine
+    if not by_table:
+        mine = [key for key in keys if reference.owner(key, ranks, partition) == rank]
+        assert model.bag.table("a").local_keys().tolist() == mine
     assert model.bag.num_keys() == alone[0].bag.num_keys()
 
     batch, frozen = batches[0][0].to(rank_device), ek.freeze(model)
@@ -64,10 +68,12 @@ def test_ranks_equal_one_process(rank_device, name):
 
 
 @also_interpreted
-def test_gradients_match_dense_tables(rank_device):
+@pytest.mark.parametrize("partition", ["hash", "table"])
+def test_gradients_match_dense_tables(rank_device, partition):
     """Two bags against three, and a rank with no keys; the weights' gradient too."""
     rank, ranks = place()
-    bag = ek.shard(ek.HashEmbeddingBag(SLOTS, 5, seed=3, pooling="mean", device=rank_device))
+    bag = ek.HashEmbeddingBag(SLOTS, 5, seed=3, pooling="mean", device=rank_device)
+    ek.shard(bag, partition=partition)
     dense, optimizer = reference.DenseBag(SLOTS, 5, KEYS, 3, "mean"), ek.optim.SGD(bag, 1.0)
     for ids in (4, 0):
         batches = [
@@ -86,7 +92,7 @@ def test_gradients_match_dense_tables(rank_device):
         dense.assert_matches(bag)
 
 
-each_partition = pytest.mark.parametrize("partition", ["hash", "remainder"])
+each_partition = pytest.mark.parametrize("partition", ["hash", "remainder", "table"])
 
 
 def set_by_the_first_rank(device, partition):
@@ -203,10 +209,12 @@ def test_a_ranks_share_loads_nowhere_else(rank_device):
     assert whole.num_keys() == table.num_keys() == 30
 
 
-def test_an_overflow_on_one_rank_skips_the_step_on_all(rank_device):
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("partition", ["hash", "table"])
+def test_an_overflow_on_one_rank_skips_the_step_on_all(rank_device, partition, fused):
     rank, _ = place()
-    table = ek.shard(ek.HashEmbedding(2, seed=0, device=rank_device))
-    optimizer, keys = ek.optim.SGD(table, 1.0), torch.arange(20, device=rank_device)
+    table = ek.shard(ek.HashEmbedding(2, seed=0, device=rank_device), partition=partition)
+    optimizer, keys = ek.optim.SGD(table, 1.0, fused=fused), torch.arange(20, device=rank_device)
     scaler, before = torch.amp.GradScaler(rank_device.type, 1024.0), table(keys).detach()
     for spoilt in (True, False):
         factors = torch.ones(20, 1, device=rank_device)

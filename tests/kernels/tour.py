@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import tempfile
 from functools import partial
 
 import pytest
@@ -25,6 +26,17 @@ STOPS = [
 ]
 
 
+def patched(bag, dtype):
+    """A frozen copy, refreshed with some erased keys and a new one."""
+    with tempfile.TemporaryDirectory() as folder:
+        ek.save(folder, bag)
+        frozen, table = ek.freeze(bag, dtype), bag.table("a")
+        table.erase(table.keys()[:2])
+        table.set(torch.tensor([3]), torch.ones(1, bag.dim))
+        ek.save_delta(folder, bag)
+        return ek.refresh(frozen, folder)
+
+
 def visit(dim, dtype, optimizer, max_ids):
     rng, keys = random.Random(dim), reference.vocabulary(20) + reference.colliding_keys()[:14]
     options = {"shared": {"c": "a"}, "pooling": {"b": "mean"}, "dtype": dtype, "capacity": 0}
@@ -46,6 +58,8 @@ def visit(dim, dtype, optimizer, max_ids):
     table.set(batch.keys, table.get(batch.keys))
     frozen = ek.freeze(bag, torch.int8 if max_ids > 3 or dim == 11 else None)
     frozen(batch), frozen.sequence(batch, "c", 3), frozen.table("a").contains(batch.keys)
+    if dim == 16:
+        patched(bag, frozen.dtype)(batch)
 
 
 FILTERS = {"need_filter": True, "embed_threshold_filter": True, "embed_threshold": 0.01}
@@ -75,6 +89,8 @@ def visit_with_counters(dim, share, dtype, options):
         bag(batch, **labels).sum().backward()
         step.step()
     ek.freeze(bag, torch.int8 if dim > 9 else None)(batch)
+    if dim == 16:
+        patched(bag, None)(batch)
     matrix = torch.rand(len(batch.keys), counters + dim).mul(3).requires_grad_()
     counts = torch.ones(5, counters)
     ek.ops.fused_seqpool_cvm(matrix, batch.offsets, 5, cvm=counts, **options).sum().backward()

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from typer.testing import CliRunner
 
 import embkit as ek
-from embkit._checkpoint.folder import read_manifest
+from embkit._checkpoint.manifest import read_manifest
 from embkit._cli import app
 from tests.release import cases
 

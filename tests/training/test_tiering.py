@@ -1,5 +1,8 @@
+import contextlib
 import copy
+import functools
 import random
+import types
 
 import pytest
 import torch
@@ -156,15 +159,64 @@ def test_a_cast_copy_is_still_tiered(six_rows, device):
         assert twin.memory_report().num_keys == 4 and twin.device == device
 
 
-@pytest.mark.parametrize(
-    "make",
-    [lambda: ek.HashEmbedding(1, evict=ek.TTL(1)), lambda: ek.ShardedEmbedding(3, 1)],
-    ids=["evicting", "sharded"],
-)
-def test_an_evicting_or_sharded_table_cannot_be_tiered(make):
-    table = make()
-    with pytest.raises(ValueError, match="cannot have admit or evict, or be sharded"):
-        ek.tier(table)
+POLICIES = {
+    "exact-ttl": {"admit": ek.MinCount(2), "evict": ek.TTL(3)},
+    "sketch-lru": {"admit": ek.MinCount(2, sketch_bytes=1 << 12), "evict": ek.LRU(40)},
+    "score": {"evict": ek.LowestScore(lambda rows: rows.keys % 7 - rows.age, 40)},
+}
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_policies_judge_the_whole_table_during_a_pass(device, tmp_path, name):
+    """One lookup stays without its backward over each pass's steps, so its keys must stay too."""
+    rng, size = random.Random(0), 2 if is_simulated(device) else 5
+    plain, tiered = (
+        ek.HashEmbeddingBag(SLOTS, 2, seed=0, device=each, **POLICIES[name])
+        for each in ("cpu", device)
+    )
+    optimizers = {bag: ek.optim.Adagrad(bag) for bag in (plain, tiered)}
+    ek.save(tmp_path, ek.tier(tiered))
+    for _ in range(size):
+        batches = [reference.random_batch(rng, SLOTS, 6, KEYS[:50]) for _ in range(size)]
+        for bag, optimizer in optimizers.items():
+            with ek.stage(bag, batches[:2]):
+                late = bag(batches[0].to(bag.device))
+                for batch in batches:
+                    bag(batch.to(bag.device)).sin().sum().backward()
+                    optimizer.step()
+                late.sum().backward()
+                optimizer.step()
+        ek.save_delta(tmp_path, tiered)
+    ek.load(tmp_path, loaded := copy.deepcopy(plain))
+    for each in (tiered, loaded):
+        assert_close(each.state_dict(), plain.state_dict())
+    assert 0 < plain.num_keys() < 100
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_rows_that_are_read_ahead_may_be_trained_or_evicted_meanwhile(monkeypatch, when):
+    """The thread reads at either end of the pass before, and never at a lucky moment."""
+
+    class Reader(contextlib.nullcontext):
+        def __init__(self, *_):
+            super().__init__(self)
+
+        def submit(self, *call):
+            read = functools.cache(functools.partial(*call))
+            gathered.append(when == "before" and sum(len(part.rows) for part in read()))
+            return types.SimpleNamespace(result=read)
+
+    monkeypatch.setattr("embkit._training.tiering.ThreadPoolExecutor", Reader)
+    data, states, gathered = ek.datasets.synthetic(900, num_slots=2, ids_per_slot=99), [], []
+    for tiered in (False, True):
+        torch.manual_seed(0)
+        model = ek.models.DCNv2(data.slots, 2, num_dense=13, hidden=[4], evict=ek.LRU(60))
+        ek.fit(
+            ek.tier(model, pass_size=60) if tiered else model, data, batch_size=20, progress=False
+        )
+        states.append(model.state_dict())
+    assert_close(*states, rtol=0, atol=0)
+    assert len(gathered) == 14 and (when == "after" or min(gathered[1:]) > 10)
 
 
 def test_the_scratch_folder_must_exist(tmp_path):

@@ -4,6 +4,7 @@ A policy is a frozen dataclass of its options, so one can serve many modules. Wh
 store's keys lives in that store's `Eviction`, which it is handed in every call.
 """
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
@@ -15,13 +16,13 @@ from ..column import Column
 from ..features.ages import Ages
 from ..features.base import Feature, State, StepEnd
 from ..group import Group
-from ..index import KeyIndex
+from ..index import KeyIndex, KeysByTable
 from ..partition import Shards
 from ..pending import Pending
 
 
 class EvictionPolicy:
-    """Declare what the policy needs, and override `_victims`.
+    """Declare what the policy needs, and override `_is_due` and `_victims`.
 
     To keep a table under `max_keys`, subclass `KeyLimit` instead, and write only `_scores`.
     """
@@ -39,13 +40,16 @@ class EvictionPolicy:
     def _counted(self, eviction: "Eviction", rows: Tensor, counts: Tensor) -> None:
         """These rows, padded likewise, were just given so many more counts."""
 
-    def _victims(self, eviction: "Eviction", end: StepEnd) -> Tensor | None:
-        """The rows to evict: some of `eviction.evictable(...)`.
+    def _is_due(self, eviction: "Eviction", end: StepEnd) -> bool:
+        """Whether to look for victims, which stalls a GPU and reads the whole table.
 
-        This runs after every step, even a skipped one. Listing rows stalls a GPU and reads the
-        whole table, so return None first whenever nothing is due.
+        This runs after every step, even a skipped one.
         """
-        return None
+        return False
+
+    def _victims(self, eviction: "Eviction", end: StepEnd) -> Tensor:
+        """The rows to evict: some of `eviction.evictable(...)`."""
+        raise NotImplementedError
 
 
 class Eviction(Feature):
@@ -67,6 +71,7 @@ class Eviction(Feature):
         self.counts = columns.get("counts")
         self.ages = ages
         self._pending = pending
+        self._awaited: list[Tensor] | None = None  # As rows of the whole table, during a pass.
         self.columns = {name: index.add_column(1, dtype) for name, dtype in policy._COLUMNS.items()}
         self.scalars = {name: [0] * index.num_tables for name in policy._SCALARS}
         self.state_names = policy._SCALARS
@@ -78,7 +83,7 @@ class Eviction(Feature):
         chosen = torch.zeros(index.num_tables + 1, dtype=torch.bool, device=index.device)
         chosen[[table_id + 1 for table_id in table_ids]] = True
         allowed = chosen[index.table_ids.head(index.top).view(-1).int()]
-        for rows in self._pending.awaited_rows():
+        for rows in self._pending.awaited_rows() if self._awaited is None else self._awaited:
             allowed[rows[rows >= 0]] = False
         return allowed.nonzero().view(-1).int()
 
@@ -98,8 +103,17 @@ class Eviction(Feature):
     def stepped(self, rows: Tensor, table_ids: frozenset[int]) -> None:
         self.policy._trained(self, rows)
 
-    def end_step(self, end: StepEnd) -> Tensor | None:
-        return self.policy._victims(self, end)
+    def end_step(self, end: StepEnd) -> KeysByTable | None:
+        if not self.policy._is_due(self, end):
+            return None
+        with contextlib.ExitStack() as stack:
+            # A policy judges all keys, whichever of them a tiered table has staged.
+            if (current := self.index.active_pass) is not None:
+                stack.callback(setattr, self, "_awaited", None)
+                awaited = list(self._pending.awaited_rows())
+                self._awaited = stack.enter_context(current.paused(awaited))
+            victims = self.policy._victims(self, end)
+            return self.index.keys_by_table(victims) if len(victims) else None
 
     def state(self, table_id: int) -> dict[str, Tensor]:
         return {

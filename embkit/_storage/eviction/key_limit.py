@@ -64,16 +64,19 @@ class KeyLimit(EvictionPolicy, abc.ABC):
         chunks = rows.split(_CHUNK_VALUES // eviction.vectors.width)
         return torch.cat([self._scores(Rows(eviction, chunk)) for chunk in chunks])
 
-    def _victims(self, eviction: Eviction, end: StepEnd) -> Tensor | None:
+    def _is_due(self, eviction: Eviction, end: StepEnd) -> bool:
+        index = eviction.index
+        is_all_here = end.ranks.size == 1 and index.active_pass is None
+        # The bound comes first because it does not stall.
+        if is_all_here and index.size_bound() <= self.max_keys:
+            return False
+        return _total(index.num_keys(), end.ranks) > self.max_keys
+
+    def _victims(self, eviction: Eviction, end: StepEnd) -> Tensor:
         """Ranks decide together, since keys never fall to them in exactly equal shares."""
         index = eviction.index
         ranks = end.ranks
-        # The bound comes first because it does not stall.
-        if ranks.size == 1 and index.size_bound() <= self.max_keys:
-            return None
         size = _total(len(index), ranks)
-        if size <= self.max_keys:
-            return None
         # Evict a tenth more than is needed, so that the next steps need not.
         count = size - (self.max_keys - self.max_keys // 10)
         rows = eviction.evictable(end.trainable)

@@ -23,12 +23,16 @@ class TTL(EvictionPolicy):
     def __post_init__(self) -> None:
         check.integer("steps", self.steps, 1, (1 << 31) - 1)
 
-    def _victims(self, eviction: Eviction, end: StepEnd) -> Tensor | None:
-        ages = eviction.ages
-        assert ages is not None
+    def _tables_due(self, eviction: Eviction, end: StepEnd) -> list[int]:
+        assert eviction.ages is not None
+        steps = eviction.ages.steps
         period = max(1, self.steps // 10)
-        due = [each for each in end.stepped & end.trainable if ages.steps[each] % period == 0]
-        if not due:
-            return None
-        rows = eviction.evictable(due)
-        return rows[ages.of(rows) >= self.steps]
+        return [each for each in end.stepped & end.trainable if steps[each] % period == 0]
+
+    def _is_due(self, eviction: Eviction, end: StepEnd) -> bool:
+        return bool(self._tables_due(eviction, end))
+
+    def _victims(self, eviction: Eviction, end: StepEnd) -> Tensor:
+        assert eviction.ages is not None
+        rows = eviction.evictable(self._tables_due(eviction, end))
+        return rows[eviction.ages.of(rows) >= self.steps]

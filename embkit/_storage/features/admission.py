@@ -13,6 +13,7 @@ from embkit_kernels.layout import LEARNS, TABLE_ID, Ids
 
 from ..._base import checks as check
 from ..._base.keys import signed
+from ..._base.torch_internals import pytree
 from .. import relocation
 from ..column import Column, zeros
 from ..index import KeyIndex
@@ -47,9 +48,14 @@ class MinCount:
 
 
 class Admission(Feature, abc.ABC):
-    """Counts the occurrences of keys that wait for a row."""
+    """Counts the occurrences of keys that wait for a row.
+
+    Attributes:
+        device: where the counts lie. A tiered table's stay on the host during its passes.
+    """
 
     needs_host = "admission"
+    device: torch.device
 
     def admitted(self, ids: Ids, rows: Tensor, repeats: Tensor | None) -> Ids:
         """Count the ids that have no row, and mask all but those that should now get one.
@@ -62,7 +68,10 @@ class Admission(Feature, abc.ABC):
         # Tables that are not learning must not count either, so have their slots ignored.
         plan = ids.plan.clone()
         plan[:, TABLE_ID].masked_fill_(plan[:, LEARNS] == 0, -1)
-        return ids._replace(mask=self._count(ids._replace(plan=plan, mask=absent), repeats))
+        waiting = ids._replace(plan=plan, mask=absent)
+        if rows.device != self.device:
+            waiting, repeats = pytree.tree_map_only(Tensor, Tensor.cpu, (waiting, repeats))
+        return ids._replace(mask=self._count(waiting, repeats).to(rows.device))
 
     @abc.abstractmethod
     def _count(self, ids: Ids, repeats: Tensor | None) -> Tensor:
@@ -76,6 +85,7 @@ class ExactAdmission(Admission):
 
     def __init__(self, threshold: int, num_tables: int, device: torch.device) -> None:
         self._threshold = threshold
+        self.device = device
         self._index = KeyIndex(num_tables, 0, device)
         self._counts = self._index.add_column(1, torch.int32)
         self._size_after_sweep = 0
@@ -101,7 +111,7 @@ class ExactAdmission(Admission):
             self._sweep()
 
     def erasing(self, keys: Tensor, table_id: int) -> None:
-        self._index.erase(self._index.ids(keys, table_id))
+        self._index.erase(self._index.ids(keys.to(self.device), table_id))
 
     def state(self, table_id: int) -> dict[str, Tensor]:
         keys, rows = self._index.items(table_id)
@@ -126,7 +136,7 @@ class ExactAdmission(Admission):
             for saved in parts:
                 if "waiting_keys" not in saved:
                     continue
-                own = own_rows(shards, {"keys": saved["waiting_keys"]})
+                own = own_rows(shards, table_id, {"keys": saved["waiting_keys"]})
                 keys = saved["waiting_keys"][own].to(index.device, torch.int64)
                 counts = saved["waiting_counts"][own].to(index.device)
                 rows, _ = index.insert(index.ids(keys, table_id))
@@ -135,6 +145,7 @@ class ExactAdmission(Admission):
 
     def move(self, device: torch.device) -> None:
         relocation.move(self._index, device, {})
+        self.device = device
 
     def compact(self) -> None:
         self._sweep()
@@ -190,6 +201,7 @@ class SketchAdmission(Admission):
                     self._cells.copy_(self._cells.maximum(cells))
 
     def move(self, device: torch.device) -> None:
+        self.device = device
         self._cells = self._cells.to(device)
         self._salts = self._salts.to(device)
         self._column = Column.over(self._cells.view(-1, 1))

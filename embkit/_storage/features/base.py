@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._base.ranks import Ranks
 from ..column import Column
 from ..group import Group
+from ..index import KeysByTable
 from ..partition import Shards
 
 State = Mapping[str, Tensor]
@@ -84,8 +85,8 @@ class Feature:
     def stepped(self, rows: Tensor, table_ids: frozenset[int]) -> None:
         """These tables have taken a step, which updated these rows."""
 
-    def end_step(self, end: StepEnd) -> Tensor | None:
-        """The step is complete, so this may run a user's code. Returns any rows to evict."""
+    def end_step(self, end: StepEnd) -> KeysByTable | None:
+        """The step is complete, so this may run a user's code. Returns any keys to evict."""
         return None
 
     def state(self, table_id: int) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from torch import Tensor
 from .. import layout
 from ..layout import COLUMN, FLOOR, TABLE_ID, TRUNCATE, Cvm, Frozen, Ids, TableRows
 from .buckets import CHUNK
-from .frozen import NOT_FROZEN, RawFrozen, frozen_chunk, raw_frozen
+from .frozen import NOT_FROZEN, RawFrozen, frozen_cell, frozen_chunk, raw_frozen
 from .ids import RawIds, bag_range_of_task, bag_start, planned, raw_ids
 from .memory import (
     Pointer,
@@ -91,11 +91,12 @@ def _read_frozen(
     kind: Kind, frozen: RawFrozen, stride: int, rows: Pointer, count: int, how: Cvm, matrix: int
 ) -> None:
     for i in range(count):
-        prefetch(frozen.counts + rows[i] * stride)
+        prefetch(frozen_cell(frozen, frozen.counts, frozen.patch_counts, rows[i], stride))
     for i in range(count):
-        counts = pointer(frozen.counts + rows[i] * stride, float32)
-        vector = frozen.vectors + rows[i] * row_bytes(kind) if rows[i] >= 0 else 0
-        _stage(kind, matrix + i * (4 * how.counters + float_bytes(kind)), how, counts, vector)
+        counts = frozen_cell(frozen, frozen.counts, frozen.patch_counts, rows[i], stride)
+        vector = frozen_cell(frozen, frozen.vectors, frozen.patch_vectors, rows[i], row_bytes(kind))
+        target = matrix + i * (4 * how.counters + float_bytes(kind))
+        _stage(kind, target, how, pointer(counts, float32), vector if rows[i] >= 0 else 0)
 
 
 @helper

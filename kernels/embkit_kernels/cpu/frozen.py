@@ -8,7 +8,7 @@ it runs here for every device.
 from typing import NamedTuple
 
 import numpy as np
-from numba import int16, int32, int64, uint64
+from numba import int8, int16, int32, int64, uint64
 from torch import Tensor
 
 from .. import layout
@@ -20,27 +20,41 @@ from .runtime import Kernel, address, helper, task_range, tasks_for
 
 
 class RawFrozen(NamedTuple):
-    """`Frozen` as addresses."""
+    """`Frozen` as addresses. With no patch, `patch_keys` is 0."""
 
     keys: int
     pilots: int
     directory: int
     vectors: int
     counts: int
+    first_patch_row: int
+    patch_keys: int
+    patch_pilots: int
+    patch_directory: int
+    patch_vectors: int
+    patch_counts: int
+    patch_states: int
+    filter: int
+    filter_shift: int
 
 
 NOT_FROZEN: tuple[int, ...] = (0,) * len(RawFrozen._fields)
+_NO_PATCH = (layout.MAX_ROWS, *NOT_FROZEN[6:])
 
 
 def raw_frozen(table: Frozen) -> tuple[int, ...]:
-    keys, pilots, directory, vectors, _, counts = table
-    return (
+    keys, pilots, directory, vectors, _, counts, patch = table
+    own = (
         keys.data_ptr(),
         pilots.data_ptr(),
         directory.data_ptr(),
         vectors.data_ptr(),
         address(counts),
     )
+    if patch is None:
+        return own + _NO_PATCH
+    filter_shift = 62 - patch.filter.shape[0].bit_length()  # It has 8 bits to a byte.
+    return (*own, keys.shape[0], *map(Tensor.data_ptr, patch), filter_shift)
 
 
 @helper
@@ -54,17 +68,18 @@ def _place(hashed: int, pilot: int, capacity: int) -> int:
 
 
 @helper
-def frozen_chunk(
-    table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, row_bytes: int
+def _find_in(
+    part: tuple, keys: Pointer, count: int, table_id: int, rows: Pointer, row_bytes: int
 ) -> None:
-    """Fill int64 `rows` for up to CHUNK keys, or with -1, and prefetch that much of each row."""
-    own = pointer(table.directory + 8 * DIRECTORY_WIDTH * table_id, int64)
-    stored = pointer(table.keys, int64)
+    """`frozen_chunk` in one perfect hash: the table's own, or its patch's."""
+    stored_keys, all_pilots, directory, vectors = part
+    own = pointer(directory + 8 * DIRECTORY_WIDTH * table_id, int64)
+    stored = pointer(stored_keys, int64)
     first = own[layout.FIRST]
     capacity = own[layout.CAPACITY]
     buckets = own[layout.BUCKETS]
     salt = own[layout.SALT]
-    pilots = table.pilots + 2 * own[layout.FIRST_PILOT]
+    pilots = all_pilots + 2 * own[layout.FIRST_PILOT]
     empty = -int64(own[layout.STORED] == 0)
     for i in range(count):  # Alone, this loop becomes SIMD instructions.
         rows[i] = int64(mix(keys[i] + salt))
@@ -74,10 +89,51 @@ def frozen_chunk(
     for i in range(count):
         hashed = uint64(rows[i])
         rows[i] = first + _place(hashed, pointer(pilots, int16)[_below(hashed, buckets)], capacity)
-        prefetch(table.keys + 8 * rows[i])
+        prefetch(stored_keys + 8 * rows[i])
     for i in range(count):
-        prefetch_span(table.vectors + rows[i] * row_bytes, row_bytes)
+        prefetch_span(vectors + rows[i] * row_bytes, row_bytes)
         rows[i] |= empty | -int64(stored[rows[i]] != keys[i])
+
+
+@helper
+def _apply_patch(
+    table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, row_bytes: int
+) -> None:
+    # List the keys that pass the filter, with no branch for the processor to guess wrong.
+    suspects = stack(int64, CHUNK)
+    places = stack(int64, CHUNK)
+    num_suspects = 0
+    for i in range(count):
+        bit = int64(uint64(keys[i] + table_id) * uint64(GOLDEN) >> uint64(table.filter_shift))
+        suspects[num_suspects] = keys[i]
+        places[num_suspects] = i
+        num_suspects += pointer(table.filter, int8)[bit >> 3] >> (bit & 7) & 1
+
+    found = stack(int64, CHUNK)
+    patch = (table.patch_keys, table.patch_pilots, table.patch_directory, table.patch_vectors)
+    _find_in(patch, suspects, num_suspects, table_id, found, row_bytes)
+    for j in range(num_suspects):
+        is_live = pointer(table.patch_states, int8)[larger(found[j], 0)] == layout.LIVE
+        row = table.first_patch_row + found[j] if is_live else -1
+        rows[places[j]] = row if found[j] >= 0 else rows[places[j]]
+
+
+@helper
+def frozen_chunk(
+    table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, row_bytes: int
+) -> None:
+    """Fill int64 `rows` for up to CHUNK keys, or with -1, and prefetch that much of each row."""
+    own = (table.keys, table.pilots, table.directory, table.vectors)
+    _find_in(own, keys, count, table_id, rows, row_bytes)
+    if table.patch_keys:
+        _apply_patch(table, keys, count, table_id, rows, row_bytes)
+
+
+@helper
+def frozen_cell(table: RawFrozen, own: int, patch: int, row: int, row_bytes: int) -> int:
+    """The address of a row, in the table's `own` array or in the `patch`'s."""
+    start = own if row < table.first_patch_row else patch - table.first_patch_row * row_bytes
+    return start + row * row_bytes
 
 
 @Kernel

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..layout import COLUMN, POOLING, TABLE_ID, Blocks, Frozen, Ids, Index
 from .buckets import CHUNK, find_chunk
-from .frozen import RawFrozen, frozen_chunk, raw_frozen
+from .frozen import RawFrozen, frozen_cell, frozen_chunk, raw_frozen
 from .hashmap import entries_of
 from .ids import (
     RawIds,
@@ -72,7 +72,8 @@ def _locate_frozen(kind: Kind, source: tuple, ids: RawIds, chunk: tuple, places:
     keys = pointer(ids.keys + 8 * start, int64)
     frozen_chunk(table, keys, count, table_id, places, row_bytes(kind))
     for i in range(count):
-        places[i] = table.vectors + places[i] * row_bytes(kind) if places[i] >= 0 else 0
+        place = frozen_cell(table, table.vectors, table.patch_vectors, places[i], row_bytes(kind))
+        places[i] = place if places[i] >= 0 else 0
 
 
 @helper

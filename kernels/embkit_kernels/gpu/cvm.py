@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .. import layout
 from ..layout import HEAD_WIDTHS, Cvm, Frozen, Ids, TableRows, dtype_name
-from .frozen import frozen_rows
+from .frozen import frozen_rows, patch_arguments, patched_cells
 from .ids import COLUMN, TABLE_ID, any_lane, bag_range, lanes, planned, search
-from .memory import cells, frozen_cells, load_tile, row_cells
+from .memory import cells, load_tile, row_cells
 from .runtime import WARP, kernel, launch, programs, tile
 
 NO_HEAD = tl.constexpr(layout.NO_HEAD)
@@ -78,6 +78,12 @@ def _cvm_pool_kernel(
     stored_keys: tl.tensor,
     pilots: tl.tensor,
     directory: tl.tensor,
+    patch_keys: tl.tensor,
+    patch_pilots: tl.tensor,
+    patch_directory: tl.tensor,
+    states: tl.tensor,
+    patch_vectors: tl.tensor,
+    patch_counts: tl.tensor,
     thresholds: tl.tensor,
     show_coeff: tl.tensor,
     clk_coeff: tl.tensor,
@@ -123,10 +129,14 @@ def _cvm_pool_kernel(
                 if pilots is not None:
                     key = tl.load(keys + at, mask=live, other=0)
                     table_id = planned(plan, slot, TABLE_ID)
-                    row = frozen_rows(stored_keys, pilots, directory, key, table_id, live)
+                    index = (stored_keys, pilots, directory)
+                    patch = (patch_keys, patch_pilots, patch_directory, states)
+                    row, is_patched = frozen_rows(index, patch, key, table_id, live)
                     stored = row >= 0
-                    own = counts + row.to(tl.int64) * STORED_COUNTERS
-                    start = frozen_cells(vectors, row, VALUES, DTYPE)
+                    own = patched_cells(
+                        counts, patch_counts, row, is_patched, STORED_COUNTERS, "float32"
+                    )
+                    start = patched_cells(vectors, patch_vectors, row, is_patched, VALUES, DTYPE)
                 elif matrix is None:
                     row = tl.load(rows + at, mask=live, other=-1)
                     stored = row >= 0
@@ -222,7 +232,7 @@ def cvm_pool(
     source: Tensor | TableRows | Frozen, ids: Ids, how: Cvm, thresholds: Tensor, out: Tensor
 ) -> None:
     where: tuple[Tensor | None, ...]
-    finder: tuple[Tensor | None, ...] = (None,) * 4
+    finder: tuple[Tensor | None, ...] = (None,) * 10
     if isinstance(source, Tensor):
         where = (source, None, None, None)
         stored = how.counters
@@ -231,7 +241,7 @@ def cvm_pool(
     elif isinstance(source, Frozen):
         assert source.counts is not None
         where = (None, source.vectors, source.counts, None)
-        finder = (ids.keys, *source[:3])
+        finder = (ids.keys, *source[:3], *patch_arguments(source.patch))
         values = source.width
         dtype = source.vectors.dtype
         stored = source.counts.shape[1]

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..layout import Blocks, Frozen, Ids, Index, dtype_name
-from .frozen import frozen_rows
+from .frozen import frozen_rows, patch_arguments, patched_cells
 from .hashmap import array_of, probe
 from .ids import (
     COLUMN,
@@ -28,7 +28,7 @@ from .ids import (
     search,
     unmasked,
 )
-from .memory import frozen_cells, load_tile, row_cells
+from .memory import load_tile, row_cells
 from .runtime import WARP, kernel, launch, programs, tile
 
 SPAN = 512
@@ -51,7 +51,8 @@ def _sum_ids(
 
     `gap` is None, or the start and end of the ids to step over, as their spans are summed already.
     """
-    stored_keys, entries, capacity, pilots, directory, vectors, table_id = table
+    stored_keys, entries, capacity, pilots, directory, patch, vectors, table_id = table
+    patch_keys, patch_pilots, patch_directory, states, patch_vectors = patch
     keys, mask, weights, rows, column = inputs
     pooled = tl.zeros([position.shape[0], COLUMNS], tl.float32)
     longest = tl.max(left, 0)
@@ -68,13 +69,15 @@ def _sum_ids(
             if pilots is None:
                 row, _ = probe(entries, capacity, stored_keys, key, table_id, wanted)
             else:
-                row = frozen_rows(stored_keys, pilots, directory, key, table_id, wanted)
+                index = (stored_keys, pilots, directory)
+                patch_index = (patch_keys, patch_pilots, patch_directory, states)
+                row, is_patched = frozen_rows(index, patch_index, key, table_id, wanted)
         else:
             row = tl.load(rows + at, mask=live, other=-1)
         if pilots is None:
             source = row_cells(vectors, row, row >= 0, WIDTH, DTYPE)
         else:
-            source = frozen_cells(vectors, row, WIDTH, DTYPE)
+            source = patched_cells(vectors, patch_vectors, row, is_patched, WIDTH, DTYPE)
         values = load_tile(source, column, row >= 0, WIDTH, DTYPE)
         if weights is not None:
             values *= tl.load(weights + at, mask=row >= 0, other=0.0)[:, None]
@@ -123,6 +126,11 @@ def _sum_spans_kernel(
     capacity: tl.tensor,
     pilots: tl.tensor,
     directory: tl.tensor,
+    patch_keys: tl.tensor,
+    patch_pilots: tl.tensor,
+    patch_directory: tl.tensor,
+    states: tl.tensor,
+    patch_vectors: tl.tensor,
     keys: tl.tensor,
     plan: tl.tensor,
     offsets: tl.tensor,
@@ -148,7 +156,8 @@ def _sum_spans_kernel(
     table_id = planned(plan, bag // batch_size, TABLE_ID)
     total = tl.zeros([1, COLUMNS], tl.float32)
     if (end >= first + SPAN) & (table_id >= 0):
-        table = (stored_keys, entries, capacity, pilots, directory, vectors, table_id)
+        patch = (patch_keys, patch_pilots, patch_directory, states, patch_vectors)
+        table = (stored_keys, entries, capacity, pilots, directory, patch, vectors, table_id)
         inputs = (keys, mask, weights, rows, column)
         total = _sum_long_bag(
             table, inputs, None, first, first + SPAN, WIDTH, DTYPE, LANES, COLUMNS, SPAN
@@ -163,6 +172,11 @@ def _pool_kernel(
     capacity: tl.tensor,
     pilots: tl.tensor,
     directory: tl.tensor,
+    patch_keys: tl.tensor,
+    patch_pilots: tl.tensor,
+    patch_directory: tl.tensor,
+    states: tl.tensor,
+    patch_vectors: tl.tensor,
     keys: tl.tensor,
     plan: tl.tensor,
     offsets: tl.tensor,
@@ -194,7 +208,8 @@ def _pool_kernel(
         bag = slot.to(tl.int64) * batch_size + tl.minimum(sample, batch_size - 1)
         start, end = bag_range(offsets, bag, length)
         count = tl.where(sample < batch_size, end - start, 0).to(tl.int32)
-        table = (stored_keys, entries, capacity, pilots, directory, vectors, table_id)
+        patch = (patch_keys, patch_pilots, patch_directory, states, patch_vectors)
+        table = (stored_keys, entries, capacity, pilots, directory, patch, vectors, table_id)
         inputs = (keys, mask, weights, rows, column)
         LONG_BAGS_LAST: tl.constexpr = offsets is not None and (BAGS > 1 or span_sums is not None)
         long = (count > 16 * IDS) & LONG_BAGS_LAST
@@ -267,9 +282,9 @@ def _launch(finder: tuple, vectors: Blocks, ids: Ids, rows: Tensor | None, out: 
 
 def pool(index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
     finder = (index.keys.addresses, array_of(index), array_of(index).shape[0], None, None)
-    _launch(finder, vectors, ids, rows, out)
+    _launch((*finder, *patch_arguments(None)[:5]), vectors, ids, rows, out)
 
 
 def frozen_pool(table: Frozen, ids: Ids, out: Tensor) -> None:
-    finder = (table.keys, None, 0, table.pilots, table.directory)
+    finder = (table.keys, None, 0, table.pilots, table.directory, *patch_arguments(table.patch)[:5])
     _launch(finder, Blocks(table.vectors, table.width, table.vectors.dtype), ids, None, out)

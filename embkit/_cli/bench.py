@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 # The library's lists, repeated for the help. A test compares them with what the options accept.
 WORKLOAD_NAMES = (
     "small, large, ragged, cvm, width-8, width-24, width-64, width-128, flatter, uniform, new-ids, "
-    "big-table, batch-1, batch-8, batch-64, sequence, find, reading, memory, dcnv2, fit"
+    "big-table, batch-1, batch-8, batch-64, sequence, find, reading, memory, dcnv2, fit, "
+    "refresh, refresh-26"
 )
 CONTENDER_NAMES = (
     "embkit, embkit-frozen, fbgemm, nn.EmbeddingBag, torchrec-mch, embkit-graph, "
@@ -144,6 +145,7 @@ def benchmark(
     from ..bench._memory import memory
     from ..bench._model import SIZES, dcnv2
     from ..bench._reading import reading
+    from ..bench._refresh import MANY_TABLES, ONE_TABLE, refreshing
     from ..bench._workloads import MAIN, SWEEPS, WORKLOADS, shrunk
 
     where = device_of(device)
@@ -159,6 +161,8 @@ def benchmark(
         "memory": lambda: memory(where),
         "dcnv2": lambda: dcnv2(where, rounds, model_sizes, queued),
         "fit": lambda: fitting(where, rounds),
+        "refresh": lambda: refreshing(ONE_TABLE, where, rounds),
+        "refresh-26": lambda: refreshing(MANY_TABLES, where, rounds),
     }
     for name in names:
         check.choice("--workload", name, [*WORKLOADS, *others])

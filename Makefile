@@ -31,7 +31,7 @@ quick: $(READY)
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadgroup
-	$(BIN)/pytest -q -n 2 --nbmake --nbmake-timeout=600 notebooks
+	PYTHONSTARTUP=$(abspath tests/one_seed.py) $(BIN)/pytest -q -n 2 --nbmake --nbmake-timeout=600 notebooks
 
 # Needs Chromium, from the system's packages.
 test-browser: $(READY)

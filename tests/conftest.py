@@ -1,10 +1,10 @@
-import functools
 import importlib.util
 import os
 
 import pytest
 import torch
 
+from tests.interpreter import hasten
 from tests.simulated import simulated_gpu
 
 CUDA = torch.cuda.is_available()
@@ -13,27 +13,10 @@ if not CUDA:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
 
-@functools.cache
-def _hasten_interpreter():
-    """Each launch patches `triton.language`. Triton repeats that in every call that a kernel makes,
-    for a third of its time. Once for each module is enough."""
-    from triton.runtime.interpreter import InterpretedFunction
-
-    original, patched = InterpretedFunction.__call__, set()
-
-    def call(function, *arguments, **options):
-        if function.fn.__module__ in patched:
-            return function.rewrite()(*arguments, **options)
-        patched.add(function.fn.__module__)
-        return original(function, *arguments, **options)
-
-    InterpretedFunction.__call__ = call
-
-
 def _need_interpreter():
     if CUDA or not importlib.util.find_spec("triton"):
         pytest.skip("needs Triton's interpreter, which is off where there is a GPU")
-    _hasten_interpreter()
+    hasten()
 
 
 def use_interpreter(monkeypatch):

@@ -77,6 +77,8 @@ _SAVE = {"base": _ID, "number": _COUNT, "id": _ID}
 FROZEN = {
     "bytes": _COUNT,
     "module": Value("a dict or null", lambda value: isinstance(value, dict | None)),
+    "task": _TEXT,
+    "slots": ByName([_TEXT]),
     "dense": {"state": _DICT, "segments": [ByName(_MAPPED)]},
     "stores": [_FROZEN_STORE],
     "tables": ByName({"store": _COUNT, "line": _COUNT, "saves": [_SAVE]}),

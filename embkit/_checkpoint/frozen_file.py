@@ -5,6 +5,7 @@ import mmap
 import os
 import struct
 import uuid
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -90,8 +91,8 @@ class FrozenReader:
                 raise ValueError(f"{path} is not a file that save_frozen wrote")
             size = os.fstat(file.fileno()).st_size
             self._check_length(size, _PREFIX.size)
-            # Pages are shared until written, and a stray write could never reach the file.
-            self._pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            # Linux would refuse a writable copy that is larger than its memory.
+            self._pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         header_end = _PREFIX.size + _PREFIX.unpack(prefix)[1]
         self._check_length(size, header_end)
         header = self._pages[_PREFIX.size : header_end]
@@ -118,7 +119,8 @@ class FrozenReader:
         tensor = torch.empty(0, dtype=dtype, device="cpu")
         if count:
             start = self._start + offset
-            tensor = torch.frombuffer(self._pages, dtype=dtype, count=count, offset=start)
+            with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors.
+                tensor = torch.frombuffer(self._pages, dtype=dtype, count=count, offset=start)
         if verify and xxhash.xxh3_64_hexdigest(_bytes_of(tensor)) != entry["xxh3"]:
             raise self.damaged(f"{name} does not match its checksum")
         return tensor.view(entry["shape"])

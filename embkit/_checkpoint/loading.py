@@ -85,7 +85,7 @@ def _apply(save: Save, module: nn.Module, prepared: _Prepared) -> None:
         frozen.adopt(buffers)
     for table in prepared.match.tables.values():
         if isinstance(table.store, FrozenStore):
-            table.store.note_saves(table.table_id, [save])
+            table.store.note_saves(table.table_id, [] if prepared.match.skipped else [save])
     for store, plan in prepared.plans.items():
         store.restore(plan, clear_other_columns=True)
         store.pending.discard(frozenset(plan.tables))

@@ -24,6 +24,10 @@ Segment = dict[str, Any]
 Content = dict[str, Any]
 
 
+class UnknownFormatError(ValueError):
+    """A file that is whole, but not one that this release reads."""
+
+
 def delta_name(base: str, number: int) -> str:
     return f"embkit-{base}-delta-{number:06}.json"
 
@@ -66,10 +70,12 @@ def unpacked(
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     if not isinstance(envelope, dict) or envelope.get("format") != kind:
-        raise ValueError(f"{path} is not an embkit manifest: its format is not {kind!r}")
+        raise UnknownFormatError(f"{path} is not an embkit manifest: its format is not {kind!r}")
     version: Any = envelope.get("version")
     if version not in range(1, newest + 1):
-        raise ValueError(f"{path} has format version {version!r}; this embkit reads up to {newest}")
+        raise UnknownFormatError(
+            f"{path} has format version {version!r}; this embkit reads up to {newest}"
+        )
     content: Any = envelope.get("content")
     if envelope.get("checksum") != _checksum(content):
         raise ValueError(f"{path} is damaged: its content does not match its checksum")

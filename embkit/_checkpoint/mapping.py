@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,16 @@ from .._frozen.store import BUFFERS, DTYPES, FrozenStore
 from .._nn.bag import HashEmbeddingBag
 from .._nn.cvm import CVM
 from .._nn.embedding import HashEmbedding
-from .._nn.module import TableModule, holds_tables_still, unwrapped
+from .._nn.module import TableModule, holds_tables_still, remember_task, task_of, unwrapped
+from .._nn.slots import Slotted
 from .._nn.torch_bag import EmbeddingBag
 from .._storage.features.changes import Save
 from . import dense
 from .forms import DENSE_STATE, FROZEN, check_form
 from .frozen_file import FrozenReader, FrozenWriter
 from .manifest import Content
-from .parts import check_same_names, tables_of
+from .names import plain_name
+from .parts import Table, check_same_names, tables_of
 from .refreshing import frozen_tables_of
 from .tree import Encoder, decode
 
@@ -68,16 +71,29 @@ def _lone_table(file: FrozenReader) -> nn.Module:
         )
     kinds = {kind.__name__: kind for kind in (HashEmbedding, HashEmbeddingBag, EmbeddingBag)}
     try:
-        arguments = dict(described["arguments"], dim=file.content["stores"][0]["dim"])
+        store = file.content["stores"][0]
+        arguments = dict(described["arguments"], dim=store["dim"])
         if arguments.get("cvm") is not None:
             arguments["cvm"] = CVM(**arguments["cvm"])
-        return kinds[described["class"]](**arguments, seed=0, capacity=0, device="cpu")
+        table = kinds[described["class"]](**arguments, seed=0, capacity=0, device="cpu")
+        return table.to(getattr(torch, store["output"]))
     except (LookupError, TypeError, ValueError) as error:
         raise file.damaged(f"content.module cannot be built: {error!r}") from None
 
 
-def _write_store(writer: FrozenWriter, store: FrozenStore) -> Content:
-    buffers = store.replaced({}) if store.raw.patch else {n: getattr(store, n) for n in BUFFERS}
+def _slots_of(module: nn.Module) -> dict[str, list[str]]:
+    """Of each bag inside a model, whose dense layers have learnt their order."""
+    bags = [(path, each) for path, each in module.named_modules() if isinstance(each, Slotted)]
+    return {plain_name(module, path): list(bag.slots) for path, bag in bags if path}
+
+
+def _write_store(writer: FrozenWriter, store: FrozenStore, tables: Iterable[Table]) -> Content:
+    """A view of one table shares its bag's store, whose other tables must stay out of the file."""
+    others = set(range(len(store.names))) - {t.table_id for t in tables if t.store is store}
+    left_out = {table_id: store.no_rows() for table_id in others if store.size(table_id)}
+    buffers = {name: getattr(store, name) for name in BUFFERS}
+    if left_out or store.raw.patch:
+        buffers = store.replaced(left_out)
     return {
         "dim": store.dim,
         "counters": list(store.counters),
@@ -97,8 +113,10 @@ def _save(module: nn.Module, path: Path) -> None:
     encoder.flush()
     content = {
         "module": json.loads(json.dumps(_arguments_of(module), default=lambda each: each.tolist())),
+        "task": task_of(module),
+        "slots": _slots_of(module),
         "dense": {"state": state, "segments": encoder.segments},
-        "stores": [_write_store(writer, store) for store in stores],
+        "stores": [_write_store(writer, store, tables.values()) for store in stores],
         "tables": {
             name: {
                 "store": stores.index(table.store),
@@ -174,7 +192,7 @@ def _mapped_store(
         raise file.damaged("a table's line is not in its directory")
 
     own_names = like._store.names
-    output = getattr(torch, saved["output"])
+    output = like._store.out_dtype  # Its dense layers keep their dtype too.
     empty = buffers["vectors"].new_empty(0, device=like.device)
     store = FrozenStore(own_names, like.dim, counters, saved["min_count"], empty, output)
     # The module may have its tables in another order.
@@ -209,8 +227,8 @@ def load_frozen(
     Args:
         path: the file.
         module: a model like the saved one, frozen or not, which is left as it is. The result is a
-            frozen copy of it with the file's tables and weights, on its device. Only a lone table
-            can do without.
+            frozen copy of it with the file's tables and weights. It keeps its device, and the
+            dtype that it computes in. Only a lone table can do without.
         verify: read all rows now, and raise if they are damaged. Sizes are always checked.
     """
     check.choice("verify", verify, (False, True))
@@ -220,6 +238,11 @@ def load_frozen(
         tables = tables_of(module, ())
         check_same_names(file.path, "tables", file.content["tables"], tables)
         weights = _dense_weights(file, module)
+        if _slots_of(module) != file.content["slots"]:
+            raise ValueError(
+                f"module has the slots {_slots_of(module)}, but the model in {file.path} has "
+                f"learnt the order {file.content['slots']}"
+            )
 
         def store_for(like: TableModule, table_ids: set[int]) -> FrozenStore:
             own = {
@@ -229,4 +252,5 @@ def load_frozen(
 
         frozen = with_frozen_stores(module, store_for)
         dense.load_all_or_none([frozen], [weights])
+    remember_task(frozen, file.content["task"])
     return frozen

@@ -4,6 +4,7 @@ import copy
 import os
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +18,7 @@ from .._storage.features.changes import Save
 from . import dense
 from .folder import Reader, check_files
 from .lock import locked
-from .manifest import Content, Manifests, merged, save_of
+from .manifest import Content, Manifests, UnknownFormatError, merged, save_of
 from .matching import whole_match
 from .names import with_plain_tables
 from .parts import Table, as_folder, tables_of
@@ -51,17 +52,27 @@ def _held_save(manifests: Manifests, tables: dict[str, Table]) -> Save | None:
     return None
 
 
-def _add_whole_saves(manifests: Manifests, held: Save | None, found: list[Content]) -> None:
-    """List what follows the held save, or else all saves. Raises at one that is not whole."""
+def _whole_saves(manifests: Manifests, tables: dict[str, Table]) -> Iterator[Content]:
+    """Those that follow the tables' own save, or else all. Raises at one that is not whole."""
+    held = _held_save(manifests, tables)
+    names = None
     if held is None:
         check_files(manifests.folder, base := manifests.base())
-        found.append(base)
+        yield base
         held = save_of(base)
-    for _ in range(held.number, max(manifests.delta_numbers(held.base), default=0)):
-        delta = manifests.delta_after(held, found[0]["tables"] if found else None)
+        names = base["tables"]
+    newest = max(manifests.delta_numbers(held.base), default=0)
+    if newest < held.number:
+        raise ValueError(
+            f"the copy holds delta {held.number}, but {manifests.folder} ends at {newest}. "
+            "To go back, use load()"
+        )
+    for _ in range(held.number, newest):
+        delta = manifests.delta_after(held, names)
         check_files(manifests.folder, delta)
-        found.append(delta)
+        yield delta
         held = save_of(delta)
+        names = delta["tables"]
 
 
 def _new_stores(
@@ -106,9 +117,10 @@ def _refresh(module: M, folder: Path) -> tuple[M, Exception | None]:
     flaw = None
     with locked(folder, writing=False), torch.inference_mode(False):
         try:
-            _add_whole_saves(manifests, _held_save(manifests, tables), saves)
+            for save in _whole_saves(manifests, tables):
+                saves.append(save)
         except (FileNotFoundError, ValueError) as error:
-            if not any(folder.glob("embkit*.json")):
+            if isinstance(error, UnknownFormatError) or not any(folder.glob("embkit*.json")):
                 raise
             flaw = error
         return _updated(module, folder, tables, saves) if saves else module, flaw
@@ -118,8 +130,9 @@ def refresh(frozen: M, path: str | os.PathLike[str]) -> M:
     """A new frozen copy, which has the deltas of a checkpoint that `frozen` lacks.
 
     `frozen` is left as it is, so other threads may go on using it. The two share their rows, and
-    the time goes with the changes, not with the table. If nothing is new, `frozen` itself is
-    returned. If it did not come from this base, the whole checkpoint is read.
+    the time goes with the keys changed since the table was built, until they are so many that it
+    is built anew. If nothing is new, `frozen` itself is returned. If it did not come from this
+    base, the whole checkpoint is read.
 
     A save whose files are missing or damaged, as while they are being copied, is not applied:
     the result is the version before it, and a warning names the file.
@@ -131,5 +144,5 @@ def refresh(frozen: M, path: str | os.PathLike[str]) -> M:
     module: Any = unwrapped(frozen)
     result, flaw = _refresh(module, as_folder(path))
     if flaw is not None:
-        warnings.warn(f"refresh stopped before a save that is not whole: {flaw}", stacklevel=2)
+        warnings.warn(f"refresh stopped at the last save that is whole: {flaw}", stacklevel=2)
     return frozen if result is module else result

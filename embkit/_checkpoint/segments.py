@@ -142,5 +142,6 @@ def for_frozen(reader: Reader, name: str, store: FrozenStore, saved: Content) ->
 def change_for_frozen(reader: Reader, name: str, store: FrozenStore, deltas: Content) -> Change:
     """What some deltas do to a table, whose other keys they do not hold."""
     erased: list[Tensor] = []
-    rows = _for_frozen(reader, name, store, deltas | {"keys": 0}, erased)
+    without_count = deltas | {"keys": 0}  # That counts the whole table's, which are not all here.
+    rows = _for_frozen(reader, name, store, without_count, erased)
     return Change(torch.cat([rows["keys"], *erased]).unique(), rows)

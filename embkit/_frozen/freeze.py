@@ -64,6 +64,9 @@ def _frozen_store(
         for table_id in table_ids:
             saves = set.intersection(*(set(each.get(table_id, ())) for each in by_rank))
             frozen.note_saves(table_id, sorted(saves))
+    elif isinstance(source, FrozenStore) and source.min_count <= min_count:
+        for table_id in table_ids:
+            frozen.note_saves(table_id, source.saves(table_id))
     return frozen
 
 
@@ -80,7 +83,7 @@ def freeze(
         module: a table, or any module that holds some. It may be frozen already.
         dtype: how vectors are stored: float32, float16, bfloat16, or int8 with a scale for each
             row. By default, as they are now. Outputs keep their dtype.
-        min_count: leave out keys with fewer shows than this, now and at any later `load`.
+        min_count: leave out keys with fewer shows than this, now and after `load` or `refresh`.
     """
     if isinstance(dtype, str):
         dtype = getattr(torch, dtype, dtype)

@@ -99,7 +99,8 @@ class FrozenModule(TableModule):
     ) -> Tensor:
         store = child_of(self, "_store")
         buffers = buffers_of(store)
-        table = [buffers[name] for name in (_PATCHED if "sizes" in buffers else BUFFERS)]
+        has_patch = "patch_keys" in buffers
+        table = [buffers[name] for name in (_PATCHED if has_patch else BUFFERS)]
         out = frozen_lookup(*ids, table, store.dim, plan, shape, cvm)
         dtype = buffers["output"].dtype
         return out if dtype == torch.float32 else out.to(dtype)

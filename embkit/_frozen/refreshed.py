@@ -1,4 +1,4 @@
-"""A frozen store with some rows changed, made in a time that does not depend on its size."""
+"""A frozen store with some rows changed, which shares all the others with the old one."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

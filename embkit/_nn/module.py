@@ -256,3 +256,14 @@ def ranks_of(module: nn.Module) -> Ranks:
     if len({ranks.group or torch.distributed.group.WORLD for ranks in found}) > 1:
         raise ValueError("module has tables on several process groups; expected one group")
     return found[0]
+
+
+def remember_task(model: nn.Module, task: str) -> None:
+    """A batch that is made by hand names no task, and a value must not be taken for a logit."""
+    if task != task_of(model):
+        vars(unwrapped(model))["_embkit_task"] = task
+
+
+def task_of(model: nn.Module) -> str:
+    """That which it was last fitted to."""
+    return vars(unwrapped(model)).get("_embkit_task", "binary")

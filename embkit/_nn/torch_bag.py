@@ -157,6 +157,8 @@ class EmbeddingBag(TorchCall, HashEmbedding):  # type: ignore[misc]
         check.choice("sparse", sparse, (False, True))
         if padding_idx is not None:
             padding_idx = check.integer("padding_idx", padding_idx, -(1 << 63), (1 << 63) - 1)
+        if getattr(table.get("evict"), "_COUNTERS", 0) > 1:
+            raise ValueError("this evict needs clicks, which only a HashEmbeddingBag's call takes")
         width: Any = embedding_dim if dim is None else dim
         dtype = dtype or torch.float32
         HashEmbedding.__init__(self, width, device=device, dtype=dtype, **table)

@@ -136,7 +136,10 @@ class KeyIndex:
 
     def check_not_staged(self) -> None:
         if self.active_pass is not None:
-            raise RuntimeError("this needs the whole table, so it cannot be done inside stage()")
+            raise RuntimeError(
+                "this needs the whole table, so it cannot be done inside stage(), "
+                "nor between the steps of an epoch of fit"
+            )
 
     def add_column(self, width: int, dtype: torch.dtype) -> Column:
         """A column that grows, moves and is erased with the rows, for as long as it is held."""

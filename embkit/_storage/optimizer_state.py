@@ -29,7 +29,10 @@ class OptimizerState:
     Attributes:
         clock: where a capturable optimiser counts. Any other counts on the host.
         stores: all that the optimiser steps.
+        is_lazy: whether a step moves only the rows that have a gradient.
     """
+
+    is_lazy = True
 
     def __init__(
         self,

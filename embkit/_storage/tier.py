@@ -5,9 +5,9 @@ The two swap their contents, so whoever holds the index or a column follows with
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from embkit_kernels.layout import TABLE_ID, Ids
 from .column import Column
 from .index import KeyIndex
 
+T = TypeVar("T")
 _CHUNK_ROWS = 1 << 17
 # What makes an index the object that others hold. The rest of its attributes are its contents.
 _IDENTITY = {"keys", "table_ids", "columns", "active_pass", "generation", "graphs", "_table_lock"}
@@ -117,14 +118,26 @@ class Pass:
         for chunk in rows.split(_CHUNK_ROWS):
             self._bring(chunk, [column.read(chunk) for column in self._whole_columns])
 
+    def _read(self, function: Callable[..., T], *arguments: Tensor) -> T:
+        """For another thread, which Ctrl-C may leave running after the pass has ended."""
+
+        def if_active() -> T:
+            if self._staged.active_pass is not self:
+                raise RuntimeError("the pass has ended")
+            return function(*arguments)
+
+        return self._staged._table_lock.read(if_active)
+
+    def _whole_rows(self, keys: Tensor, table_ids: Tensor) -> Tensor:
+        return rows_named(self._whole, keys, table_ids)
+
     def gather(self, keys: Tensor, table_ids: Tensor) -> list[Gathered]:
         """Read the next pass's rows into host memory. Another thread may do so during this one."""
-        lock = self._staged._table_lock
         pieces = zip(keys.split(_CHUNK_ROWS), table_ids.split(_CHUNK_ROWS), strict=True)
-        rows = torch.cat([lock.read(rows_named, self._whole, *piece) for piece in pieces]).unique()
+        rows = torch.cat([self._read(self._whole_rows, *piece) for piece in pieces]).unique()
         # Reading is what takes long. It needs no lock, since a column's memory never moves, and a
         # row that is written meanwhile will be read again.
-        sources = lock.read(lambda: [copy.copy(column) for column in self._whole_columns])
+        sources = self._read(lambda: [copy.copy(column) for column in self._whole_columns])
         pairs = list(zip(self._staged_columns, sources, strict=True))
         return [
             Gathered(chunk, {column: source.read(chunk) for column, source in pairs})
@@ -194,3 +207,4 @@ class Pass:
         staged.active_pass = None
         self._swap_contents()
         staged.generation += 1
+        del self._whole, self._whole_columns  # They now hold the pass's memory on the device.

@@ -15,7 +15,7 @@ from .._base.notes import check_labels, mapped
 from .._base.ranks import Ranks
 from .._data.dataset import Across, Dataset, Passes
 from .._data.samples import Samples
-from .._nn.module import ranks_of, stores_in, tables_in, unwrapped
+from .._nn.module import ranks_of, stores_in, tables_in, task_of
 from .tiering import in_passes, tiered_stores
 
 Data = Dataset | Batch | Iterable[Batch]
@@ -25,17 +25,6 @@ def device_of(model: nn.Module) -> torch.device:
     # Stores come first, since a tiered table's rows are not where its batches belong.
     holders: list[Any] = [*stores_in(model), *tables_in(model), *model.parameters()]
     return holders[0].device if holders else torch.device("cpu")
-
-
-def remember_task(model: nn.Module, task: str) -> None:
-    """A batch that is made by hand names no task, and a value must not be taken for a logit."""
-    if task != task_of(model):
-        vars(unwrapped(model))["_embkit_task"] = task
-
-
-def task_of(model: nn.Module) -> str:
-    """That which it was last fitted to."""
-    return vars(unwrapped(model)).get("_embkit_task", "binary")
 
 
 class Feed:

@@ -17,11 +17,11 @@ from .._base import checks as check
 from .._base.batch import Batch
 from .._base.ranks import Ranks
 from .._nn.bag import HashEmbeddingBag
-from .._nn.module import ranks_of, stores_in, tables_in
+from .._nn.module import ranks_of, remember_task, stores_in, tables_in
 from .._nn.trainable import TrainableModule
 from ..models._base import Model
 from .batch_norm import lone_sample
-from .batches import Data, Feed, device_of, labelled_feed, remember_task
+from .batches import Data, Feed, device_of, labelled_feed
 from .evaluation import scores_on
 from .losses import Losses, mean_of
 from .monitor import Monitor, Record

@@ -24,7 +24,7 @@ from .._data.dataset import Dataset
 from .._data.raw_ids import RawIds
 from .._data.schema import Schema
 from .._nn.cvm import CVM
-from .._nn.module import unwrapped
+from .._nn.module import remember_task, task_of, unwrapped
 from .._storage.eviction.lfu import LFU
 from .._storage.eviction.lru import LRU
 from .._storage.eviction.score_decay import ScoreDecay
@@ -32,7 +32,6 @@ from .._storage.eviction.ttl import TTL
 from .._storage.features.admission import MinCount
 from .._storage.features.ctr_rows import CTRRows
 from .._storage.options import DTYPES
-from .batches import remember_task, task_of
 
 # A folder can name only these, so opening one runs no code of its own.
 _MODELS = {name: getattr(models, name) for name in models.__all__}

@@ -66,6 +66,20 @@ def _is_within(optimizer: Any, model: nn.Module) -> bool:
     return all(state.table_ids <= reached.get(store, set()) for store, state in states)
 
 
+def _on_own_share(
+    action: Callable[..., Any], folder: str, model: nn.Module, optimizers: Sequence[Any]
+) -> None:
+    """Save or load as if this rank's rows were all, since its scratch folder may be its own."""
+    shards = {store: store.shards for store in stores_in(model)}
+    try:
+        for store in shards:
+            store.shards = None
+        action(folder, model, *optimizers)
+    finally:
+        for store, own in shards.items():
+            store.shards = own
+
+
 @contextlib.contextmanager
 def snapshots(model: nn.Module, optimizers: Sequence[Any]) -> Iterator[Callable[[], Restore]]:
     """Gives a function that remembers them all, and returns one that restores them."""
@@ -78,8 +92,8 @@ def snapshots(model: nn.Module, optimizers: Sequence[Any]) -> Iterator[Callable[
         return [_remember_model(model), *map(_remember_optimizer, of_tables)]
 
     def on_disk() -> list[Restore]:
-        save(folder, model, *of_tables)
-        return [lambda: load(folder, model, *of_tables)]
+        _on_own_share(save, folder, model, of_tables)
+        return [lambda: _on_own_share(load, folder, model, of_tables)]
 
     def remember() -> Restore:
         parts = on_disk() if folders else in_memory()

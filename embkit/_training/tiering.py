@@ -22,6 +22,7 @@ from .._nn.trainable import TrainableModule
 from .._storage import placement
 from .._storage.store import Store
 from .._storage.tier import Pass, Tier, rows_named
+from ..optim._dense import NOT_TIERED
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -48,6 +49,8 @@ def tier(
         raise ValueError(f"scratch is {str(scratch)!r}; expected a folder that exists")
     for store in stores:
         store.index.check_not_staged()
+        if not all(state.is_lazy for state in store.optimizer_states):
+            raise ValueError(NOT_TIERED)
     folder = None if scratch is None else Path(scratch).resolve()
     for store in stores:
         placement.offload(store, Tier(store.device, folder, pass_size))
@@ -106,9 +109,8 @@ def _wanted(module: nn.Module, data: Any, store: Store) -> tuple[Tensor, Tensor]
     if shards is None:
         return keys, table_ids
     routing = shards.routing(owners.to(shards.device))
-    return routing.send(keys.to(shards.device)).cpu(), routing.send(
-        table_ids.to(shards.device)
-    ).cpu()
+    keys, table_ids = (routing.send(each.to(shards.device)).cpu() for each in (keys, table_ids))
+    return keys, table_ids
 
 
 @contextlib.contextmanager
@@ -138,6 +140,7 @@ def stage(module: nn.Module, data: Any) -> Iterator[None]:
 def _batches_of_a_pass(module: nn.Module, batches: Iterator[Batch]) -> list[Batch]:
     size = min(store.tier.pass_size for store in stores_in(module) if store.tier is not None)
     ranks = ranks_of(module)
+    size = min(ranks.all_gather_object(size))
     chosen = []
     samples = 0
     for batch in batches:

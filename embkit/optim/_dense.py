@@ -15,8 +15,6 @@ def update_every_row(step: Step, update: RowUpdate) -> Apply:
     """Rows with no gradient get one of zeros. This stalls a GPU."""
     store = step.store
     index = store.index
-    if store.tier is not None:
-        raise ValueError(NOT_TIERED)
     rows, gradients = step.gradients()
     is_done = torch.zeros(index.top + 1, dtype=torch.bool, device=index.device)
     is_done[rows] = True  # Row -1 marks the extra last place.

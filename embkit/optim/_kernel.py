@@ -1,5 +1,6 @@
 """Optimisers whose rule is built into the `update` kernel."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -9,6 +10,7 @@ from embkit_kernels.layout import Number, RowUpdate, Update
 from .._base import checks as check
 from .._nn.module import stores_in
 from .._storage.step import Apply, Step, kernel_update
+from .._storage.store import Store
 from ._base import SparseOptimizer
 from ._dense import NOT_TIERED, update_every_row
 
@@ -25,6 +27,11 @@ class KernelOptimizer(SparseOptimizer):
         if not lazy and any(store.tier for store in stores_in(module)):
             raise ValueError(NOT_TIERED)
         self._lazy = lazy
+
+    def _attach(self, stores: Mapping[Store, frozenset[int]], settings: dict[str, Any]) -> None:
+        super()._attach(stores, settings)
+        for state in self._states.values():
+            state.is_lazy = self._lazy
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

@@ -164,3 +164,20 @@ def test_a_delta_marks_a_format_1_folder_so_that_its_release_refuses_it(tmp_path
         for upto, expected in [(0, before), (1, snapshot([table]))]:
             ek.load(path, loaded := ek.HashEmbedding(4), upto=upto)
             assert_same(snapshot([loaded]), expected)
+
+
+def test_a_server_never_goes_back_unasked(tmp_path):
+    served = ek.freeze(ek.freeze(counting_table(tmp_path, 3)), torch.float16)
+    next(tmp_path.glob("*-delta-000001.json")).unlink()
+    assert ek.refresh(served, tmp_path) is served
+    next(tmp_path.glob("*-delta-000003.json")).unlink()
+    with pytest.warns(UserWarning, match=r"holds delta 3, but .* ends at 2"):
+        assert ek.refresh(served, tmp_path) is served
+
+
+def test_refresh_raises_for_a_format_that_waiting_will_not_mend(tmp_path):
+    served = ek.freeze(counting_table(tmp_path, 0))
+    manifest = tmp_path / "embkit.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    with pytest.raises(ValueError, match="format version 3"):
+        ek.refresh(served, tmp_path)

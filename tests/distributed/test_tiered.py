@@ -36,6 +36,29 @@ def test_fit_equals_the_plain_table_with_the_same_policies(rank_device, partitio
         assert_same(ek.freeze(model).to(rank_device), plain, **TOLERANCE)
 
 
+def test_fit_goes_back_to_its_best_epoch_from_each_ranks_own_scratch(rank_device):
+    """The second epoch raises the loss. Ranks also differ in the size of their passes."""
+    rank, ranks = place()
+    batches = [shares[rank] for _, shares in joined_batches(ranks, steps=4)]
+    models = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for epochs in (1, 2):
+            model, optimizers = build(rank_device, admit=ek.MinCount(2), evict=ek.LRU(30))
+            ek.tier(ek.shard(model), scratch=scratch, pass_size=5 + 9 * rank)
+
+            def spoil(*_, optimizers=optimizers):
+                for optimizer in optimizers:
+                    optimizer.param_groups[0]["lr"] = 3.0
+
+            options = {"optimizers": optimizers, "monitor": "logloss", "progress": False}
+            history = ek.fit(
+                model, batches, valid=batches, epochs=epochs, on_epoch=spoil, **options
+            )
+            models.append(ek.freeze(model).to(rank_device))
+    assert history[1]["valid_logloss"] > history[0]["valid_logloss"]
+    assert_same(*models)
+
+
 def test_an_owner_stages_the_keys_that_other_ranks_will_ask_for(rank_device):
     rank, ranks = place()
     table = ek.tier(ek.ShardedEmbedding(50, 1, device=rank_device))
@@ -46,7 +69,7 @@ def test_an_owner_stages_the_keys_that_other_ranks_will_ask_for(rank_device):
         assert table.memory_report().num_keys == 4 and table.num_keys() == 50, ranks
 
 
-DIM, BATCH, STEPS, MAX_KEYS = 1024, 500, 80, 70_000
+DIM, BATCH, STEPS, MAX_KEYS = 512, 1000, 80, 140_000
 ALLOWED = 96 << 20
 
 
@@ -98,7 +121,7 @@ def test_lru_on_a_stream_that_outgrows_each_ranks_memory_resumes_on_other_ranks(
         assert min(held) > 1.25 * ALLOWED
     ek.load(tmp_path / "checkpoint", model := Model())
     table = model.bag.table("id")
-    # The limit was passed at steps 71, 79 and 87, which each left the newest 63,000.
-    assert torch.equal(table.keys(), torch.arange(24_000, 90_000))
-    # Each key has had one step from 0, with the gradient (0.5 - 1) / 1,000.
-    assert_close(table.get(table.keys())[:, 0], torch.ones(66_000))
+    # The limit was passed at steps 71, 79 and 87, which each left the newest 126,000.
+    assert torch.equal(table.keys(), torch.arange(48_000, 180_000))
+    # Each key has had one step from 0, with the gradient (0.5 - 1) / 2,000.
+    assert_close(table.get(table.keys())[:, 0], torch.ones(132_000))

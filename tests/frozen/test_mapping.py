@@ -201,7 +201,39 @@ def test_two_processes_that_map_one_table_hold_it_once(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, path], **pipes) as other:
         assert other.stdout.readline()
+        kilobytes = {"Rss": 0, "Pss": 0}  # Pss divides each page among those who share it.
         for process in (os.getpid(), other.pid):
-            mapping = Path(f"/proc/{process}/smaps").read_text().split(f"{path}\n")[1]
-            resident, share = (int(re.search(rf"{f}: +(\d+)", mapping)[1]) for f in ("Rss", "Pss"))
-            assert resident * 1024 > 0.95 * path.stat().st_size and share < 0.51 * resident
+            for mapping in Path(f"/proc/{process}/smaps").read_text().split(f"{path}\n")[1:]:
+                for field in kilobytes:
+                    kilobytes[field] += int(re.search(rf"{field}: +(\d+)", mapping)[1])
+    size = path.stat().st_size / 1024
+    assert kilobytes["Rss"] > 1.5 * size and kilobytes["Pss"] <= size
+
+
+def test_a_model_keeps_its_task_and_the_order_of_its_slots(tmp_path):
+    samples = next(DATA.batches(50))
+    model = ek.models.DCNv2(DATA.slots, 2, num_dense=2)
+    ek.fit(model, [samples.annotated(task="regression")], progress=False)
+    ek.save_frozen(tmp_path / "model", ek.freeze(model).double())
+    mapped = ek.load_frozen(tmp_path / "model", ek.models.DCNv2(DATA.slots, 2, num_dense=2))
+    by_hand = ek.Batch(
+        ek.SparseBatch(DATA.slots, samples.sparse.keys, samples.sparse.offsets), samples.dense
+    )
+    assert_close(ek.predict(mapped, by_hand), model.eval()(by_hand))
+    with pytest.raises(ValueError, match="has learnt the order"):
+        ek.load_frozen(tmp_path / "model", ek.models.DCNv2(DATA.slots[::-1], 2, num_dense=2))
+
+
+def test_a_view_is_saved_without_the_rest_of_its_bag(tmp_path):
+    bag = ek.HashEmbeddingBag(["public", "secret"], 1)
+    bag.table("public").set(torch.tensor([1]), torch.ones(1, 1))
+    bag.table("secret").set(torch.tensor([0x5EC2E75EC2E7]), torch.ones(1, 1))
+    ek.save_frozen(tmp_path / "view", ek.freeze(bag).table("public"))
+    assert struct.pack("<q", 0x5EC2E75EC2E7) not in (tmp_path / "view").read_bytes()
+    assert ek.load_frozen(tmp_path / "view")(torch.tensor(1)).item() == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a sparse file")
+def test_a_file_may_be_larger_than_memory(saved):
+    os.truncate(saved, 1 << 40)
+    assert ek.load_frozen(saved).num_keys() == len(KEYS)

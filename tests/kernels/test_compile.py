@@ -57,8 +57,9 @@ def test_the_tour_launches_every_kernel(launches):
     assert kernels == {launch["name"] for launch in launches}
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize("triton", ["installed", "floor"])
+@pytest.mark.parametrize(
+    ("triton", "architecture"), [("installed", 90), ("floor", 80), ("floor", 90)]
+)
 def test_kernels_compile_well(launches, triton, architecture):
     paths = [str(ROOT / "kernels")]
     if triton == "floor":

@@ -59,7 +59,8 @@ def visit(dim, dtype, optimizer, max_ids):
     frozen = ek.freeze(bag, torch.int8 if max_ids > 3 or dim == 11 else None)
     frozen(batch), frozen.sequence(batch, "c", 3), frozen.table("a").contains(batch.keys)
     if dim == 16:
-        patched(bag, frozen.dtype)(batch)
+        refreshed = patched(bag, frozen.dtype)
+        refreshed(batch), refreshed.table("a").contains(batch.keys)
 
 
 FILTERS = {"need_filter": True, "embed_threshold_filter": True, "embed_threshold": 0.01}
@@ -145,6 +146,8 @@ def visit_long_and_hot(dim, optimizer):
         bag(batch).sum().backward()
         step.step()
         bag.eval()(batch), ek.freeze(bag)(batch)
+        if bag.dim == 16:
+            patched(bag, None)(batch)
 
 
 VISITS = {f"{stop[0]}-{stop[2].__name__}": partial(visit, *stop) for stop in STOPS} | {

@@ -48,8 +48,9 @@ class _Launch:
 
     def check_races(self):
         log = np.concatenate(self.log or [np.empty((0, 5), np.int64)])
-        for owner, toucher, what in [([0], 1, "program"), ([0, 2], 3, "lane")]:
-            _, group = np.unique(log[:, owner], axis=0, return_inverse=True)
+        _, by_address = np.unique(log[:, 0], return_inverse=True)
+        _, by_phase = np.unique(by_address * (self.phase + 1) + log[:, 2], return_inverse=True)
+        for group, toucher, what in [(by_address, 1, "program"), (by_phase, 3, "lane")]:
             stored = log[:, 4] == STORE
             writer = np.full(len(log), -1)
             writer[group[stored]] = log[stored, toucher]

@@ -61,10 +61,13 @@ def test_what_cannot_move_every_row_is_refused():
     with pytest.raises(ValueError, match="not capturable"):
         ek.optim.Adam(table, lazy=False, capturable=True)
     optimizer = ek.optim.Adam(table, lazy=False)
-    ek.tier(table)(torch.tensor([1])).sum().backward()
-    for refused in (optimizer.step, lambda: ek.optim.SGD(table, lazy=False)):
-        with pytest.raises(ValueError, match="tiered"):
-            refused()
+    with pytest.raises(ValueError, match="tiered"):
+        ek.tier(table)
+    with pytest.raises(ValueError, match="tiered"):
+        ek.optim.SGD(ek.tier(ek.HashEmbedding(4)), lazy=False)
+    twin, optimizer = copy.deepcopy((table, optimizer))
+    with pytest.raises(ValueError, match="tiered"):
+        ek.tier(twin)
 
 
 def parts_for(model):

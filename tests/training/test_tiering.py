@@ -3,6 +3,7 @@ import copy
 import functools
 import random
 import types
+import weakref
 
 import pytest
 import torch
@@ -217,6 +218,16 @@ def test_rows_that_are_read_ahead_may_be_trained_or_evicted_meanwhile(monkeypatc
         states.append(model.state_dict())
     assert_close(*states, rtol=0, atol=0)
     assert len(gathered) == 14 and (when == "after" or min(gathered[1:]) > 10)
+
+
+def test_a_pass_that_has_ended_holds_no_rows_and_stops_its_reader(six_rows):
+    table, keys = six_rows
+    with ek.stage(table, keys[:2]):
+        current = table._store.index.active_pass
+        staged = weakref.ref(table._store.vectors.slabs[0])
+    assert staged() is None
+    with pytest.raises(RuntimeError, match="has ended"):
+        current.gather(keys.cpu(), torch.zeros(6, dtype=torch.int32))
 
 
 def test_the_scratch_folder_must_exist(tmp_path):

@@ -110,7 +110,9 @@ def _write_dense(writer: Writer, state: dense.State) -> Content:
     return {"state": tree, "segments": encoder.segments}
 
 
-def _write_table(writer: Writer, table: Table, changed: dict[int, Tensor] | None) -> Content:
+def _write_table(
+    writer: Writer, table: Table, size: int, changed: dict[int, Tensor] | None
+) -> Content:
     """Write this rank's rows of a table, and describe them."""
     store = table.store
     seed = None
@@ -123,7 +125,7 @@ def _write_table(writer: Writer, table: Table, changed: dict[int, Tensor] | None
     )
     return {
         "seed": seed,
-        "keys": store.size(table.table_id),
+        "keys": size,
         "fields": fields_of(table),
         "segments": [segment | label for segment in _write_segments(writer, table, changed)],
         "policy": [writer.add(state) | label] if state else [],
@@ -229,11 +231,16 @@ def write_checkpoint(
     def changed_rows(store: Store) -> dict[int, Tensor]:
         return track_changes(store).changed_rows(writer.save.base)
 
+    @functools.cache
+    def sizes(store: Store) -> list[int]:
+        return store.index.sizes()
+
     def write_table(name: str, table: Table) -> Content:
+        store = table.store
         if not delta:
-            return _write_table(writer, table, None)
-        assert isinstance(table.store, Store)
-        return _write_table(writer, table, changed_rows(table.store))
+            return _write_table(writer, table, store.size(table.table_id), None)
+        assert isinstance(store, Store)
+        return _write_table(writer, table, sizes(store)[table.table_id], changed_rows(store))
 
     with writing(path, ranks, tables, delta, check) as (writer, base):
         if base and metadata is None:

@@ -274,6 +274,11 @@ class KeyIndex:
                 yield start, part
                 start += len(part)
 
+    def sizes(self) -> list[int]:
+        """Each table's number of keys."""
+        counts = sum(part.bincount(minlength=self.num_tables + 1) for _, part in self._scan())
+        return counts[1:].tolist()  # type: ignore[index]
+
     def used_rows(self, where: RowFilter | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """In chunks, the rows of all tables and their table ids."""
         for start, part in self._scan():

@@ -26,21 +26,19 @@ ONE_TABLE = Workload("refresh", batch_size=26 * 2048, slots=1, ids_per_slot=10_0
 MANY_TABLES = Workload("refresh-26", ids_per_slot=10_000_000 // 26)
 DELTA_ROWS = 1000
 REFRESHES = 100
+LATER_DELTA_ROWS = 10_000
 
 
 class _Trainer:
-    """A table whose deltas are three fifths changed rows, a fifth new and a fifth erased."""
+    """A table whose changes are three fifths to existing rows, a fifth new and a fifth erased."""
 
-    def __init__(self, spec: Workload, folder: Path, device: torch.device) -> None:
+    def __init__(self, spec: Workload, device: torch.device) -> None:
         self._spec = spec
-        self._folder = folder
         self._random = np.random.default_rng(0)
         self._next_row = spec.ids_per_slot
         self.bag = HashEmbeddingBag(spec.slot_names, spec.dim, seed=0, device=device)
-        with torch.no_grad():
-            for slot in range(spec.slots):
-                self._write(slot, np.arange(spec.ids_per_slot))
-        save(folder, self.bag)
+        for slot in range(spec.slots):
+            self._write(slot, np.arange(spec.ids_per_slot))
 
     def _keys(self, slot: int, rows: np.ndarray) -> tuple[Any, torch.Tensor]:
         keys = torch.from_numpy(raw_ids(rows, slot)).to(self.bag.device)
@@ -50,10 +48,10 @@ class _Trainer:
         table, keys = self._keys(slot, rows)
         table.set(keys, torch.rand(len(keys), self._spec.dim, device=keys.device))
 
-    def publish(self) -> None:
+    def change(self, rows: int) -> None:
         spec = self._spec
         random = self._random
-        fifth = max(1, round(DELTA_ROWS / 5 / spec.slots))
+        fifth = max(1, round(rows / 5 / spec.slots))
         for slot in range(spec.slots):
             # Training changes the keys that lookups ask for most, so those come from the patch.
             drawn = zipf(random, spec.ids_per_slot, spec.skew, 30 * fifth)
@@ -62,7 +60,6 @@ class _Trainer:
             table, erased = self._keys(slot, random.integers(spec.ids_per_slot, size=fifth))
             table.erase(erased)
         self._next_row += fifth
-        save_delta(self._folder, self.bag)
 
 
 class _Timer:
@@ -97,10 +94,12 @@ def refreshing(spec: Workload, device: torch.device, rounds: int) -> list[Record
     timer = _Timer(device)
     with tempfile.TemporaryDirectory() as name:
         folder, file = Path(name, "checkpoint"), Path(name, "frozen")
-        trainer = _Trainer(spec, folder, device)
+        trainer = _Trainer(spec, device)
+        save(folder, trainer.bag)
         served = freeze(trainer.bag)
         for _ in range(REFRESHES):
-            trainer.publish()
+            trainer.change(DELTA_ROWS)
+            timer("update", "save_delta", partial(save_delta, folder, trainer.bag))
             served = timer("update", "refresh", partial(refresh, served, folder))
         for _ in range(3):
             fresh = timer("update", "embkit", partial(freeze, trainer.bag))
@@ -112,10 +111,11 @@ def refreshing(spec: Workload, device: torch.device, rounds: int) -> list[Record
         _time_lookups(spec, copies, rounds, timer)
         held = {name: sum(each.nbytes for each in copy.buffers()) for name, copy in copies.items()}
 
-        # Go on until a refresh folds the changes in.
+        # Go on with larger deltas, until a refresh folds the changes in.
         later = timer.times["update", "later"]
         while True:
-            trainer.publish()
+            trainer.change(LATER_DELTA_ROWS)
+            save_delta(folder, trainer.bag)
             served = timer("update", "later", partial(refresh, served, folder))
             if not _is_patched(served):
                 timer.times["update", "folding"] = [later.pop()]

@@ -40,6 +40,7 @@ class RawFrozen(NamedTuple):
 
 NOT_FROZEN: tuple[int, ...] = (0,) * len(RawFrozen._fields)
 _NO_PATCH = (layout.MAX_ROWS, *NOT_FROZEN[6:])
+_NOT_IN_PATCH = -2
 
 
 def raw_frozen(table: Frozen) -> tuple[int, ...]:
@@ -96,26 +97,37 @@ def _find_in(
 
 
 @helper
-def _apply_patch(
+def _find_patched(
     table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, row_bytes: int
 ) -> None:
-    # List the keys that pass the filter, with no branch for the processor to guess wrong.
-    suspects = stack(int64, CHUNK)
+    """Try the patch first: it has the keys that were trained last, which are asked for most."""
+    # Each list is made with no branch for the processor to guess wrong.
+    listed = stack(int64, CHUNK)
     places = stack(int64, CHUNK)
-    num_suspects = 0
+    found = stack(int64, CHUNK)
+    num_listed = 0
     for i in range(count):
         bit = int64(uint64(keys[i] + table_id) * uint64(GOLDEN) >> uint64(table.filter_shift))
-        suspects[num_suspects] = keys[i]
-        places[num_suspects] = i
-        num_suspects += pointer(table.filter, int8)[bit >> 3] >> (bit & 7) & 1
-
-    found = stack(int64, CHUNK)
+        rows[i] = _NOT_IN_PATCH
+        listed[num_listed] = keys[i]
+        places[num_listed] = i
+        num_listed += pointer(table.filter, int8)[bit >> 3] >> (bit & 7) & 1
     patch = (table.patch_keys, table.patch_pilots, table.patch_directory, table.patch_vectors)
-    _find_in(patch, suspects, num_suspects, table_id, found, row_bytes)
-    for j in range(num_suspects):
+    _find_in(patch, listed, num_listed, table_id, found, row_bytes)
+    for j in range(num_listed):
         is_live = pointer(table.patch_states, int8)[larger(found[j], 0)] == layout.LIVE
         row = table.first_patch_row + found[j] if is_live else -1
-        rows[places[j]] = row if found[j] >= 0 else rows[places[j]]
+        rows[places[j]] = row if found[j] >= 0 else _NOT_IN_PATCH
+
+    num_listed = 0
+    for i in range(count):
+        listed[num_listed] = keys[i]
+        places[num_listed] = i
+        num_listed += int64(rows[i] == _NOT_IN_PATCH)
+    own = (table.keys, table.pilots, table.directory, table.vectors)
+    _find_in(own, listed, num_listed, table_id, found, row_bytes)
+    for j in range(num_listed):
+        rows[places[j]] = found[j]
 
 
 @helper
@@ -123,10 +135,11 @@ def frozen_chunk(
     table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, row_bytes: int
 ) -> None:
     """Fill int64 `rows` for up to CHUNK keys, or with -1, and prefetch that much of each row."""
-    own = (table.keys, table.pilots, table.directory, table.vectors)
-    _find_in(own, keys, count, table_id, rows, row_bytes)
     if table.patch_keys:
-        _apply_patch(table, keys, count, table_id, rows, row_bytes)
+        _find_patched(table, keys, count, table_id, rows, row_bytes)
+    else:
+        own = (table.keys, table.pilots, table.directory, table.vectors)
+        _find_in(own, keys, count, table_id, rows, row_bytes)
 
 
 @helper

@@ -71,12 +71,18 @@ class _Dealing:
     def _parts(self, values: Tensor, owners: list[int]) -> list[Tensor]:
         return [values[span.start : span.stop] for rank in owners for span in self._spans[rank]]
 
+    def _outgoing(self, values: Tensor) -> Tensor:
+        """Ranks own runs of tables, so what is to go often lies in one piece, and needs no copy."""
+        spans = [span for rank in _others(self._ranks) for span in self._spans[rank]]
+        if spans and all(one.stop == other.start for one, other in itertools.pairwise(spans)):
+            return values[spans[0].start : spans[-1].stop]
+        return torch.cat([values[:0], *self._parts(values, _others(self._ranks))])
+
     def start(self, values: Tensor) -> Callable[[], Tensor]:
         """Gives a function that waits for the joined values."""
         ranks = self._ranks
-        outgoing = torch.cat([values[:0], *self._parts(values, _others(ranks))])
         incoming = values.new_empty(sum(self._received), *values.shape[1:])
-        wait = ranks.start_all_to_all(outgoing, self._sent, incoming, self._received)
+        wait = ranks.start_all_to_all(self._outgoing(values), self._sent, incoming, self._received)
 
         def joined() -> Tensor:
             wait()

@@ -148,7 +148,13 @@ class FrozenStore(nn.Module):
 
     def no_rows(self) -> Fields:
         """Even an empty table has its fields."""
-        return self.converted("", self.read(self.keys.new_empty(0)))
+        keys = torch.empty(0, dtype=torch.int64, device="cpu")
+        fields = {"keys": keys, "vectors": keys.new_empty(0, self.dim, dtype=self.vectors.dtype)}
+        if self.vectors.dtype == torch.int8:
+            fields["scales"] = keys.new_empty(0, 1, dtype=torch.float32)
+        if self.counters:
+            fields["counts"] = keys.new_empty(0, len(self.counters), dtype=torch.float32)
+        return fields
 
     def laid_out(self, table: Fields) -> tuple[Tensor, Tensor]:
         """Converted rows' vectors and counts, as the buffers hold them."""

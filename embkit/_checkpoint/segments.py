@@ -16,6 +16,8 @@ from .folder import Reader
 from .manifest import Content, Segment
 from .parts import Table
 
+_FEW_ROWS = 4096
+
 
 def _relevant(segments: Sequence[Segment], table: Table | None) -> Iterator[Segment]:
     """Leaves out what other ranks wrote, if keys were split as they are now."""
@@ -120,7 +122,7 @@ def _for_frozen(
 ) -> Fields:
     parts = [(False, store.no_rows())]
     num_held = 0
-    limit = 2 * saved["keys"]
+    limit = max(2 * saved["keys"], _FEW_ROWS)
     for erases, fields in segments_of(reader, name, saved):
         # Deltas may repeat the same keys any number of times, so drop outdated rows on the way.
         if num_held > limit:

@@ -30,8 +30,8 @@ quick: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not interpreter and not slow"
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadgroup
-	PYTHONSTARTUP=$(abspath tests/one_seed.py) $(BIN)/pytest -q -n 2 --nbmake --nbmake-timeout=600 notebooks
+	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
+	PYTHONSTARTUP=$(abspath tests/rehearsal.py) $(BIN)/pytest -q -n 2 --nbmake --nbmake-timeout=600 notebooks
 
 # Needs Chromium, from the system's packages.
 test-browser: $(READY)

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -11,6 +12,10 @@ CUDA = torch.cuda.is_available()
 GPU = "cuda" if CUDA else "simulated"
 if not CUDA:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+gc.set_threshold(20_000)  # Compilers and the interpreter make objects by the million.
+# Ranks that start on an empty cache all compile the same kernels, so others' tests warm it first.
+# The short ones come last, so that both workers end together.
+_FIRST_FOLDERS = ["kernels", "nn", "storage", "optim", "frozen", "training", "distributed", "bench"]
 
 
 def _need_interpreter():
@@ -36,6 +41,8 @@ def pytest_collection_modifyitems(items):
             interpreted = of_kernels or bool({"interpreter", "simulation"} & {*item.fixturenames})
         if interpreted:
             item.add_marker(pytest.mark.interpreter)
+    places = {name: place for place, name in enumerate(_FIRST_FOLDERS)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
 
 
 @pytest.fixture(autouse=True)

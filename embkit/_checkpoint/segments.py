@@ -16,7 +16,7 @@ from .folder import Reader
 from .manifest import Content, Segment
 from .parts import Table
 
-_FEW_ROWS = 4096
+_FEW_ROWS = 4096  # So many are held unfolded where the number of keys is not known.
 
 
 def _relevant(segments: Sequence[Segment], table: Table | None) -> Iterator[Segment]:
@@ -122,7 +122,7 @@ def _for_frozen(
 ) -> Fields:
     parts = [(False, store.no_rows())]
     num_held = 0
-    limit = max(2 * saved["keys"], _FEW_ROWS)
+    limit = 2 * saved["keys"] or _FEW_ROWS
     for erases, fields in segments_of(reader, name, saved):
         # Deltas may repeat the same keys any number of times, so drop outdated rows on the way.
         if num_held > limit:

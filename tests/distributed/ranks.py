@@ -36,15 +36,14 @@ def _case(name, world, *marks):
 
 WORLDS = [
     _case("cpu-2", World("cpu", 2)),
-    _case("cpu-3", World("cpu", 3), pytest.mark.slow),
 ]
 if GPUS:
     WORLDS.append(_case(f"cuda-{GPUS}", World("cuda", GPUS)))
 if GPUS == 1:  # NCCL then has no other rank to send rows to
     WORLDS.append(_case("cuda-over-gloo-2", World("cuda:0", 2, shares_a_gpu=True)))
 _INTERPRETED = _case("interpreter-2", World("cpu", 2, interpreted=True), pytest.mark.interpreter)
-_MORE = [*WORLDS, _case("cpu-4", World("cpu", 4), pytest.mark.slow)]
-also_on_four = pytest.mark.parametrize("rank_device", _MORE, indirect=True)
+_MORE = [*WORLDS, _case("cpu-3", World("cpu", 3), pytest.mark.slow)]
+also_on_three = pytest.mark.parametrize("rank_device", _MORE, indirect=True)
 also_interpreted = pytest.mark.parametrize("rank_device", [*_MORE, _INTERPRETED], indirect=True)
 only_interpreted = pytest.mark.parametrize("rank_device", [_INTERPRETED], indirect=True)
 

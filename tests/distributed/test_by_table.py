@@ -15,6 +15,7 @@ from tests.distributed.ranks import (
     KEYS,
     SLOTS,
     TOLERANCE,
+    also_on_three,
     assert_same,
     build,
     joined_batches,
@@ -25,6 +26,7 @@ from tests.distributed.ranks import (
 )
 
 
+@also_on_three
 def test_tables_lie_whole_and_share_the_work_evenly(rank_device):
     """Six slots of width 2 in one bag are as much work as each of the other tables."""
     rank, ranks = place()
@@ -41,6 +43,7 @@ def test_tables_lie_whole_and_share_the_work_evenly(rank_device):
         assert twin[1](torch.tensor(KEYS, device=rank_device)).sum() == 60 * 12
 
 
+@also_on_three
 def test_ranks_may_differ_in_slot_order_weights_and_masks(rank_device):
     rank, ranks = place()
     bag = ek.shard(ek.HashEmbeddingBag(SLOTS, 3, seed=3, device=rank_device), partition="table")
@@ -121,6 +124,7 @@ def test_a_wire_dtype_rounds_only_what_travels(rank_device, partition, wire_dtyp
     assert (scaler.get_scale() < 1e6) == (wire_dtype == torch.float16 and ranks > 1), rank
 
 
+@also_on_three
 def test_a_checkpoint_goes_through_every_partition_and_order_of_tables(rank_device):
     options = {"admit": ek.MinCount(2), "evict": ek.LRU(40)}
     batches = list(joined_batches(place()[1], steps=8))

@@ -8,11 +8,12 @@ from torch.testing import assert_close
 
 import embkit as ek
 from tests import reference
-from tests.distributed.ranks import also_interpreted, place
+from tests.distributed.ranks import also_interpreted, also_on_three, place
 from tests.nn.test_retrieval import by_sorting, small_integers
 
 
 @pytest.mark.parametrize("size", [0, 1, 7, 50])
+@also_on_three
 def test_set_then_get_is_exact(rank_device, size):
     rank, ranks = place()
     ranges = [0, *sorted(random.Random(size).choices(range(size + 1), k=ranks - 1)), size]

@@ -6,6 +6,7 @@ import torch
 import embkit as ek
 from tests.distributed.ranks import (
     TOLERANCE,
+    also_on_three,
     assert_same,
     build,
     joined_batches,
@@ -39,6 +40,7 @@ def train_through_a_checkpoint(device, policies):
 
 
 @pytest.mark.parametrize("name", POLICIES)
+@also_on_three
 def test_policies_equal_one_process_through_a_checkpoint(rank_device, name):
     assert_same(*train_through_a_checkpoint(rank_device, POLICIES[name]), **TOLERANCE)
 

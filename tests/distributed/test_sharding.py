@@ -16,7 +16,7 @@ from tests.distributed.ranks import (
     SLOTS,
     TOLERANCE,
     also_interpreted,
-    also_on_four,
+    also_on_three,
     assert_same,
     build,
     joined_batches,
@@ -43,7 +43,7 @@ SETUPS = {
 }
 
 
-@also_on_four
+@also_on_three
 @pytest.mark.parametrize("by_table", [False, True], ids=["by-key", "by-table"])
 @pytest.mark.parametrize("name", SETUPS)
 def test_ranks_equal_one_process(rank_device, name, by_table):

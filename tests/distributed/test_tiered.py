@@ -12,11 +12,19 @@ import torch
 from torch.testing import assert_close
 
 import embkit as ek
-from tests.distributed.ranks import TOLERANCE, assert_same, build, joined_batches, place
+from tests.distributed.ranks import (
+    TOLERANCE,
+    also_on_three,
+    assert_same,
+    build,
+    joined_batches,
+    place,
+)
 
 
 @pytest.mark.parametrize("partition", ["hash", "table"])
 @pytest.mark.parametrize("evict", [ek.TTL(3), ek.LRU(30)], ids=["ttl", "lru"])
+@also_on_three
 def test_fit_equals_the_plain_table_with_the_same_policies(rank_device, partition, evict):
     rank, ranks = place()
     batches = list(joined_batches(ranks, steps=12))

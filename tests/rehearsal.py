@@ -6,7 +6,7 @@ def _rehearse():
     import embkit.lab
 
     panel, synthetic = embkit.lab.panel, embkit.datasets.synthetic
-    least = {"seeds": 1, "ranks": 2, "most_ranks": 2}
+    least = {"seeds": 1, "epochs": 1, "ranks": 2, "most_ranks": 2}
 
     def smaller_panel(fn, /, **controls):
         return panel(fn, **{name: least.get(name, each) for name, each in controls.items()})

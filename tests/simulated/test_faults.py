@@ -1,5 +1,7 @@
 """The simulated GPU catches faults that are planted in plain torch, and in the library."""
 
+import gc
+
 import pytest
 import torch
 
@@ -105,6 +107,7 @@ def test_a_capture_runs_nothing_and_freezes_host_values():
 def test_a_replay_after_growth_that_nothing_guards(monkeypatch):
     trainer, _ = test_capturable.started(CUDA)
     monkeypatch.setattr(graphs.Graphs, "revoke", lambda self: None)
+    gc.collect()  # The interpreter leaves earlier launches' arguments in reference cycles.
     trainer.model.reserve(40_000)
     with pytest.raises(Exception, match=r"DeviceError.*touches freed memory"):
         trainer.graph.replay()

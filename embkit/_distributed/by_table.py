@@ -7,6 +7,7 @@ An owner joins what all ranks sent into one batch, and looks that up as a single
 Its own samples come last there, so the others' part of an output or a gradient travels as it lies.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -111,7 +112,8 @@ class _Dealing:
             target.copy_(answer)
 
 
-def _runs(columns: list[int]) -> list[tuple[slice, slice]]:
+@functools.lru_cache(maxsize=256)
+def _runs(columns: tuple[int, ...]) -> list[tuple[slice, slice]]:
     """Neighbouring columns are copied together. Gives their places in the output and the list."""
     runs = []
     for _, pairs in itertools.groupby(enumerate(columns), key=lambda pair: pair[1] - pair[0]):
@@ -212,7 +214,7 @@ class TableExchange(OwnerLookup):
 
     def _blocks(self, rank: int, flat: Tensor, whole: Tensor) -> list[tuple[Tensor, Tensor]]:
         """One owner's columns of this rank's `[B, columns, width]`, and their places in `flat`."""
-        columns = self._columns[rank]
+        columns = tuple(self._columns[rank])
         part = flat.view(self._batch_size, len(columns), whole.shape[2])
         return [(whole[:, in_whole], part[:, in_part]) for in_whole, in_part in _runs(columns)]
 

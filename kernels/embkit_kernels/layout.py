@@ -167,7 +167,10 @@ def int8_row_bytes(width: int) -> int:
 
 
 class Ids(NamedTuple):
-    """The ids of one lookup. Without `offsets` there is one slot, and each id is a bag."""
+    """The ids of one lookup. Without `offsets`, each id is a bag.
+
+    Then there is one slot, unless these came from the CPU's `detach_ids`.
+    """
 
     keys: Tensor  # int64 [n], slot-major
     plan: Tensor  # int32 [slots, PLAN_WIDTH]; tables are below `num_tables`
@@ -180,9 +183,8 @@ class Ids(NamedTuple):
 
     @property
     def batch_size(self) -> int:
-        if self.offsets is None:
-            return self.keys.shape[0]
-        return (self.offsets.shape[0] - 1) // self.plan.shape[0]
+        num_bags = self.keys.shape[0] if self.offsets is None else self.offsets.shape[0] - 1
+        return num_bags // self.plan.shape[0]
 
 
 class Partition(NamedTuple):

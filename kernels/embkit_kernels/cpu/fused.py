@@ -252,8 +252,16 @@ def _reduce_and_update(
             claimed = fetch_and_add(shared + 8 * _NEXT_PIECE, 1)
 
 
+@hot_kernel
+def _has_one_id_each(task: int, tasks: int, lookup: tuple) -> bool:
+    ids = RawIds(*lookup)
+    return one_id_each(ids, 0, ids.slots * ids.batch_size, 0, ids.length)
+
+
 def detach_ids(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -> Ids:
-    offsets = None if ids.offsets is None else ids.offsets.clone()
+    offsets = None  # One-hot slots need none, and copying them takes longer than reading them.
+    if ids.offsets is not None and not _has_one_id_each(1, raw_ids(ids)):
+        offsets = ids.offsets.clone()
     weights = None if ids.weights is None else ids.weights.detach().clone()
     return Ids(rows, ids.plan, ids.num_tables, offsets, weights, None, ids.places)
 

@@ -23,7 +23,7 @@ from .ids import (
     task_of,
     weight,
 )
-from .memory import cell, larger, no_unrolling, pointer, prefetch_span, smaller
+from .memory import cell, keep_branch, larger, pointer, prefetch_span, smaller
 from .numbering import number_distinct, table_for
 from .runtime import AHEAD, Kernel, helper, hot_kernel, tasks_for
 from .simd import (
@@ -118,7 +118,7 @@ def _sum_gradients(
                         prefetch_span(target + AHEAD * size, size)  # sums are first met in order
                         store_row(kind, target, load_exact(kind, target) + gradient)
                     i += 1
-                    no_unrolling()
+                    keep_branch()
                 while i < end:
                     number = numbers[i]
                     if number >= 0 and (not shared or _part(number, tasks) == task):

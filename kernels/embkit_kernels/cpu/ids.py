@@ -7,7 +7,7 @@ import numpy as np
 from numba import float32, int32, int64, uint8
 
 from ..layout import LEARNS, MEAN, PLAN_WIDTH, SUM, TABLE_ID, Ids
-from .memory import Pointer, larger, pointer, smaller
+from .memory import Pointer, keep_branch, larger, pointer, smaller
 from .runtime import helper
 
 
@@ -40,7 +40,7 @@ def raw_ids(ids: Ids) -> tuple[int, ...]:
         0 if places is None else places.data_ptr(),
         length,
         slots,
-        length if offsets is None else (offsets.numel() - 1) // slots,
+        (length if offsets is None else offsets.numel() - 1) // slots,
         num_tables,
     )
 
@@ -88,6 +88,7 @@ def weight(ids: RawIds, position: int) -> float:
 def bag_scale(pooling: int, length: int) -> float:
     if pooling == SUM or length <= 1:
         return float32(1)
+    keep_branch()  # Or every sum would wait for a root and a division.
     return float32(1) / (float32(length) if pooling == MEAN else math.sqrt(float32(length)))
 
 

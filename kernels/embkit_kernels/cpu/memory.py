@@ -40,8 +40,11 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
-def no_unrolling(typing: Any) -> Any:
-    """Keep the loop around this as it is. Unrolled, a short one mispredicts twice, not once."""
+def keep_branch(typing: Any) -> Any:
+    """Keep the loop or the `if` around this as it is written.
+
+    Unrolled, a short loop mispredicts twice, not once. Flattened, an `if` pays for both its sides.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
@@ -68,6 +71,16 @@ def fetch_and_add(typing: Any, address: Any, amount: Any) -> Any:
         return builder.atomic_rmw("add", target, args[1], "monotonic")
 
     return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
+def fence(typing: Any) -> Any:
+    """Wait until other threads can see what this one has stored."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
 
 
 @intrinsic(prefer_literal=True)

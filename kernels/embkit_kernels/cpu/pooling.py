@@ -23,7 +23,18 @@ from .ids import (
     planned,
     raw_ids,
 )
-from .memory import Pointer, cell, larger, no_unrolling, pointer, prefetch_span, smaller, stack
+from .memory import (
+    CACHE_LINE,
+    Pointer,
+    cell,
+    fence,
+    keep_branch,
+    larger,
+    pointer,
+    prefetch_span,
+    smaller,
+    stack,
+)
 from .runtime import Kernel, helper, tasks_for
 from .simd import (
     Kind,
@@ -34,10 +45,12 @@ from .simd import (
     scratch,
     store,
     store_double,
+    stream,
     zeros,
 )
 
 _OUTPUTS_AHEAD = 24
+_TOO_LARGE_TO_CACHE = 2 << 20  # An output of so many bytes does not fit in L2.
 
 
 @helper
@@ -87,8 +100,24 @@ def _sum(kind: Kind, pooled: Any, places: Pointer, span: tuple, weights: int, bl
     while j < stop:
         pooled = pooled + load_row(kind, places[j])
         j += 1
-        no_unrolling()
+        keep_branch()
     return pooled
+
+
+@helper
+def _copy_out(kind: Kind, places: Pointer, count: int, output: tuple, is_large: bool) -> None:
+    """Bags of one id are copies of its row. They are added to zero, as any sum is."""
+    target, stride = output
+    size = float_bytes(kind)
+    # An ordinary store first fetches the line that it overwrites, which here takes as long as
+    # fetching the rows. A store past the caches does not.
+    if is_large and size % CACHE_LINE == 0 and target % CACHE_LINE == 0:
+        for j in range(count):
+            stream(kind, target + j * stride, zeros(kind) + load_row(kind, places[j]))
+        return
+    for j in range(count):
+        prefetch_span(target + (j + _OUTPUTS_AHEAD) * stride, size)
+        store(kind, target + j * stride, zeros(kind) + load_row(kind, places[j]))
 
 
 def _pool(
@@ -101,6 +130,7 @@ def _pool(
     first, last = bag_range_of_task(ids, task, tasks)
     size = float_bytes(kind)
     stride = columns * size
+    is_large = ids.batch_size * stride >= _TOO_LARGE_TO_CACHE
     for slot in range(first // ids.batch_size, -(-last // ids.batch_size)):
         plan = planned(ids, slot)
         if plan[TABLE_ID] < 0:
@@ -123,10 +153,8 @@ def _pool(
                 places[j] = places[j] if places[j] else blank
 
             if nothing_to_sum:
-                for j in range(count):
-                    prefetch_span(target + _OUTPUTS_AHEAD * stride, size)
-                    store(kind, target, zeros(kind) + load_row(kind, places[j]))
-                    target += stride
+                _copy_out(kind, places, count, (target, stride), is_large)
+                target += count * stride
                 i += count
                 bag += count
                 continue
@@ -145,6 +173,7 @@ def _pool(
                 bag_begin = end
                 bag += 1
                 target += stride
+    fence()
 
 
 # A kernel for each source of rows, so that a program compiles only those that it uses.

@@ -21,6 +21,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from ..layout import dtype_name, int8_row_bytes
 from . import halves
+from .memory import CACHE_LINE
 
 Kind = Any
 _FLOAT = ir.FloatType()
@@ -130,7 +131,7 @@ def _loader(fixed_dtype: str | None, exact: bool = False) -> Any:
     return load
 
 
-def _storer(fixed_dtype: str | None) -> Any:
+def _storer(fixed_dtype: str | None, past_caches: bool = False) -> Any:
     @intrinsic
     def store(typing: Any, kind: Any, address: Any, row: Any) -> Any:
         dtype = fixed_dtype or _describe(kind)[0]
@@ -138,7 +139,10 @@ def _storer(fixed_dtype: str | None) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
             places = _places(builder, args[1], row, dtype)
             for part, place in zip(cgutils.unpack_tuple(builder, args[2]), places, strict=True):
-                builder.store(_narrow(builder, part, dtype), place, align=1)
+                stored = builder.store(_narrow(builder, part, dtype), place, align=1)
+                if past_caches:
+                    stored.align = CACHE_LINE
+                    stored.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
 
         return types.void(kind, types.int64, row), generate
 
@@ -162,6 +166,7 @@ store_row = _storer(None)
 row_bytes = _sizer(None)
 load = _loader("float32")
 store = _storer("float32")
+stream = _storer("float32", past_caches=True)  # For rows of whole cache lines. End with a `fence`.
 float_bytes = _sizer("float32")
 load_exact = _loader(None, exact=True)  # float32 or float64 rows, in their own precision
 load_double = _loader("float64", exact=True)

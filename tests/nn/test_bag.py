@@ -244,3 +244,17 @@ def test_long_bags_among_short_ones(device, weighted):
         expected = reference.DenseBag(["a"], 4, keys, 0, "sqrtn")(batch)
         assert_close(bag(batch.to(device)).cpu(), expected)
         assert_close(ek.freeze(bag)(batch.to(device)).cpu(), expected)
+
+
+@pytest.mark.parametrize("dim", [16, 24, 48])
+def test_a_large_one_hot_output_holds_every_row(dim):
+    """Rows that fill whole cache lines are written another way, once the output passes 2 MB."""
+    rows, keys = torch.randn(2, 101, dim), torch.randint(101, (2, 20_001))
+    rows[:, 100] = 0  # This key is absent.
+    bag = ek.HashEmbeddingBag(["a", "b"], dim).eval()
+    for slot, values in zip("ab", rows, strict=True):
+        bag.table(slot).set(torch.arange(100), values[:100])
+    batch = ek.SparseBatch.from_tensors({"a": keys[0], "b": keys[1]})
+    expected = torch.stack([rows[0, keys[0]], rows[1, keys[1]]], 1)
+    assert torch.equal(bag(batch), expected)
+    assert torch.equal(ek.freeze(bag)(batch), expected)

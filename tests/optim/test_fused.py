@@ -129,6 +129,27 @@ def test_large_steps_match_dense_tables_at_any_thread_count(sizes, weighted):
     assert_close(results[0], expected.float(), **TOLERANCE)
 
 
+@pytest.mark.parametrize("count", [8, 65_534, 65_536, 65_538])
+@pytest.mark.parametrize("history", [[1, 1], [2, 0]])
+def test_one_hot_and_longer_bags_meet_in_a_shared_table(count, history, monkeypatch):
+    """Rows are numbered in 16 bits where they fit, and offsets are dropped if all bags have one."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # Threads would share the table.
+    size = count // 2
+    lengths = torch.tensor([1] * (count - 2) + history)
+    keys = torch.arange(count).clamp(max=count - 2)
+    keys[size] = 0
+    batch = ek.SparseBatch(["a", "b"], keys, torch.nn.functional.pad(lengths.cumsum(0), (1, 0)))
+    bag = ek.HashEmbeddingBag(["a", "b"], 2, init=0, shared={"b": "a"}, pooling="mean")
+    optimizer, upstream = ek.optim.SGD(bag, 1.0, fused=True), torch.rand(size, 2, 2)
+    bag(batch).backward(upstream)
+    optimizer.step()
+
+    bags = torch.repeat_interleave(lengths)
+    per_id = upstream[bags % size, bags // size] / lengths[bags, None]
+    expected = torch.zeros(count, 2).index_add_(0, keys, -per_id)
+    assert_close(bag.table("a").get(torch.arange(count)), expected)
+
+
 def one_key(device="cpu", **options):
     table = ek.HashEmbedding(2, init=0, device=device)
     return table, ek.optim.SGD(table, 1.0, **options), torch.tensor([7], device=device)

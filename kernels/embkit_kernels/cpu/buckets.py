@@ -26,12 +26,13 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ..layout import GOLDEN, MIX_1, MIX_2, Allocate, Index
-from .memory import CACHE_LINE, Pointer, pointer, prefetch, smaller, stack
+from .memory import CACHE_LINE, Pointer, address_of, pointer, prefetch, smaller, stack
 from .runtime import AHEAD, Kernel, helper, task_range, tasks_for
 from .simd import splat
 
 CHUNK = 2048  # Ids go through a kernel's stages this many at a time.
 _KEYS_AHEAD = 256
+_KEYS_A_LINE = CACHE_LINE // 8
 _ROUNDS = 12
 _PAST_THE_END = -1  # The overflow count of an extra bucket that closes each part.
 PLACES = 4
@@ -143,9 +144,11 @@ def find_chunk(directory: int, keys: Pointer, count: int, table_id: int, rows: P
     ahead = smaller(count, _KEYS_AHEAD)
     for i in range(ahead):
         homes[i] = _fetch_home(directory, uint64(homes[i]))
-    for i in range(count - ahead):
-        homes[i + ahead] = _fetch_home(directory, uint64(homes[i + ahead]))
-        rows[i] = _row(homes[i], _place_of(homes[i], keys[i], tag))
+    for line in range(0, count - ahead, _KEYS_A_LINE):
+        prefetch(address_of(keys) + 8 * (count + line))  # The next chunk most likely follows.
+        for i in range(line, smaller(line + _KEYS_A_LINE, count - ahead)):
+            homes[i + ahead] = _fetch_home(directory, uint64(homes[i + ahead]))
+            rows[i] = _row(homes[i], _place_of(homes[i], keys[i], tag))
     for i in range(count - ahead, count):
         rows[i] = _row(homes[i], _place_of(homes[i], keys[i], tag))
 

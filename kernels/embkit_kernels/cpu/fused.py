@@ -11,10 +11,10 @@ threads can share it and still never meet on a row.
 import array
 from typing import Any, NamedTuple
 
-from numba import float32, int32, int64, uint32, uint64
+from numba import float32, int32, int64, uint8, uint16, uint32, uint64
 from torch import Tensor
 
-from ..layout import COLUMN, GOLDEN, NOISE_1, POOLING, Ids, RowUpdate
+from ..layout import COLUMN, NOISE_1, POOLING, Ids, RowUpdate
 from ..workspace import Workspace
 from .ids import (
     RawIds,
@@ -28,24 +28,27 @@ from .ids import (
 )
 from .memory import (
     CACHE_LINE,
+    Pointer,
     copy_bytes,
     fetch_and_add,
+    keep_branch,
     larger,
     pointer,
     prefetch,
+    prefetch_near,
     prefetch_span,
     smaller,
     stack,
 )
-from .numbering import map_bits
+from .numbering import FEW_IDS, first_cell, map_bits, number_of
 from .optim import raw_update, update_rows
 from .runtime import address, helper, hot_kernel, tasks_for
-from .simd import Kind, float_bytes, kind_of, load, masked, store
+from .simd import Kind, float_bytes, kind_of, load, masked, store, zeros
 
 _GRADIENTS_AHEAD = 48
+_SUMS_AHEAD = 24
 _STAGED = 512
 _MOST_COPIES = 4  # Scratch memory is at most so many times what all the gradients would take.
-_FITS_IN_CACHE = 1 << 16  # The ids of a table whose scratch memory is about the size of L2.
 # The counters that the tasks share, each in a cache line of its own.
 _NEXT_PIECE, _NUM_UPDATED, _BYTES_NEEDED = 0, 8, 16
 
@@ -55,9 +58,11 @@ class _Piece(NamedTuple):
 
     number: int
     out_of: int
-    cells: int  # int32: a hash map from a row to its place in `rows`, plus one.
+    cells: int  # A hash map from a row to its place in `rows`, as `numbering.py` has it.
+    cell_bytes: int  # 4 if the piece is added in stages, or else 2.
     bits: int  # The log of that map's size.
     rows: int
+    numbers: int  # For each id of one slot, its place in `rows`.
     sums: int
 
 
@@ -69,30 +74,16 @@ def _is_in(piece: _Piece, row: int) -> bool:
 
 
 @helper
-def _first_cell(piece: _Piece, row: int) -> int:
-    return int64(uint64(row) * uint64(GOLDEN) >> uint64(64 - piece.bits))
-
-
-@helper
-def _add_to_row(kind: Kind, piece: _Piece, num_rows: int, row: int, gradient: Any) -> int:
+def _add_to_row(
+    kind: Kind, piece: _Piece, cells: Pointer, num_rows: int, row: int, gradient: Any
+) -> int:
     """Gives the new number of distinct rows."""
-    cells = pointer(piece.cells, int32)
-    rows = pointer(piece.rows, int32)
-    # Whether a row is new is unpredictable. So it is listed anyway, where an empty cell leads,
-    # and only a collision takes a branch.
-    rows[num_rows] = row
-    at = _first_cell(piece, row)
-    while True:
-        entry = cells[at]
-        place = entry - 1 if entry else num_rows
-        if rows[place] == row:
-            break
-        at = (at + 1) & ((1 << piece.bits) - 1)
-    cells[at] = place + 1
-    target = piece.sums + place * float_bytes(kind)
-    so_far = masked(load(kind, target), int32(-int64(entry != 0)))  # A new sum starts at zero.
+    number = number_of(row, cells, piece.bits, pointer(piece.rows, int32), num_rows)
+    is_new = int64(number == num_rows)
+    target = piece.sums + number * float_bytes(kind)
+    so_far = masked(load(kind, target), int32(is_new - 1))  # A new sum starts at zero.
     store(kind, target, so_far + gradient)
-    return num_rows + (entry == 0)
+    return num_rows + is_new
 
 
 @helper
@@ -100,24 +91,43 @@ def _add_slot(
     kind: Kind, ids: RawIds, slot: int, span: tuple, given: tuple, piece: _Piece, num_rows: int
 ) -> int:
     """Add the gradients of a slot's ids, which lie in `span`, to their rows' sums."""
-    i, stop = span
+    start, stop = span
     rows, source, stride = given
+    size = float_bytes(kind)
+    cells = pointer(piece.cells, uint16)
     first_bag = slot * ids.batch_size
-    if one_id_each(ids, first_bag, ids.batch_size, i, stop):
-        for j in range(i, stop):
-            prefetch_span(source + _GRADIENTS_AHEAD * stride, float_bytes(kind))
-            if rows[j] >= 0:
-                num_rows = _add_to_row(kind, piece, num_rows, rows[j], load(kind, source))
+    if one_id_each(ids, first_bag, ids.batch_size, start, stop):
+        for i in range(start, stop):
+            prefetch_span(source + _GRADIENTS_AHEAD * stride, size)
+            if rows[i] >= 0:
+                num_rows = _add_to_row(kind, piece, cells, num_rows, rows[i], load(kind, source))
             source += stride
         return num_rows
+
+    # Longer bags use their sums far more often. Numbering the rows first tells which to prefetch.
+    numbers = pointer(piece.numbers, int32)
+    num_before = num_rows
+    for j in range(stop - start):
+        row = rows[start + j]
+        number = -1
+        if row >= 0:
+            number = number_of(row, cells, piece.bits, pointer(piece.rows, int32), num_rows)
+        numbers[j] = number
+        num_rows += number == num_rows
+    for number in range(num_before, num_rows):
+        store(kind, piece.sums + number * size, zeros(kind))
+    j = 0
     for bag in range(first_bag, first_bag + ids.batch_size):
-        end = smaller(bag_start(ids, bag + 1), stop)
-        prefetch_span(source + _GRADIENTS_AHEAD * stride, float_bytes(kind))
-        gradient = load(kind, source) * bag_scale(planned(ids, slot)[POOLING], end - i)
-        while i < end:
-            if rows[i] >= 0:
-                num_rows = _add_to_row(kind, piece, num_rows, rows[i], gradient)
-            i += 1
+        end = smaller(bag_start(ids, bag + 1), stop) - start
+        prefetch_span(source + _GRADIENTS_AHEAD * stride, size)
+        gradient = load(kind, source) * bag_scale(planned(ids, slot)[POOLING], end - j)
+        while j < end:
+            prefetch_near(piece.sums + numbers[j + _SUMS_AHEAD] * size)
+            if numbers[j] >= 0:
+                target = piece.sums + numbers[j] * size
+                store(kind, target, load(kind, target) + gradient)
+            j += 1
+            keep_branch()
         source += stride
     return num_rows
 
@@ -132,6 +142,7 @@ def _add_slot_in_stages(
     """
     i, stop = span
     rows, source, stride = given
+    cells = pointer(piece.cells, int32)
     listed_rows = stack(int64, _STAGED)
     gradients = stack(int64, _STAGED)
     factors = stack(float32, _STAGED)
@@ -158,16 +169,16 @@ def _add_slot_in_stages(
             count += _is_in(piece, rows[i])
             i += 1
         for j in range(count):
-            prefetch(piece.cells + 4 * _first_cell(piece, listed_rows[j]))
+            prefetch(piece.cells + 4 * first_cell(listed_rows[j], piece.bits))
             prefetch_span(gradients[j], float_bytes(kind))
         for j in range(count):
-            entry = pointer(piece.cells, int32)[_first_cell(piece, listed_rows[j])]
+            entry = cells[first_cell(listed_rows[j], piece.bits)]
             place = entry - 1 if entry else num_rows + j
             prefetch(piece.rows + 4 * place)
             prefetch_span(piece.sums + place * float_bytes(kind), float_bytes(kind))
         for j in range(count):
             gradient = load(kind, gradients[j]) * factors[j]
-            num_rows = _add_to_row(kind, piece, num_rows, listed_rows[j], gradient)
+            num_rows = _add_to_row(kind, piece, cells, num_rows, listed_rows[j], gradient)
     return num_rows
 
 
@@ -176,18 +187,17 @@ def _sum_piece(
     kind: Kind, ids: RawIds, groups: tuple, table_id: int, inputs: tuple, piece: _Piece
 ) -> int:
     """Fill a piece's rows and sums. Gives how many there are."""
-    bounds, starts, first_slot, next_slot = groups
+    bounds, _, first_slot, next_slot = groups
     rows, upstream, columns = inputs
-    is_large = piece.out_of > 1 or starts[table_id + 1] - starts[table_id] > _FITS_IN_CACHE
-    for at in range(1 << piece.bits):
-        pointer(piece.cells, int32)[at] = 0
+    for at in range(piece.cell_bytes << piece.bits):
+        pointer(piece.cells, uint8)[at] = 0
     num_rows = 0
     slot = first_slot[table_id]
     while slot >= 0:
         span = (bounds[slot], bounds[slot + 1])
         first_gradient = upstream + planned(ids, slot)[COLUMN] * float_bytes(kind)
         given = (pointer(rows, int32), first_gradient, columns * float_bytes(kind))
-        if is_large or ids.weights or ids.places:
+        if piece.cell_bytes == 4:
             num_rows = _add_slot_in_stages(kind, ids, slot, span, given, piece, num_rows)
         else:
             num_rows = _add_slot(kind, ids, slot, span, given, piece, num_rows)
@@ -219,7 +229,8 @@ def _reduce_and_update(
     memory, bytes_a_task = scratch
     cells = memory + task * bytes_a_task
     rows = cells + (4 << map_bits(most, 4))
-    sums = (rows + 4 * most + CACHE_LINE) & -CACHE_LINE
+    numbers = rows + 4 * (most + 1)
+    sums = (numbers + 4 * (smaller(most, FEW_IDS) + _SUMS_AHEAD) + CACHE_LINE) & -CACHE_LINE
     needed = sums + most * float_bytes(kind) - cells
     if needed > bytes_a_task:
         pointer(shared, int64)[_BYTES_NEEDED] = needed
@@ -243,7 +254,10 @@ def _reduce_and_update(
             reached += 1
             if reached != claimed:
                 continue
-            piece = _Piece(number, pieces, cells, map_bits(count, 4), rows, sums)
+            in_stages = pieces > 1 or count >= FEW_IDS or ids.weights != 0 or ids.places != 0
+            cell_bytes = 4 if in_stages else 2
+            bits = map_bits(count, cell_bytes)
+            piece = _Piece(number, pieces, cells, cell_bytes, bits, rows, numbers, sums)
             num_rows = _sum_piece(kind, ids, groups, table_id, inputs, piece)
             update_rows(kind, update, pointer(rows, int32), 0, num_rows, sums)
             if out_rows:
@@ -298,5 +312,5 @@ def reduce_and_update(
             return shared[_NUM_UPDATED]
         # Each task needs room for the whole busiest table. If that has most of the ids, many
         # threads would take much memory, and gain little since each reads all those ids.
-        affordable = _MOST_COPIES * length * (4 * vectors.width + 24) + (1 << 24)
+        affordable = _MOST_COPIES * length * (4 * vectors.width + 28) + (1 << 24)
         tasks = max(1, min(tasks, affordable // needed))

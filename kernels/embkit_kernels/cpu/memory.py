@@ -26,17 +26,29 @@ def pointer(typing: Any, address: Any, dtype: Any) -> Any:
 
 
 @intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
-    """Start loading any address into the L2 cache, which can await far more misses than L1."""
+def address_of(typing: Any, values: Any) -> Any:
+    """The reverse of `pointer`."""
+    return types.int64(values), lambda _, b, __, args: b.ptrtoint(args[0], ir.IntType(64))
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        int32 = cgutils.int32_t
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        target = builder.inttoptr(args[0], cgutils.voidptr_t)
-        builder.call(function, [target, int32(0), int32(2), int32(1)])  # read, L2, data
 
-    return types.void(types.int64), generate
+def _prefetcher(locality: int) -> Any:
+    @intrinsic
+    def start_loading(typing: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            int32 = cgutils.int32_t
+            kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            target = builder.inttoptr(args[0], cgutils.voidptr_t)
+            builder.call(function, [target, int32(0), int32(locality), int32(1)])  # to read data
+
+        return types.void(types.int64), generate
+
+    return start_loading
+
+
+# These start loading any address, valid or not.
+prefetch = _prefetcher(2)  # Into the L2 cache, which can await far more misses than L1.
+prefetch_near = _prefetcher(3)  # Into L1, for what is in L2 already.
 
 
 @intrinsic

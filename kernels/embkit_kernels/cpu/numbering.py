@@ -8,6 +8,8 @@ from .ids import RawIds, is_masked
 from .memory import Pointer, larger, pointer, smaller
 from .runtime import helper
 
+FEW_IDS = 1 << 16  # Below this, 16-bit cells do. They take half the cache, and are a fifth quicker.
+
 
 @helper
 def map_bits(count: int, cell_bytes: int) -> int:
@@ -28,14 +30,40 @@ def table_for(starts: Pointer) -> Pointer:
 
 
 @helper
+def first_cell(value: int, bits: int) -> int:
+    folded = uint64(value) ^ uint64(value) >> uint64(32)
+    return int64(folded * uint64(GOLDEN) >> uint64(64 - bits))
+
+
+@helper
+def number_of(value: int, cells: Pointer, bits: int, distinct: Pointer, count: int) -> int:
+    """A value's place among the `count` distinct ones so far. A new one is added, at `count`.
+
+    A cell holds a number + 1, or 0.
+    """
+    # Whether a value is new is unpredictable. So it is listed anyway, where an empty cell leads,
+    # and only a collision takes a branch.
+    distinct[count] = value
+    at = first_cell(value, bits)
+    while True:
+        entry = int64(cells[at])
+        number = entry - 1 if entry else count
+        if distinct[number] == value:
+            break
+        at = (at + 1) & ((1 << bits) - 1)
+    cells[at] = number + 1
+    return number
+
+
+@helper
 def _number(
-    ids: RawIds, groups: tuple, table_id: int, work: tuple, are_rows: bool, table: Pointer
+    ids: RawIds, groups: tuple, table_id: int, work: tuple, are_rows: bool, cells: Pointer
 ) -> int:
-    (bounds, starts, first, following) = groups
-    (values, numbers, distinct) = work
+    bounds, starts, first, following = groups
+    values, numbers, distinct = work
     bits = map_bits(starts[table_id + 1] - starts[table_id], 2)
     for at in range(1 << bits):
-        table[at] = 0  # or else a number + 1
+        cells[at] = 0
     count = 0
     slot = first[table_id]
     while slot >= 0:
@@ -44,20 +72,9 @@ def _number(
             if value < 0 if are_rows else is_masked(ids, i):
                 numbers[i] = -1
                 continue
-            # Whether a value is new is unpredictable. So it is listed anyway, where an empty entry
-            # leads, and only a collision takes a branch.
-            distinct[count] = value
-            folded = uint64(value) if are_rows else uint64(value) ^ uint64(value) >> uint64(32)
-            place = folded * uint64(GOLDEN) >> uint64(64 - bits)
-            while True:
-                entry = int64(table[place])
-                number = entry - 1 if entry else count
-                if distinct[number] == value:
-                    break
-                place = (place + uint64(1)) & uint64((1 << bits) - 1)
-            count += entry == 0
-            table[place] = number + 1
+            number = number_of(value, cells, bits, distinct, count)
             numbers[i] = number
+            count += number == count
         slot = following[slot]
     return count
 
@@ -72,9 +89,7 @@ def number_distinct(
     table's list of distinct values, which needs a cell for each of its ids.
     """
     table = int64(memory.ctypes.data)
-    if (
-        groups[1][table_id + 1] - groups[1][table_id] < 1 << 16
-    ):  # half the cache, and a fifth quicker
+    if groups[1][table_id + 1] - groups[1][table_id] < FEW_IDS:
         count = _number(ids, groups, table_id, work, are_rows, pointer(table, uint16))
     else:
         count = _number(ids, groups, table_id, work, are_rows, pointer(table, int32))

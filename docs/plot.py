@@ -1,4 +1,4 @@
-"""Draw performance.png from the records: `python docs/plot.py data/results/amd-epyc.csv`."""
+"""Draw performance.png from the records: `python docs/plot.py data/results/MACHINE.csv`."""
 
 import csv
 import sys

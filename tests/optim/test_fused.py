@@ -261,14 +261,15 @@ def test_a_model_with_a_flattened_output_is_fused(device, fused_calls):
 
 @pytest.mark.parametrize("weights", [None, torch.ones(3)])
 def test_offsets_may_be_reused_and_ids_past_the_last_get_nothing(weights):
-    bag = ek.HashEmbeddingBag(["a"], 1, init=0)
-    optimizer = ek.optim.SGD(bag, 1.0, fused=True)
+    bag = ek.HashEmbeddingBag(["a"], 1)
+    bag.table("a").set(torch.arange(3), torch.full((3, 1), 2.0))
+    optimizer = ek.optim.SGD(bag, 1.0, weight_decay=0.5, fused=True)
     batch = ek.SparseBatch(["a"], torch.arange(3), torch.tensor([0, 1, 3]), weights)
     batch.offsets[-1] = 2
     bag(batch).backward(torch.tensor([[[1.0]], [[10.0]]]))
     batch.offsets.numpy()[:] = [0, 2, 3]
     optimizer.step()
-    assert bag.table("a").get(batch.keys).view(-1).tolist() == [-1, -10, 0]
+    assert bag.table("a").get(batch.keys).view(-1).tolist() == [0, -9, 2]
 
 
 def _no_memory(*_, **__):

@@ -59,10 +59,10 @@ class _Piece(NamedTuple):
     number: int
     out_of: int
     cells: int  # A hash map from a row to its place in `rows`, as `numbering.py` has it.
-    cell_bytes: int  # 4 if the piece is added in stages, or else 2.
     bits: int  # The log of that map's size.
+    in_stages: bool  # Then the cells have 32 bits. Otherwise they have 16.
     rows: int
-    numbers: int  # For each id of one slot, its place in `rows`.
+    numbers: int  # For each id of one ragged slot, its place in `rows`, or -1 if it has no row.
     sums: int
 
 
@@ -107,6 +107,7 @@ def _add_slot(
     # Longer bags use their sums far more often. Numbering the rows first tells which to prefetch.
     numbers = pointer(piece.numbers, int32)
     num_before = num_rows
+    stop = smaller(stop, bag_start(ids, first_bag + ids.batch_size))  # Bad offsets may end early.
     for j in range(stop - start):
         row = rows[start + j]
         number = -1
@@ -122,6 +123,7 @@ def _add_slot(
         prefetch_span(source + _GRADIENTS_AHEAD * stride, size)
         gradient = load(kind, source) * bag_scale(planned(ids, slot)[POOLING], end - j)
         while j < end:
+            # Past the slot's end this reads leftovers, which do for a prefetch.
             prefetch_near(piece.sums + numbers[j + _SUMS_AHEAD] * size)
             if numbers[j] >= 0:
                 target = piece.sums + numbers[j] * size
@@ -136,7 +138,7 @@ def _add_slot(
 def _add_slot_in_stages(
     kind: Kind, ids: RawIds, slot: int, span: tuple, given: tuple, piece: _Piece, num_rows: int
 ) -> int:
-    """`_add_slot` for weighted or placed ids, and for pieces that are too large for the cache.
+    """`_add_slot` for weighted or placed ids, for large tables, and for those that threads share.
 
     It lists a chunk of the piece's ids with no branch, and prefetches for them before adding.
     """
@@ -189,7 +191,7 @@ def _sum_piece(
     """Fill a piece's rows and sums. Gives how many there are."""
     bounds, _, first_slot, next_slot = groups
     rows, upstream, columns = inputs
-    for at in range(piece.cell_bytes << piece.bits):
+    for at in range((4 if piece.in_stages else 2) << piece.bits):
         pointer(piece.cells, uint8)[at] = 0
     num_rows = 0
     slot = first_slot[table_id]
@@ -197,7 +199,7 @@ def _sum_piece(
         span = (bounds[slot], bounds[slot + 1])
         first_gradient = upstream + planned(ids, slot)[COLUMN] * float_bytes(kind)
         given = (pointer(rows, int32), first_gradient, columns * float_bytes(kind))
-        if piece.cell_bytes == 4:
+        if piece.in_stages:
             num_rows = _add_slot_in_stages(kind, ids, slot, span, given, piece, num_rows)
         else:
             num_rows = _add_slot(kind, ids, slot, span, given, piece, num_rows)
@@ -229,7 +231,7 @@ def _reduce_and_update(
     memory, bytes_a_task = scratch
     cells = memory + task * bytes_a_task
     rows = cells + (4 << map_bits(most, 4))
-    numbers = rows + 4 * (most + 1)
+    numbers = rows + 4 * most
     sums = (numbers + 4 * (smaller(most, FEW_IDS) + _SUMS_AHEAD) + CACHE_LINE) & -CACHE_LINE
     needed = sums + most * float_bytes(kind) - cells
     if needed > bytes_a_task:
@@ -255,9 +257,8 @@ def _reduce_and_update(
             if reached != claimed:
                 continue
             in_stages = pieces > 1 or count >= FEW_IDS or ids.weights != 0 or ids.places != 0
-            cell_bytes = 4 if in_stages else 2
-            bits = map_bits(count, cell_bytes)
-            piece = _Piece(number, pieces, cells, cell_bytes, bits, rows, numbers, sums)
+            bits = map_bits(count, 4 if in_stages else 2)
+            piece = _Piece(number, pieces, cells, bits, in_stages, rows, numbers, sums)
             num_rows = _sum_piece(kind, ids, groups, table_id, inputs, piece)
             update_rows(kind, update, pointer(rows, int32), 0, num_rows, sums)
             if out_rows:
@@ -273,7 +274,7 @@ def _has_one_id_each(task: int, tasks: int, lookup: tuple) -> bool:
 
 
 def detach_ids(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -> Ids:
-    offsets = None  # One-hot slots need none, and copying them takes longer than reading them.
+    offsets = None  # If every bag has one id, they say nothing. Finding that out beats a copy.
     if ids.offsets is not None and not _has_one_id_each(1, raw_ids(ids)):
         offsets = ids.offsets.clone()
     weights = None if ids.weights is None else ids.weights.detach().clone()
@@ -312,5 +313,6 @@ def reduce_and_update(
             return shared[_NUM_UPDATED]
         # Each task needs room for the whole busiest table. If that has most of the ids, many
         # threads would take much memory, and gain little since each reads all those ids.
-        affordable = _MOST_COPIES * length * (4 * vectors.width + 28) + (1 << 24)
+        bytes_an_id = 4 * vectors.width + 28  # Its sum; and its cells, row and number.
+        affordable = _MOST_COPIES * length * bytes_an_id + (1 << 24)
         tasks = max(1, min(tasks, affordable // needed))

@@ -88,7 +88,7 @@ def weight(ids: RawIds, position: int) -> float:
 def bag_scale(pooling: int, length: int) -> float:
     if pooling == SUM or length <= 1:
         return float32(1)
-    keep_branch()  # Or every sum would wait for a root and a division.
+    keep_branch()  # Or SUM pooling would wait for a root and a division too.
     return float32(1) / (float32(length) if pooling == MEAN else math.sqrt(float32(length)))
 
 

@@ -87,7 +87,7 @@ def fetch_and_add(typing: Any, address: Any, amount: Any) -> Any:
 
 @intrinsic
 def fence(typing: Any) -> Any:
-    """Wait until other threads can see what this one has stored."""
+    """Wait until other threads can see what this one has stored past the caches."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.fence("seq_cst")

@@ -173,7 +173,7 @@ def _pool(
                 bag_begin = end
                 bag += 1
                 target += stride
-    fence()
+    fence()  # For the rows that were streamed.
 
 
 # A kernel for each source of rows, so that a program compiles only those that it uses.

@@ -166,11 +166,12 @@ store_row = _storer(None)
 row_bytes = _sizer(None)
 load = _loader("float32")
 store = _storer("float32")
-stream = _storer("float32", past_caches=True)  # For rows of whole cache lines. End with a `fence`.
 float_bytes = _sizer("float32")
 load_exact = _loader(None, exact=True)  # float32 or float64 rows, in their own precision
 load_double = _loader("float64", exact=True)
 store_double = _storer("float64")
+# A row must be whole cache lines and start on one, or this crashes. End with a `fence`.
+stream = _storer("float32", past_caches=True)
 
 
 @intrinsic

@@ -4,8 +4,9 @@ from numba import float32, int32
 from torch import Tensor
 
 from ..layout import History
+from .compiling import helper
 from .memory import pointer
-from .runtime import Kernel, helper, task_range, tasks_for
+from .runtime import Kernel, task_range, tasks_for
 from .simd import Kind, float_bytes, kind_of, load, store, zeros
 
 

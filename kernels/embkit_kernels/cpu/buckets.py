@@ -26,8 +26,9 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ..layout import GOLDEN, MIX_1, MIX_2, Allocate, Index
+from .compiling import helper
 from .memory import CACHE_LINE, Pointer, address_of, pointer, prefetch, smaller, stack
-from .runtime import AHEAD, Kernel, helper, task_range, tasks_for
+from .runtime import AHEAD, Kernel, task_range, tasks_for
 from .simd import splat
 
 CHUNK = 2048  # Ids go through a kernel's stages this many at a time.

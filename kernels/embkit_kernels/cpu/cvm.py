@@ -19,6 +19,7 @@ from torch import Tensor
 from .. import layout
 from ..layout import COLUMN, FLOOR, TABLE_ID, TRUNCATE, Cvm, Frozen, Ids, TableRows
 from .buckets import CHUNK
+from .compiling import helper
 from .frozen import NOT_FROZEN, RawFrozen, frozen_cell, frozen_chunk, raw_frozen
 from .ids import RawIds, bag_range_of_task, bag_start, planned, raw_ids
 from .memory import (
@@ -33,7 +34,7 @@ from .memory import (
     smaller,
     to_bits,
 )
-from .runtime import AHEAD, Kernel, address, helper, tasks_for
+from .runtime import AHEAD, Kernel, address, tasks_for
 from .simd import (
     Kind,
     doubled,

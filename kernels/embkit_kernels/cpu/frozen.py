@@ -14,9 +14,10 @@ from torch import Tensor
 from .. import layout
 from ..layout import DIRECTORY_WIDTH, GOLDEN, MIX_1, TABLE_ID, Frozen, Ids
 from .buckets import CHUNK, mix
+from .compiling import helper
 from .ids import RawIds, planned, raw_ids
 from .memory import Pointer, larger, pointer, prefetch, prefetch_span, smaller, stack
-from .runtime import Kernel, address, helper, task_range, tasks_for
+from .runtime import Kernel, address, task_range, tasks_for
 
 
 class RawFrozen(NamedTuple):

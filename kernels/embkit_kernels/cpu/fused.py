@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..layout import COLUMN, NOISE_1, POOLING, Ids, RowUpdate
 from ..workspace import Workspace
+from .compiling import helper
 from .ids import (
     RawIds,
     bag_scale,
@@ -42,7 +43,7 @@ from .memory import (
 )
 from .numbering import FEW_IDS, first_cell, map_bits, number_of
 from .optim import raw_update, update_rows
-from .runtime import address, helper, hot_kernel, tasks_for
+from .runtime import address, hot_kernel, tasks_for
 from .simd import Kind, float_bytes, kind_of, load, masked, store, zeros
 
 _GRADIENTS_AHEAD = 48

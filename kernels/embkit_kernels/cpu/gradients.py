@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..layout import COLUMN, GOLDEN, POOLING, TABLE_ID, Blocks, Ids
 from ..workspace import Workspace
+from .compiling import helper
 from .ids import (
     RawIds,
     bag_range_of_task,
@@ -25,7 +26,7 @@ from .ids import (
 )
 from .memory import cell, keep_branch, larger, pointer, prefetch_span, smaller
 from .numbering import number_distinct, table_for
-from .runtime import AHEAD, Kernel, helper, hot_kernel, tasks_for
+from .runtime import AHEAD, Kernel, hot_kernel, tasks_for
 from .simd import (
     Kind,
     float_bytes,

@@ -15,10 +15,11 @@ from torch import Tensor
 from ..layout import LEARNS, TABLE_ID, FirstValues, Ids, Index
 from ..workspace import Workspace
 from .buckets import CHUNK, Entries, find_chunk, hash_of
+from .compiling import helper
 from .ids import RawIds, is_masked, planned, raw_ids, slot_end
 from .memory import Pointer, cell, pointer, smaller, stack
 from .rows import init_rows, read_rows
-from .runtime import Kernel, helper, hot_kernel, task_range, tasks_for
+from .runtime import Kernel, hot_kernel, task_range, tasks_for
 
 _REBUILD_ROWS = 1 << 20
 

@@ -7,8 +7,8 @@ import numpy as np
 from numba import float32, int32, int64, uint8
 
 from ..layout import LEARNS, MEAN, PLAN_WIDTH, SUM, TABLE_ID, Ids
+from .compiling import helper
 from .memory import Pointer, keep_branch, larger, pointer, smaller
-from .runtime import helper
 
 
 class RawIds(NamedTuple):

@@ -8,7 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..layout import BLOCK_ROWS, BLOCK_SHIFT
-from .runtime import helper
+from .compiling import helper
 
 Pointer = Any
 CACHE_LINE = 64

@@ -4,9 +4,9 @@ import numpy as np
 from numba import int32, int64, uint16, uint64
 
 from ..layout import GOLDEN
+from .compiling import helper
 from .ids import RawIds, is_masked
 from .memory import Pointer, larger, pointer, smaller
-from .runtime import helper
 
 FEW_IDS = 1 << 16  # Below this, 16-bit cells do. They take half the cache, and are a fifth quicker.
 

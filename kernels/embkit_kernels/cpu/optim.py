@@ -21,6 +21,7 @@ from ..layout import (
     StochasticRounding,
 )
 from .buckets import mix
+from .compiling import helper
 from .memory import (
     Pointer,
     cell,
@@ -32,7 +33,7 @@ from .memory import (
     smaller,
     to_bits,
 )
-from .runtime import AHEAD, Kernel, helper, hot_kernel, task_range, tasks_for
+from .runtime import AHEAD, Kernel, hot_kernel, task_range, tasks_for
 from .simd import (
     Kind,
     float_bytes,

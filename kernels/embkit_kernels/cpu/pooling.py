@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..layout import COLUMN, POOLING, TABLE_ID, Blocks, Frozen, Ids, Index
 from .buckets import CHUNK, find_chunk
+from .compiling import helper
 from .frozen import RawFrozen, frozen_cell, frozen_chunk, raw_frozen
 from .hashmap import entries_of
 from .ids import (
@@ -35,7 +36,7 @@ from .memory import (
     smaller,
     stack,
 )
-from .runtime import Kernel, helper, tasks_for
+from .runtime import Kernel, address, tasks_for
 from .simd import (
     Kind,
     float_bytes,
@@ -53,29 +54,18 @@ _OUTPUTS_AHEAD = 24
 _TOO_LARGE_TO_CACHE = 2 << 20  # An output of so many bytes does not fit in L2.
 
 
+# Each of these two fills `places` with the address of the row of each id from `start` on.
 @helper
-def _locate(kind: Kind, vectors: int, rows: Pointer, count: int, places: Pointer) -> None:
-    """Turn rows into addresses, and prefetch them. An absent row's address is 0."""
-    for i in range(count):
+def _locate_training(kind: Kind, source: tuple, ids: RawIds, chunk: tuple, places: Pointer) -> None:
+    vectors, directory, known_rows = source
+    start, count, table_id = chunk
+    rows = pointer(known_rows + 4 * start, int32)
+    if not known_rows:
+        rows = stack(int32, CHUNK)
+        find_chunk(directory, pointer(ids.keys + 8 * start, int64), count, table_id, rows)
+    for i in range(count):  # An absent row's address is 0.
         places[i] = cell(vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else 0
         prefetch_span(places[i], row_bytes(kind))
-
-
-# Each of these three fills `places` with the address of the row of each id from `start` on.
-@helper
-def _locate_known(kind: Kind, source: tuple, ids: RawIds, chunk: tuple, places: Pointer) -> None:
-    vectors, rows = source
-    start, count, _ = chunk
-    _locate(kind, vectors, pointer(rows + 4 * start, int32), count, places)
-
-
-@helper
-def _locate_by_key(kind: Kind, source: tuple, ids: RawIds, chunk: tuple, places: Pointer) -> None:
-    vectors, directory = source
-    start, count, table_id = chunk
-    rows = stack(int32, CHUNK)
-    find_chunk(directory, pointer(ids.keys + 8 * start, int64), count, table_id, rows)
-    _locate(kind, vectors, rows, count, places)
 
 
 @helper
@@ -177,8 +167,7 @@ def _pool(
 
 
 # A kernel for each source of rows, so that a program compiles only those that it uses.
-_pool_known = Kernel(_pool, fixed_types=True, locate=_locate_known)
-_pool_by_key = Kernel(_pool, fixed_types=True, locate=_locate_by_key)
+_pool_training = Kernel(_pool, fixed_types=True, locate=_locate_training)
 _pool_frozen = Kernel(_pool, fixed_types=True, locate=_locate_frozen)
 
 
@@ -190,12 +179,8 @@ def _launch(kernel: Kernel, kind: Kind, source: tuple, ids: Ids, out: Tensor) ->
 
 
 def pool(index: Index, vectors: Blocks, ids: Ids, rows: Tensor | None, out: Tensor) -> None:
-    kind = kind_of(vectors.width, vectors.dtype)
-    blocks = vectors.addresses.data_ptr()
-    if rows is None:
-        _launch(_pool_by_key, kind, (blocks, entries_of(index).directory), ids, out)
-    else:
-        _launch(_pool_known, kind, (blocks, rows.data_ptr()), ids, out)
+    source = (vectors.addresses.data_ptr(), entries_of(index).directory, address(rows))
+    _launch(_pool_training, kind_of(vectors.width, vectors.dtype), source, ids, out)
 
 
 def frozen_pool(table: Frozen, ids: Ids, out: Tensor) -> None:

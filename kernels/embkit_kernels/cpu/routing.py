@@ -12,10 +12,11 @@ from torch import Tensor
 from ..layout import BY_HASH, BY_REMAINDER, OWNER_SALT, TABLE_ID, Ids, Partition
 from ..workspace import Workspace
 from .buckets import mix
+from .compiling import helper
 from .ids import RawIds, group_by_table, planned, raw_ids, task_of
 from .memory import pointer
 from .numbering import number_distinct, table_for
-from .runtime import Kernel, address, helper, task_range, tasks_for
+from .runtime import Kernel, address, task_range, tasks_for
 
 
 @helper

@@ -1,94 +1,26 @@
-"""Compiling, caching and launching Numba kernels.
+"""Launching Numba kernels.
 
 A kernel is a function `body(task, tasks, ...)` that does one task's share of the work. Tensors
 arrive as addresses: that is several times cheaper than NumPy views, and spares the threads from
 counting references on shared arrays.
 """
 
-import functools
-import hashlib
-import logging
-import re
-import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numba
 import torch
-from numba.core import event
 from torch import Tensor
 
+from .compiling import digest, helper, jit, while_compiling
 from .threads import on_threads, pool
 
-# Wrappers for C callers are never used, and would take a good part of the time to compile.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _MIN_WORK = 4096  # The number of ids for which waking another thread pays.
 AHEAD = 96  # How many ids to prefetch ahead. Most are hot, and dozens of misses must be in flight.
 
 
-def helper(function: Callable[..., Any]) -> Any:
-    """Compiles a function that only kernels call. It takes every signed integer as int64."""
-    compiled = numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
-    choose_version = compiled.get_call_template
-
-    def widened(kind: Any) -> Any:
-        return numba.int64 if isinstance(kind, numba.types.Integer) and kind.signed else kind
-
-    # Numba would compile it again for each width of integer, and even for each constant.
-    compiled.get_call_template = lambda kinds, named: choose_version([*map(widened, kinds)], named)
-    return compiled
-
-
-@functools.cache
-def _digest(path: Path) -> str:
-    """Changes when this file does, or any file of ours that it imports."""
-    source = path.read_text()
-    imports = re.findall(r"^from (\.+)(\w*) import (\w*)", source, re.MULTILINE)
-    for dots, module, name in imports:
-        source += _digest(path.parents[len(dots) - 1] / f"{module or name}.py")
-    return hashlib.sha256(source.encode()).hexdigest()[:10]
-
-
-def _compile(function: Any, name: str, scope: dict[str, Any]) -> Any:
-    copy = types.FunctionType(function.__code__, scope)
-    copy.__qualname__ = name  # Numba files its cache under this.
-    try:
-        return numba.njit(copy, cache=True, **_OPTIONS)
-    except RuntimeError as error:
-        if "no locator available" not in str(error):
-            raise
-    _say_uncached()
-    return numba.njit(copy, **_OPTIONS)
-
-
-@functools.cache
-def _say_uncached() -> None:
-    logging.getLogger("embkit_kernels").warning(
-        "embkit has no folder that it can write compiled kernels to, so every process compiles "
-        "them again. To keep them, set NUMBA_CACHE_DIR to a writable folder"
-    )
-
-
 def _every_task(tasks: int, arguments: tuple[Any, ...]) -> int:
     return on_threads(body, tasks, arguments)  # type: ignore[name-defined]  # noqa: F821
-
-
-@functools.cache
-def _say_compiling() -> None:
-    logging.getLogger("embkit_kernels").info(
-        "compiling kernels for this machine. That takes some seconds, and later runs reuse them"
-    )
-
-
-class _Announcer(event.Listener):
-    """Numba tells this when it compiles, but not when it loads from its cache."""
-
-    def on_start(self, _: Any) -> None:
-        _say_compiling()
-
-    def on_end(self, _: Any) -> None:
-        pass
 
 
 class Kernel:
@@ -107,37 +39,47 @@ class Kernel:
         self._helpers = helpers
         self._has_kind = "kind" in body.__annotations__
         self._versions: dict[int, tuple[Any, Any]] = {}
-        self._entry_points: dict[int, Callable[..., Any]] = {}
+        self._ready: dict[tuple[int, bool], Callable[..., Any]] = {}  # By kind, and if on threads.
 
     def _version(self, kind: Any) -> tuple[Any, Any]:
         # Numba watches only a kernel's own file. With the digest in its name, a change to a
         # helper elsewhere cannot leave stale machine code behind.
-        name = f"{self._body.__name__}_{_digest(Path(self._body.__code__.co_filename))}"
+        name = f"{self._body.__name__}_{digest(Path(self._body.__code__.co_filename))}"
         name += "".join(each.__name__ for each in self._helpers.values())
         # Each kind has cache files of its own. Two processes that add different kinds to one
         # cache index at the same moment can each be handed the other's machine code.
         if self._has_kind:
             name += f"_{kind.dtype.names[0]}_{kind.itemsize}"
-        serial = _compile(self._body, name, self._body.__globals__ | self._helpers)
-        return serial, _compile(_every_task, f"{name}_parallel", {**globals(), "body": serial})
+        serial = jit(self._body, name, self._body.__globals__ | self._helpers)
+        return serial, jit(_every_task, f"{name}_parallel", {**globals(), "body": serial})
 
     def __call__(self, tasks: int, *arguments: Any) -> Any:
-        key = id(arguments[0]) if self._has_kind else 0  # Kinds are made once, and never freed.
-        if tasks == 1 and key in self._entry_points:
-            return self._entry_points[key](0, 1, *arguments)
-        if key not in self._versions:
-            self._versions.setdefault(key, self._version(arguments[0]))
-            with event.install_listener("numba:compile", _Announcer()):
-                return self(tasks, *arguments)
-        serial, parallel = self._versions[key]
-        if tasks > 1:
-            with pool.launching():
-                if not parallel(tasks, arguments):
-                    raise MemoryError(f"a thread of {self._body.__name__} ran out of memory")
-            return None
-        result = serial(0, 1, *arguments)
+        kind = id(arguments[0]) if self._has_kind else 0  # Kinds are made once, and never freed.
+        function = self._ready.get((kind, tasks > 1))
+        if function is None:
+            return self._first_call(kind, tasks, arguments)
+        if tasks == 1:
+            return function(0, 1, *arguments)
+        return self._on_threads(function, tasks, arguments)
+
+    def _on_threads(self, function: Any, tasks: int, arguments: tuple[Any, ...]) -> None:
+        with pool.launching():
+            if not function(tasks, arguments):
+                raise MemoryError(f"a thread of {self._body.__name__} ran out of memory")
+
+    def _first_call(self, kind: int, tasks: int, arguments: tuple[Any, ...]) -> Any:
+        if kind not in self._versions:
+            self._versions.setdefault(kind, self._version(arguments[0]))
+        function = self._versions[kind][tasks > 1]
+        result = None
+        with while_compiling():
+            if tasks == 1:
+                result = function(0, 1, *arguments)
+            else:
+                self._on_threads(function, tasks, arguments)
         if self._fixed_types:
-            self._entry_points[key] = serial.get_overload(serial.signatures[0])
+            function = function.get_overload(function.signatures[0])
+        self._ready[kind, tasks > 1] = function
         return result
 
 

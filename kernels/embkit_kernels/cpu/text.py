@@ -2,8 +2,9 @@
 
 from numba import int64, uint8, uint32, uint64
 
+from .compiling import helper
 from .memory import Pointer, pointer
-from .runtime import Kernel, helper
+from .runtime import Kernel
 
 # The caller decides on a WORD, which is one of MISSING, and on what may be a rounded float.
 BLANK, WORD, KEY, DOUBTFUL = range(4)

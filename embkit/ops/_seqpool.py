@@ -51,9 +51,11 @@ class _Seqpool(torch.autograd.Function):
         ids = Ids(rows, _plan(len(thresholds), rows.device), 1, offsets, places=places)
         width = layout.positions * layout.block_width(rows.shape[1] - layout.counters)
         out = rows.new_empty(ids.batch_size, len(thresholds), width)
-        backend_for(rows.device).cvm_pool(
-            rows, ids, layout, constant(thresholds, rows.dtype, rows.device), out
-        )
+        limits = constant(thresholds, rows.dtype, rows.device)
+        # Kernels stay in bounds whatever the offsets, and the CPU's checks them at next to no cost.
+        are_sound = backend_for(rows.device).cvm_pool(rows, ids, layout, limits, out)
+        if not are_sound and (offsets.is_cpu or not ids.batch_size):
+            check_offsets("offsets", offsets, rows.shape[0])
         ctx.save_for_backward(offsets, places, counts, mask)
         ctx.forms = form_of(offsets), form_of(counts)
         ctx.layout = layout
@@ -116,8 +118,6 @@ def fused_seqpool_cvm(
             f"offsets has shape {tuple(offsets.shape)}; expected [slots * batch_size + 1] "
             f"for batch_size={size}"
         )
-    if offsets.is_cpu or not size:
-        check_offsets("offsets", offsets, rows.shape[0])
     layout, thresholds = settings._resolve(slots, rows.shape[1] - counters)
     if cvm is not None:
         check.shaped("cvm", check.tensor("cvm", cvm, device), (size, counters))

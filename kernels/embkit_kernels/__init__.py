@@ -178,11 +178,11 @@ class Backend(Protocol):
         how: Cvm,
         thresholds: Tensor,
         out: Tensor,
-    ) -> None:
+    ) -> bool:
         """Pool float32 rows `[n, counters + values]`, or a table's, into `out[sample, column]`.
 
         `thresholds` go by column. If there are `ids.places`, each id's position is written
-        there, or -1 if it has none.
+        there, or -1 if it has none. Returns True if it saw, on the way, that the offsets are sound.
         """
 
     def cvm_spread(

@@ -223,3 +223,13 @@ def test_contradictions_and_wrong_shapes_are_named(options, message):
 def test_wrong_layouts_are_named(shape, offsets, size, message):
     with pytest.raises(ValueError, match=message):
         ek.ops.fused_seqpool_cvm(torch.ones(shape), torch.tensor(offsets), size)
+
+
+@pytest.mark.parametrize("place", [0, 1, 63, 64, 65, 4999, 5000, 5001, 9999, 10_000])
+@pytest.mark.parametrize("change", [-5, 5, 1 << 40])
+def test_a_bad_offset_is_named_wherever_it_lies(place, change):
+    """The CPU's kernel checks them itself, in chunks and on several threads."""
+    offsets = torch.arange(10_001) * 2
+    offsets[place] += change
+    with pytest.raises(ValueError, match=r"offsets (must not decrease|run from)"):
+        ek.ops.fused_seqpool_cvm(torch.ones(20_000, 3), offsets, 2500)

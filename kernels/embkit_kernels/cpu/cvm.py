@@ -9,6 +9,7 @@ The loops read a float32 matrix of counters and values, into which a table's row
 A row is summed as one `wide` vector, which reaches into the next row; those lanes are never used.
 """
 
+import array
 import math
 from typing import NamedTuple
 
@@ -101,13 +102,16 @@ def _read_frozen(
 
 
 @helper
-def _judge(matrix: int, size: int, count: int, how: Cvm, threshold: float, keep: Pointer) -> None:
+def _judge(rows: tuple, how: Cvm, threshold: float, keep: Pointer, spare: int) -> None:
     """Set `keep` to -1 for the rows that pass the filters, and to 0 for the rest."""
+    matrix, size, count = rows
     show_coeff = float32(how.show_coeff)
     clk_coeff = float32(how.clk_coeff)
+    for i in range(count):  # With the counters side by side, the next loop becomes SIMD.
+        copy_bytes(spare + 8 * i, matrix + i * size, 8)
     for i in range(count):
-        show = pointer(matrix + i * size, float32)[0]
-        click = pointer(matrix + i * size, float32)[1]
+        show = pointer(spare, float32)[2 * i]
+        click = pointer(spare, float32)[2 * i + 1]
         keep[i] = (how.filtered & (show_coeff * (show - click) + clk_coeff * click < threshold)) - 1
     for i in range(count if how.magnitude else 0):
         values = pointer(matrix + i * size + 4 * how.counters, float32)
@@ -194,7 +198,7 @@ def _log(x: float) -> float:
 @helper
 def _finish(kind: Kind, wide: Kind, count: int, how: Cvm, sums: int, blocks: tuple) -> None:
     """Write blocks to their targets, and zero their sums for the next chunk."""
-    (targets, pads, logs) = blocks
+    (targets, onward, pads, logs) = blocks  # That chunk's targets lie `onward` bytes after these.
     staged = scratch(kind)
     unit = 1 / how.ratio
     head_bytes = 4 * layout.HEAD_WIDTHS[how.head]
@@ -206,6 +210,7 @@ def _finish(kind: Kind, wide: Kind, count: int, how: Cvm, sums: int, blocks: tup
         if how.counters == 3:
             logs[2 * count + j] = 1 + pad + counts[2]
         values = targets[j] + head_bytes
+        prefetch(values + onward + float_bytes(kind) - 1)
         pooled = load_double(kind, sums + 8 * how.counters)
         store(kind, staged if how.skip else values, pooled * unit + pad)
         if how.skip:
@@ -235,6 +240,16 @@ def _finish(kind: Kind, wide: Kind, count: int, how: Cvm, sums: int, blocks: tup
             out[2] = logs[2 * count + j] - clicks
 
 
+@helper
+def _has_bad_offsets(ids: RawIds, bags: range) -> bool:
+    """Whether these bags' offsets fall, or all the offsets do not span the ids."""
+    offsets = pointer(ids.offsets, int64)
+    is_bad = offsets[0] != 0 or offsets[ids.slots * ids.batch_size] != ids.length
+    for bag in range(bags.start, bags.stop):
+        is_bad |= offsets[bag + 1] < offsets[bag]
+    return is_bad
+
+
 @Kernel
 def _cvm_pool(
     task: int,
@@ -246,9 +261,10 @@ def _cvm_pool(
     lookup: tuple,
     options: tuple,
     thresholds: int,
-    out: int,
+    outs: tuple,
     columns: int,
 ) -> None:
+    out, bad_offsets = outs
     source = _Source(*where)
     frozen = RawFrozen(*fixed)
     ids = RawIds(*lookup)
@@ -269,9 +285,12 @@ def _cvm_pool(
         plan = planned(ids, slot)
         start = bag_start(ids, first)
         first = bags.stop
+        if source.matrix and _has_bad_offsets(ids, bags):
+            pointer(bad_offsets, int64)[0] = 1
         if plan[TABLE_ID] < 0:
             continue
         count = larger(bag_start(ids, bags.stop) - start, 0)
+        prefetch_span(ids.offsets + 8 * (bags.stop + at_once), 8 * at_once)
         in_place = source.matrix != 0 and (ids.length - start - count) * size >= float_bytes(wide)
         needed = count * (16 if in_place else 16 + size) + float_bytes(wide) + 4
         if len(by_row) < needed:
@@ -288,7 +307,6 @@ def _cvm_pool(
         for position in range(how.positions):
             for j in range(len(bags)):
                 targets[j * how.positions + position] = origin + j * stride + position * block_bytes
-                prefetch(origin + j * stride + (position + 1) * block_bytes - 1)
         matrix = source.matrix + start * size if in_place else rows + 16 * count + 4
         if frozen.keys:
             for done in range(0, count, CHUNK):
@@ -301,14 +319,15 @@ def _cvm_pool(
             _read(kind, source, pointer(source.rows + 4 * start, int32), count, how, matrix)
         elif not in_place:  # the last rows, past which nothing may be read
             copy_bytes(matrix, source.matrix + start * size, count * size)
-        _judge(matrix, size, count, how, pointer(thresholds, float32)[plan[COLUMN]], keep)
+        threshold = pointer(thresholds, float32)[plan[COLUMN]]
+        _judge((matrix, size, count), how, threshold, keep, rows)
         _place(ids, bags, count, how, keep, steps)
         blocks = len(bags) * how.positions
         onward = count * size * in_place  # to the next chunk
         _sum(wide, (matrix, size, count, onward), how, keep, steps, sums)
         if how.pad:
             _pad(blocks, count, how, keep, steps, pads)
-        _finish(kind, wide, blocks, how, sums, (targets, pads, logs))
+        _finish(kind, wide, blocks, how, sums, (targets, at_once * stride, pads, logs))
 
 
 @Kernel
@@ -356,7 +375,7 @@ def _cvm_spread(
 
 def cvm_pool(
     source: Tensor | TableRows | Frozen, ids: Ids, how: Cvm, thresholds: Tensor, out: Tensor
-) -> None:
+) -> bool:
     fixed = NOT_FROZEN
     if isinstance(source, Tensor):
         width = source.shape[1] - how.counters
@@ -377,11 +396,15 @@ def cvm_pool(
             vectors.data_ptr(),
             rows.data_ptr(),
         )
-    if out.numel():
-        tasks = tasks_for(ids.keys.shape[0] + out.shape[0] * out.shape[1], width)
-        arguments = (thresholds.data_ptr(), out.data_ptr(), out.shape[1])
-        kinds = kind_of(width, dtype), kind_of(-(-(width + 3) // 8) * 8)
-        _cvm_pool(tasks, *kinds, where, fixed, raw_ids(ids), tuple(how), *arguments)
+    if not out.numel():
+        return False
+    tasks = tasks_for(ids.keys.shape[0] + out.shape[0] * out.shape[1], width)
+    bad_offsets = array.array("q", (0,))
+    outs = (out.data_ptr(), bad_offsets.buffer_info()[0])
+    kinds = kind_of(width, dtype), kind_of(-(-(width + 3) // 8) * 8)
+    arguments = (raw_ids(ids), tuple(how), thresholds.data_ptr(), outs, out.shape[1])
+    _cvm_pool(tasks, *kinds, where, fixed, *arguments)
+    return isinstance(source, Tensor) and not bad_offsets[0]
 
 
 def cvm_spread(ids: Ids, how: Cvm, upstream: Tensor, counts: Tensor | None, out: Tensor) -> None:

@@ -230,7 +230,7 @@ def _cvm_spread_kernel(
 
 def cvm_pool(
     source: Tensor | TableRows | Frozen, ids: Ids, how: Cvm, thresholds: Tensor, out: Tensor
-) -> None:
+) -> bool:
     where: tuple[Tensor | None, ...]
     finder: tuple[Tensor | None, ...] = (None,) * 10
     if isinstance(source, Tensor):
@@ -267,6 +267,7 @@ def cvm_pool(
         num_warps=1,
         enable_fp_fusion=False,  # scores and quantising must round as on the CPU
     )
+    return False  # Learning anything of the offsets would stall.
 
 
 def cvm_spread(ids: Ids, how: Cvm, upstream: Tensor, counts: Tensor | None, out: Tensor) -> None:

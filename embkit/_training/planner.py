@@ -39,8 +39,8 @@ def _workspace_bytes(options: Options, kind: str, fused: bool) -> float:
     if kind == "cuda":  # To list ids by row, and for the partial sums of hot rows.
         total = 36 + gradient_bytes / 33
         total += 0 if fused else gradient_bytes + 4
-    else:  # An unfused step has a gradient, its row number, and two numbers for finding repeats.
-        total = 8 if fused else gradient_bytes + 12
+    else:  # A lookup numbers its ids and lists its misses. An unfused step also lists gradients.
+        total = 14 if fused else gradient_bytes + 26
     if options.counters:
         total += COUNT_DTYPE.itemsize * len(options.counters) + 4
     return total * 9 / 8
@@ -60,8 +60,9 @@ def plan_memory(
 ) -> MemoryReport:
     """What `memory_report()` will show for a training table grown to that many keys.
 
-    On a CPU it is within a few percent from a million keys up. A GPU's table also keeps room for
-    five steps' ids, since the host runs ahead without knowing how many of them were new.
+    On a CPU it is within a few percent from a million keys up, and leaves out each thread's own
+    workspace. A GPU's table also keeps room for five steps' ids, since the host runs ahead without
+    knowing how many of them were new.
 
     Args:
         num_keys: on one rank.
@@ -69,7 +70,7 @@ def plan_memory(
         optimizer: a class of `embkit.optim` or its name, your own `RowOptimizer` class, or None.
         ids_per_step: the ids in a step's lookups, which size the workspaces and that room.
         device: "cpu" or "cuda". It need not be present.
-        fused: as for the optimiser. On a CPU this leaves out each thread's own workspace.
+        fused: as for the optimiser.
     """
     keys = check.integer("num_keys", num_keys)
     ids = check.integer("ids_per_step", ids_per_step)

@@ -5,6 +5,7 @@ import ctypes
 import math
 import mmap
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,9 +33,14 @@ def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 class Workspace:
-    """Named buffers from torch's allocator, which only grow. One thread and one stream use them."""
+    """Named buffers from torch's allocator, which only grow. One thread and one stream use them.
+
+    Attributes:
+        note: a back end's own record of what it has left in a buffer for a later kernel.
+    """
 
     def __init__(self, device: torch.device) -> None:
+        self.note: Any = None
         self._device = device
         self._buffers = dict[tuple[str, torch.dtype], Tensor]()
 
@@ -62,10 +68,12 @@ class Workspace:
             buffer.zero_()
             raise
 
-    def at_least(self, name: str, nbytes: int) -> tuple[int, int]:
-        """The same for a CPU kernel, as an address and a size, which spares making a view."""
-        buffer = self._buffer(name, torch.uint8, nbytes)
-        return buffer.data_ptr(), buffer.numel()
+    def address(self, name: str, nbytes: int) -> int:
+        """`take` for a CPU kernel, which spares making a view. It starts on a cache line."""
+        buffer = self._buffers.get((name, torch.uint8))
+        if buffer is None or buffer.numel() < nbytes:
+            buffer = self._buffer(name, torch.uint8, nbytes)
+        return buffer.data_ptr()
 
     def buffers(self) -> list[Tensor]:
         return list(self._buffers.values())

@@ -129,11 +129,10 @@ def test_large_steps_match_dense_tables_at_any_thread_count(sizes, weighted):
     assert_close(results[0], expected.float(), **TOLERANCE)
 
 
-@pytest.mark.parametrize("count", [8, 65_534, 65_536, 65_538])
+@pytest.mark.parametrize("count", [8, 12_288, 12_290, 300_000])
 @pytest.mark.parametrize("history", [[1, 1], [2, 0]])
-def test_one_hot_and_longer_bags_meet_in_a_shared_table(count, history, monkeypatch):
-    """Rows are numbered in 16 bits where they fit, and offsets are dropped if all bags have one."""
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # Threads would share the table.
+def test_one_hot_and_longer_bags_meet_in_a_shared_table(count, history):
+    """Long slots are cut into runs, and offsets are dropped if all bags have one id."""
     size = count // 2
     lengths = torch.tensor([1] * (count - 2) + history)
     keys = torch.arange(count).clamp(max=count - 2)

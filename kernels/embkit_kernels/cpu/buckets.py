@@ -15,7 +15,7 @@ parts, so it needs no atomics.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from torch import Tensor
 from ..layout import GOLDEN, MIX_1, MIX_2, Allocate, Index
 from .compiling import helper
 from .memory import CACHE_LINE, Pointer, address_of, pointer, prefetch, smaller, stack
-from .runtime import AHEAD, Kernel, task_range, tasks_for
+from .runtime import AHEAD, Kernel, hot_kernel, task_range, tasks_for
 from .simd import splat
 
 CHUNK = 2048  # Ids go through a kernel's stages this many at a time.
@@ -46,6 +46,15 @@ _TAGS, _ROWS, _OVERFLOW = 32, 40, 60  # Where these start in a bucket.
 HIGH_LOAD = 0.8
 GROWTH = 1.5
 _MARGIN = 4  # Standard deviations, by which chance may give a part more than its share of keys.
+
+
+class NewKeys(NamedTuple):
+    """Distinct keys that are not in the map yet, as addresses."""
+
+    length: int
+    keys: int  # int64
+    tags: int  # int16
+    rows: int  # int32
 
 
 @helper
@@ -194,18 +203,19 @@ def _write(bucket: int, place: int, key: int, tag: int, row: int) -> None:
     pointer(bucket + _ROWS, int32)[place] = row + 1
 
 
-@Kernel
-def _add(task: int, tasks: int, directory: int, given: tuple, count: int) -> None:
+@hot_kernel
+def _add(task: int, tasks: int, directory: int, given: tuple) -> None:
     """Add absent keys. Every task reads them all, and picks out those of its own parts."""
-    keys = pointer(given[0], int64)
-    tags = pointer(given[1], int16)
-    rows = pointer(given[2], int32)
+    new = NewKeys(*given)
+    keys = pointer(new.keys, int64)
+    tags = pointer(new.tags, int16)
+    rows = pointer(new.rows, int32)
     first_part, last_part = task_range(task, tasks, PARTS)
     hashes = stack(uint64, CHUNK)
     waiting = stack(int64, CHUNK)
     buckets = stack(int64, CHUNK)
-    for start in range(0, count, CHUNK):
-        size = smaller(CHUNK, count - start)
+    for start in range(0, new.length, CHUNK):
+        size = smaller(CHUNK, new.length - start)
         for i in range(size):
             hashes[i] = hash_of(keys[start + i], tags[start + i])
         num_waiting = 0
@@ -265,7 +275,7 @@ def _rehash(task: int, tasks: int, old: int, num_old: int, new: int, used: int) 
             places_used[0] += 1
 
 
-@Kernel
+@hot_kernel
 def _count_by_part(task: int, tasks: int, keys: int, tags: int, count: int, out: int) -> None:
     for i in range(count):
         hashed = hash_of(pointer(keys, int64)[i], pointer(tags, int16)[i])
@@ -323,10 +333,8 @@ class Entries:
 
     def _fit(self, sizes: np.ndarray) -> None:
         """Grow the parts that are too small for these numbers of keys, one at a time."""
-        for part in np.flatnonzero(sizes > self._limits).tolist():
+        for part in (sizes > self._limits).nonzero()[0].tolist():
             self._grow(part, _buckets_for(sizes[part], part))
-        least = max(int(self._limits.min()), 0)
-        self.room = PARTS * int(least - _MARGIN * math.sqrt(least))
 
     def _grow(self, part: int, num_buckets: int) -> None:
         buckets = self._allocate(16 * (num_buckets + 1), torch.int32, torch.device("cpu"))
@@ -341,6 +349,8 @@ class Entries:
         self._directory[part] = line
         del self._memory[part][:-1]
         self._limits[part] = num_buckets * PLACES * HIGH_LOAD
+        least = max(int(self._limits.min()), 0)
+        self.room = PARTS * int(least - _MARGIN * math.sqrt(least))
 
     def reserve(self, index: Index, num_keys: int, num_rows: int) -> None:
         # Which parts the keys will go to is not known, so give each its share and a margin.
@@ -358,17 +368,15 @@ class Entries:
     def drop_tombstones(self, index: Index, num_rows: int) -> None:
         """There are none."""
 
-    def make_room(self, keys: Tensor, tags: Tensor) -> np.ndarray:
-        """Grow for these absent keys. Gives what the parts' sizes will be, for `add`."""
+    def make_room(self, new: NewKeys) -> np.ndarray:
+        """Grow for these keys, which need no rows yet. Gives the parts' new sizes, for `add`."""
         sizes = self._sizes.copy()
-        _count_by_part(1, keys.data_ptr(), tags.data_ptr(), keys.shape[0], sizes.ctypes.data)
+        _count_by_part(1, new.keys, new.tags, new.length, sizes.ctypes.data)
         self._fit(sizes)
         return sizes
 
-    def add(self, keys: Tensor, tags: Tensor, rows: Tensor, sizes: np.ndarray) -> None:
-        count = keys.shape[0]
-        given = (keys.data_ptr(), tags.data_ptr(), rows.data_ptr())
-        _add(min(tasks_for(count), PARTS), self.directory, given, count)
+    def add(self, new: NewKeys, sizes: np.ndarray) -> None:
+        _add(min(tasks_for(new.length), PARTS), self.directory, tuple(new))
         self._sizes = sizes
 
     def remove(self, keys: Tensor, table_id: int, rows: Tensor) -> None:

@@ -1,13 +1,13 @@
 """The backward pass of pooling.
 
 Tables share no rows, so a task takes whole tables and needs no atomics. One launch numbers each
-table's distinct rows in a cache-sized scratch map; the next adds every id's gradient to its
-number. Each sum is taken in input order, so the result does not depend on the thread count.
+table's distinct rows, unless its lookup has; the next adds every id's gradient to its number.
+Each sum is taken in input order, so the result does not depend on the thread count.
 """
 
 import array
 
-from numba import float32, int32, int64, uint64
+from numba import float32, int32, int64, uint16, uint64
 from torch import Tensor
 
 from ..layout import COLUMN, GOLDEN, POOLING, TABLE_ID, Blocks, Ids
@@ -24,8 +24,9 @@ from .ids import (
     task_of,
     weight,
 )
-from .memory import cell, keep_branch, larger, pointer, prefetch_span, smaller
+from .memory import Pointer, cell, keep_branch, larger, pointer, prefetch_span, smaller
 from .numbering import number_distinct, table_for
+from .runs import NO_RUNS, NUM_ROWS, START, STOP, Runs, numbering_of, record_of, run_at
 from .runtime import AHEAD, Kernel, hot_kernel, tasks_for
 from .simd import (
     Kind,
@@ -43,22 +44,46 @@ from .simd import (
 _BAGS_AHEAD = 64
 
 
+@helper
+def _copy_numbering(runs: Runs, span: tuple, numbers: Pointer, distinct: Pointer) -> int:
+    """Take over the numbers of the run of just these ids, and count them.
+
+    Gives -1 if there is no such run, or if some of its ids have no row.
+    """
+    run = run_at(runs, span[0])
+    record = record_of(runs, run)
+    if run == runs.num_runs or (record[START], record[STOP]) != span or not record[NUM_ROWS]:
+        return -1
+    all_bits = 0
+    for number in range(record[NUM_ROWS]):
+        distinct[number] = pointer(runs.rows, int32)[record[START] + number]
+        all_bits |= distinct[number]
+    for i in range(record[START], record[STOP]):
+        numbers[i] = pointer(runs.numbers, uint16)[i]
+    return record[NUM_ROWS] if all_bits >= 0 else -1
+
+
 @Kernel
 def _number_rows(
-    task: int, tasks: int, lookup: tuple, found: int, numbered: int, listed: int, counted: int
+    task: int, tasks: int, lookup: tuple, found: int, where: tuple, numbering: tuple
 ) -> None:
     ids = RawIds(*lookup)
-    rows = pointer(found, int32)
-    numbers = pointer(numbered, int32)
+    runs = Runs(*where)
+    numbers = pointer(numbering[0], int32)
     groups = group_by_table(ids)
-    starts = groups[1]
-    table = table_for(groups[1])
+    bounds, starts, first, following = groups
+    table = table_for(starts)
     for table_id in range(ids.num_tables):
-        if task_of(starts, table_id, tasks) == task:
-            work = (rows, numbers, pointer(listed + 4 * starts[table_id], int32))
-            pointer(counted, int64)[table_id] = number_distinct(
-                ids, groups, table_id, work, True, table
-            )
+        slot = first[table_id]
+        if slot < 0 or task_of(starts, table_id, tasks) != task:
+            continue
+        distinct = pointer(numbering[1] + 4 * starts[table_id], int32)
+        span = (bounds[slot], bounds[slot + 1])
+        count = _copy_numbering(runs, span, numbers, distinct) if following[slot] < 0 else -1
+        if count < 0:
+            work = (pointer(found, int32), numbers, distinct)
+            count = number_distinct(ids, groups, table_id, work, True, table)
+        pointer(numbering[2], int64)[table_id] = count
 
 
 @helper
@@ -178,10 +203,12 @@ def reduce_gradients(
     if not length:
         return 0
     # Each id's number, then each table's distinct rows.
-    work, _ = scratch.at_least("for each id", 8 * length)
+    work = scratch.address("for each id", 8 * length)
     counts = array.array("q", bytes(8 * ids.num_tables))
     numbering = (work, work + 4 * length, counts.buffer_info()[0])
-    _number_rows(min(tasks_for(length), ids.num_tables), lookup, rows.data_ptr(), *numbering)
+    known = numbering_of(ids, rows, scratch)
+    runs = known.runs if known else NO_RUNS
+    _number_rows(min(tasks_for(length), ids.num_tables), lookup, rows.data_ptr(), runs, numbering)
     _sum_gradients(
         tasks_for(length, width),
         kind_of(width, out.dtype),

@@ -1,25 +1,27 @@
 """The index: find, insert, erase and rebuild. `buckets.py` has the hash map itself.
 
-Inserting finds on all threads, and lists the misses. One thread then gives the distinct ones rows
-in the order that they arrived, so frequent keys end up close together and the result does not
-depend on the thread count. Last, all threads add them to the map.
+Inserting finds on all threads, and lists the misses (`runs.py`). One thread then joins those lists,
+in the order that the keys arrived. Rows are given in that order, so frequent keys end up close
+together and the result does not depend on the thread count. The rest is on all threads again.
 """
 
-import array
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from numba import int16, int32, int64, uint64
 from torch import Tensor
 
-from ..layout import LEARNS, TABLE_ID, FirstValues, Ids, Index
+from ..layout import TABLE_ID, FirstValues, Ids, Index
 from ..workspace import Workspace
-from .buckets import CHUNK, Entries, find_chunk, hash_of
+from .buckets import CHUNK, Entries, NewKeys, find_chunk, hash_of
 from .compiling import helper
 from .ids import RawIds, is_masked, planned, raw_ids, slot_end
 from .memory import Pointer, cell, pointer, smaller, stack
+from .numbering import empty_map
 from .rows import init_rows, read_rows
-from .runtime import Kernel, hot_kernel, task_range, tasks_for
+from .runs import NUM_MISSES, START, TABLE, Runs, hand_out_rows, number_keys, record_of
+from .runtime import hot_kernel, task_range, tasks_for
 
 _REBUILD_ROWS = 1 << 20
 
@@ -46,101 +48,98 @@ def _find_unmasked(
 
 
 @hot_kernel
-def _find(task: int, tasks: int, directory: int, lookup: tuple, out: int, misses: tuple) -> None:
-    """If asked, a task lists its misses as `tag << 32 | position`, from its first id's place."""
+def _find(task: int, tasks: int, directory: int, lookup: tuple, out: int) -> None:
     ids = RawIds(*lookup)
     start, stop = task_range(task, tasks, ids.length)
-    listed = pointer(misses[0] + 8 * start, int64)
-    num_misses = 0
     for slot in range(ids.slots):
-        plan = planned(ids, slot)
+        table_id = planned(ids, slot)[TABLE_ID]
         end = smaller(slot_end(ids, slot), stop)
         while start < end:
             count = smaller(CHUNK, end - start)
             rows = pointer(out + 4 * start, int32)
-            keys = pointer(ids.keys + 8 * start, int64)
-            if plan[TABLE_ID] < 0:
+            if table_id < 0:
                 for i in range(count):
                     rows[i] = -1
-                start += count
-                continue
-
-            if ids.mask:
-                _find_unmasked(directory, ids, start, count, plan[TABLE_ID], rows)
+            elif ids.mask:
+                _find_unmasked(directory, ids, start, count, table_id, rows)
             else:
-                find_chunk(directory, keys, count, plan[TABLE_ID], rows)
-
-            all_bits = 0  # The OR of the rows is negative exactly when some key is absent.
-            for i in range(count):
-                all_bits |= rows[i]
-            if all_bits < 0 and misses[0] and plan[LEARNS]:
-                for i in range(count):
-                    listed[num_misses] = (plan[TABLE_ID] + 1) << 32 | (start + i)
-                    num_misses += (rows[i] < 0) & (not is_masked(ids, start + i))
+                find_chunk(directory, pointer(ids.keys + 8 * start, int64), count, table_id, rows)
             start += count
-    if misses[0]:
-        pointer(misses[1], int64)[task] = num_misses
 
 
-@Kernel
-def _number_misses(
-    task: int, tasks: int, lookup: tuple, misses: tuple, finders: int, work: tuple, outs: tuple
+@hot_kernel
+def _join_misses(
+    task: int, tasks: int, where: tuple, num_tables: int, work: tuple, outs: tuple
 ) -> int:
-    """List the distinct missing keys, and leave each miss's place in that list as its row.
-
-    The finders' lists of misses are joined into one on the way.
-    """
-    ids = RawIds(*lookup)
-    listed = pointer(misses[0], int64)
-    seen = pointer(work[0], int32)  # A scratch hash map of places in the list, plus one.
-    last_cell = work[1] - 1
+    """List the distinct missing keys, and replace each run's misses by their places there."""
+    runs = Runs(*where)
+    memory, bits = work
     keys = pointer(outs[0], int64)
     tags = pointer(outs[1], int16)
-    rows = pointer(outs[2], int32)
-    num_joined = 0
+    # A key can be listed twice only if several runs of its table have misses.
+    runs_missing = pointer(empty_map(memory, 4 * num_tables), int32)
+    may_repeat = False
+    for run in range(runs.num_runs):
+        record = record_of(runs, run)
+        if record[NUM_MISSES]:
+            runs_missing[record[TABLE]] += 1
+            may_repeat |= runs_missing[record[TABLE]] > 1
+    # A scratch hash map of places in the list, plus one.
+    seen = pointer(empty_map(memory + 4 * num_tables, 4 * may_repeat << bits), int32)
+
     count = 0
-    for finder in range(finders):
-        first, _ = task_range(finder, finders, ids.length)
-        for j in range(first, first + pointer(misses[1], int64)[finder]):
-            position = listed[j] & 0xFFFFFFFF
-            key = pointer(ids.keys, int64)[position]
-            tag = listed[j] >> 32
-            at = int64(hash_of(key, tag) >> uint64(16)) & last_cell
-            while seen[at] and (keys[seen[at] - 1] != key or tags[seen[at] - 1] != tag):
-                at = (at + 1) & last_cell
-            if not seen[at]:
-                keys[count] = key
-                tags[count] = tag
-                count += 1
-                seen[at] = count
-            rows[position] = seen[at] - 1
-            listed[num_joined] = position
-            num_joined += 1
+    for run in range(runs.num_runs):
+        record = record_of(runs, run)
+        tag = record[TABLE] + 1
+        misses = pointer(runs.misses + 8 * record[START], int64)
+        for j in range(record[NUM_MISSES]):
+            key = keys[count] = misses[j]
+            tags[count] = tag
+            place = count
+            if runs_missing[tag - 1] > 1:
+                at = int64(hash_of(key, tag) >> uint64(64 - bits))
+                while seen[at] and (keys[seen[at] - 1] != key or tags[seen[at] - 1] != tag):
+                    at = (at + 1) & ((1 << bits) - 1)
+                place = seen[at] - 1 if seen[at] else count
+                seen[at] = place + 1
+            misses[j] = place
+            count += place == count
     return count
 
 
-@Kernel
-def _give_rows(
-    task: int, tasks: int, index: tuple, new_keys: tuple, count: int, misses: tuple, out: int
-) -> None:
+@helper
+def _row_for(ticket: int, free: int, top: int) -> int:
+    return pointer(free, int32)[top - 1 - ticket] if ticket < top else ticket
+
+
+@hot_kernel
+def _give_rows(task: int, tasks: int, index: tuple, given: tuple, where: tuple, out: int) -> None:
+    """Give rows to the new keys, and to the ids that have them."""
     stored_keys, stored_tags, size, free, top = index
-    new = pointer(new_keys[2], int32)
-    for number in range(count):
-        ticket = pointer(size, int32)[0] + number
-        row = pointer(free, int32)[top - 1 - ticket] if ticket < top else ticket
-        pointer(cell(stored_keys, row, 8), int64)[0] = pointer(new_keys[0], int64)[number]
-        pointer(cell(stored_tags, row, 2), int16)[0] = pointer(new_keys[1], int16)[number]
-        new[number] = row
-    pointer(size, int32)[0] += count
-    rows = pointer(out, int32)
-    for j in range(misses[1]):
-        position = pointer(misses[0], int64)[j]
-        rows[position] = new[rows[position]]
+    new = NewKeys(*given)
+    for place in range(*task_range(task, tasks, new.length)):
+        row = _row_for(size + place, free, top)
+        pointer(cell(stored_keys, row, 8), int64)[0] = pointer(new.keys, int64)[place]
+        pointer(cell(stored_tags, row, 2), int16)[0] = pointer(new.tags, int16)[place]
+        pointer(new.rows, int32)[place] = row
+
+    runs = Runs(*where)
+    for run in range(task, runs.num_runs, tasks):
+        record = record_of(runs, run)
+        rows = pointer(runs.rows + 4 * record[START], int32)
+        places = pointer(runs.misses + 8 * record[START], int64)
+        number = 0
+        for j in range(record[NUM_MISSES]):
+            while rows[number] >= 0:
+                number += 1
+            rows[number] = _row_for(size + places[j], free, top)
+            number += 1
+        if record[NUM_MISSES]:
+            hand_out_rows(runs, record, out)
 
 
 def find(index: Index, ids: Ids, rows: Tensor) -> None:
-    directory = entries_of(index).directory
-    _find(tasks_for(rows.shape[0]), directory, raw_ids(ids), rows.data_ptr(), (0, 0))
+    _find(tasks_for(rows.shape[0]), entries_of(index).directory, raw_ids(ids), rows.data_ptr())
 
 
 def insert(
@@ -152,34 +151,31 @@ def insert(
     scratch: Workspace,
 ) -> Tensor | None:
     entries = entries_of(index)
-    length = rows.numel()
-    tasks = tasks_for(length)
-    lookup = raw_ids(ids)
-    listed, _ = scratch.at_least("for each id", 8 * length + 8)
-    counts = array.array("q", bytes(8 * tasks))
-    misses = (listed, counts.buffer_info()[0])
-    _find(tasks, entries.directory, lookup, rows.data_ptr(), misses)
-    num_misses = sum(counts)
+    runs, num_misses, _, _ = number_keys(entries.directory, ids, rows, scratch)
     if not num_misses:
         return None
 
-    seen = rows.new_zeros(2 << num_misses.bit_length())
-    keys = ids.keys.new_empty(num_misses)
-    tags = rows.new_empty(num_misses, dtype=torch.int16)
-    outs = (keys.data_ptr(), tags.data_ptr(), rows.data_ptr())
-    count = _number_misses(1, lookup, misses, tasks, (seen.data_ptr(), len(seen)), outs)
-    keys = keys[:count]
+    # The new keys, the scratch map that finds repeats among them, and their tags.
+    bits = num_misses.bit_length() + 1
+    work_bytes = 4 * ids.num_tables + (4 << bits)
+    memory = np.empty(10 * num_misses + work_bytes, np.uint8)
+    keys = memory.ctypes.data
+    work = keys + 8 * num_misses
+    tags = work + work_bytes
+    count = _join_misses(1, runs, ids.num_tables, (work, bits), (keys, tags))
     new = rows.new_empty(count)
-    sizes = entries.make_room(keys, tags)
+    new_keys = NewKeys(count, keys, tags, new.data_ptr())
+    sizes = entries.make_room(new_keys)
     index = reserve(count)
     first = first_values() if first_values else None
 
     # Nothing from here on can fail.
     columns = (index.keys.addresses.data_ptr(), index.table_ids.addresses.data_ptr())
-    raw = (*columns, index.size.data_ptr(), index.free.data_ptr(), index.top)
-    new_keys = (keys.data_ptr(), tags.data_ptr(), new.data_ptr())
-    _give_rows(1, raw, new_keys, count, (listed, num_misses), rows.data_ptr())
-    entries.add(keys, tags, new, sizes)
+    size = index.size.numpy()
+    raw = (*columns, int(size[0]), index.free.data_ptr(), index.top)
+    _give_rows(tasks_for(rows.shape[0]), raw, tuple(new_keys), runs, rows.data_ptr())
+    size += count
+    entries.add(new_keys, sizes)
     if first:
         init_rows(index, new, first)
     return new
@@ -200,4 +196,5 @@ def rebuild(index: Index, num_rows: int) -> None:
         tags = tags[tags > 0]
         keys = torch.empty_like(rows, dtype=torch.int64)
         read_rows(index.keys, rows, keys)
-        entries.add(keys, tags, rows, entries.make_room(keys, tags))
+        new_keys = NewKeys(len(rows), keys.data_ptr(), tags.data_ptr(), rows.data_ptr())
+        entries.add(new_keys, entries.make_room(new_keys))

@@ -64,6 +64,18 @@ def slot_end(ids: RawIds, slot: int) -> int:
 
 
 @helper
+def bag_of(ids: RawIds, position: int, low: int, high: int) -> int:
+    """The first bag from `low` on that ends after a position. It is `high` if none before does."""
+    while low < high:
+        middle = (low + high) // 2
+        if bag_start(ids, middle + 1) <= position:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@helper
 def one_id_each(ids: RawIds, first_bag: int, num_bags: int, start: int, stop: int) -> bool:
     """Whether these bags hold the ids from `start` to `stop`, one each, as a one-hot slot's do."""
     if stop - start != num_bags:

@@ -1,7 +1,7 @@
 """Numbering a table's distinct keys or rows by first occurrence, in a cache-sized scratch map."""
 
 import numpy as np
-from numba import int32, int64, uint16, uint64
+from numba import int32, int64, uint8, uint16, uint64
 
 from ..layout import GOLDEN
 from .compiling import helper
@@ -9,15 +9,22 @@ from .ids import RawIds, is_masked
 from .memory import Pointer, larger, pointer, smaller
 
 FEW_IDS = 1 << 16  # Below this, 16-bit cells do. They take half the cache, and are a fifth quicker.
+_CACHED_BYTES = 1 << 17
 
 
 @helper
 def map_bits(count: int, cell_bytes: int) -> int:
     """The log size of a map for so many values: up to an eighth full while that fits in cache."""
     bits = 4
-    while 1 << bits < larger(2 * count, smaller(8 * count, (1 << 17) // cell_bytes)):
+    while 1 << bits < larger(2 * count, smaller(8 * count, _CACHED_BYTES // cell_bytes)):
         bits += 1
     return bits
+
+
+def map_bytes(count: int, cell_bytes: int) -> int:
+    """The size that `map_bits` will ask for."""
+    cells = max(16, 2 * count, min(8 * count, _CACHED_BYTES // cell_bytes))
+    return cell_bytes << (cells - 1).bit_length()
 
 
 @helper
@@ -27,6 +34,14 @@ def table_for(starts: Pointer) -> Pointer:
     for table_id in range(len(starts) - 1):
         largest = larger(largest, starts[table_id + 1] - starts[table_id])
     return np.empty(1 << map_bits(largest, 2), np.int32)
+
+
+@helper
+def empty_map(memory: int, nbytes: int) -> int:
+    """Clear a scratch map, and give its address."""
+    for at in range(nbytes):
+        pointer(memory, uint8)[at] = 0
+    return memory
 
 
 @helper

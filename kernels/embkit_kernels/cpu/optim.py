@@ -25,6 +25,8 @@ from .compiling import helper
 from .memory import (
     Pointer,
     cell,
+    copy_bytes,
+    fetch_and_add,
     from_bits,
     larger,
     pointer,
@@ -82,15 +84,25 @@ def _store_vector(kind: Kind, place: int, vector: Any, row: int, rounding: tuple
 
 
 @helper
+def _place(places: int, i: int) -> int:
+    return pointer(places, int32)[i] if places else i
+
+
+@helper
 def update_rows(
-    kind: Kind, update: tuple, rows: Pointer, start: int, stop: int, gradients: int
+    kind: Kind, update: tuple, rows: Pointer, start: int, stop: int, gradients: int, places: int
 ) -> None:
-    """Update `rows[start:stop]`. `update` is from `raw_update`."""
+    """Update `rows[start:stop]`. `update` is from `raw_update`.
+
+    If there are int32 `places`, they say which gradient is each row's.
+    """
     (vectors, first, second), rule, settings, rounding = update
     lr, weight_decay, eps, initial, rate1, rate2 = settings
     size = float_bytes(kind)
-    for i in range(start - AHEAD, stop):
-        ahead = larger(rows[i + AHEAD], 0) if i + AHEAD < stop else 0
+    lead = smaller(AHEAD, stop - start)
+    for i in range(start - lead, stop):
+        later = smaller(i + lead, stop - 1)
+        ahead = larger(rows[later], 0)
         _prefetch_vector(kind, vectors, ahead, rounding)
         if rule == ROWWISE_ADAGRAD:
             prefetch(cell(first, ahead, 4))
@@ -99,13 +111,13 @@ def update_rows(
         if rule == ADAM:
             prefetch_span(cell(second, ahead, size), size)
 
-        prefetch_span(gradients + (i + AHEAD) * size, size)
+        prefetch_span(gradients + _place(places, later) * size, size)
         row = rows[i] if i >= start else -1
         if row < 0:
             continue
         place = cell(vectors, row, row_bytes(kind))
         vector = load_row(kind, place)
-        step = load(kind, gradients + i * size)
+        step = load(kind, gradients + _place(places, i) * size)
         if weight_decay:
             step = step + vector * weight_decay
         if rule == ROWWISE_ADAGRAD:
@@ -127,12 +139,19 @@ def update_rows(
         _store_vector(kind, place, vector - step * lr, row, rounding)
 
 
+@helper
+def report_rows(rows: int, count: int, outs: tuple) -> None:
+    """Add updated rows to a list, if there is one. `outs` has its address and its length's."""
+    if outs[0]:
+        copy_bytes(outs[0] + 4 * fetch_and_add(outs[1], count), rows, 4 * count)
+
+
 @hot_kernel
 def _update(
     task: int, tasks: int, kind: Kind, update: tuple, rows: int, count: int, gradients: int
 ) -> None:
     start, stop = task_range(task, tasks, count)
-    update_rows(kind, update, pointer(rows, int32), start, stop, gradients)
+    update_rows(kind, update, pointer(rows, int32), start, stop, gradients, 0)
 
 
 @helper

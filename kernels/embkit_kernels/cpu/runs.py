@@ -1,0 +1,247 @@
+"""Numbering a training lookup's distinct keys, so that each is found once and has one sum.
+
+A *run* is a slot's ids, or a part of them if they are too many for one thread or for the cache.
+A task numbers a run's distinct keys, finds those in the index, and hands their rows to the ids:
+
+    keys      7  9  7  4  9        the run's rows, by number    30  12  -1
+    numbers   0  1  0  2  1        its misses                    4
+
+All this stays in scratch memory, where the backward pass uses it again. Where slots are cut depends
+on the batch alone, so results do not depend on the thread count.
+"""
+
+import array
+import weakref
+from typing import NamedTuple
+
+from numba import int32, int64, uint16
+from torch import Tensor
+
+from ..layout import LEARNS, TABLE_ID, Ids
+from ..workspace import Workspace
+from .buckets import CHUNK, find_chunk
+from .compiling import helper
+from .ids import RawIds, is_masked, one_id_each, planned, raw_ids, slot_end
+from .memory import CACHE_LINE, Pointer, fetch_and_add, larger, pointer, prefetch, smaller
+from .numbering import FEW_IDS, empty_map, map_bits, map_bytes, number_of
+from .runtime import Kernel, address, task_range, tasks_for
+
+# The fields of a run's record, which has a cache line to itself. START and STOP are ids' positions.
+SLOT, TABLE, START, STOP, NUM_ROWS, NUM_MISSES = range(6)
+FIRST_SUM, NUM_SUMS, NEXT_RUN = range(6, 9)  # A fused step fills these in. See `merging.py`.
+# The counters that the tasks share.
+_CLAIMED, _NUM_RUNS, _NUM_MISSES, _NUM_RAGGED = range(4)
+_MASKED = FEW_IDS - 1  # No key has this number.
+_KEYS_AHEAD = 128
+
+
+class Runs(NamedTuple):
+    """Where a lookup's runs are. In the last three arrays, a run's values begin at its START."""
+
+    num_runs: int
+    records: int
+    numbers: int  # uint16: each id's number, by first occurrence in its run
+    rows: int  # int32: each number's row
+    misses: int  # int64: the absent keys that are to get a row, in the order of their numbers
+
+
+NO_RUNS = (0,) * len(Runs._fields)
+
+
+class Numbering(NamedTuple):
+    """A lookup's runs, as Python holds them."""
+
+    runs: tuple[int, ...]  # The fields of `Runs`.
+    num_misses: int
+    is_one_hot: bool  # Whether every bag has one id.
+    source: tuple[weakref.ref, int, int]  # Its rows, its offsets' address, and its number of slots.
+
+
+@helper
+def record_of(runs: Runs, run: int) -> Pointer:
+    return pointer(runs.records + CACHE_LINE * run, int32)
+
+
+@helper
+def run_at(runs: Runs, position: int) -> int:
+    """The first run that starts at a position or after it, or else `num_runs`."""
+    low = 0
+    high = runs.num_runs
+    while low < high:
+        middle = (low + high) // 2
+        if record_of(runs, middle)[START] < position:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@helper
+def hand_out_rows(runs: Runs, record: Pointer, out: int) -> None:
+    """Give each id of a run the row of its number."""
+    rows = pointer(runs.rows + 4 * record[START], int32)
+    for i in range(record[START], record[STOP]):
+        pointer(out, int32)[i] = rows[pointer(runs.numbers, uint16)[i]]
+
+
+@helper
+def _number_keys(ids: RawIds, start: int, stop: int, numbers: Pointer, memory: int) -> int:
+    """List a run's distinct keys at the start of `memory`, and count them."""
+    distinct = pointer(memory, int64)
+    bits = map_bits(stop - start, 2)
+    cells = pointer(empty_map(memory + 8 * (stop - start), 2 << bits), uint16)
+    count = 0
+    for i in range(start, stop):
+        prefetch(ids.keys + 8 * (i + _KEYS_AHEAD))
+        number = _MASKED
+        if not is_masked(ids, i):
+            number = number_of(pointer(ids.keys, int64)[i], cells, bits, distinct, count)
+        numbers[i] = number
+        count += number == count
+    return count
+
+
+# Each of these two fills in a run. `memory` is the task's own.
+@helper
+def _by_key(ids: RawIds, runs: Runs, record: Pointer, given: tuple, memory: int) -> None:
+    directory, out = given
+    start = record[START]
+    numbers = pointer(runs.numbers, uint16)
+    count = _number_keys(ids, start, record[STOP], numbers, memory)
+    for done in range(0, count, CHUNK):
+        keys = pointer(memory + 8 * done, int64)
+        found = pointer(runs.rows + 4 * (start + done), int32)
+        find_chunk(directory, keys, smaller(CHUNK, count - done), record[TABLE], found)
+
+    rows = pointer(runs.rows + 4 * start, int32)
+    all_bits = 0  # The OR of the rows is negative exactly when some key is absent.
+    for number in range(count):
+        all_bits |= rows[number]
+    num_misses = 0
+    for number in range(count if all_bits < 0 and planned(ids, record[SLOT])[LEARNS] else 0):
+        pointer(runs.misses, int64)[start + num_misses] = pointer(memory, int64)[number]
+        num_misses += rows[number] < 0
+    record[NUM_MISSES] = num_misses
+
+    # Masked ids share one last number, which has no row.
+    record[NUM_ROWS] = count
+    for i in range(start, record[STOP] if ids.mask else 0):
+        if numbers[i] == _MASKED:
+            numbers[i] = count
+            rows[count] = -1
+            record[NUM_ROWS] = count + 1
+    hand_out_rows(runs, record, out)
+
+
+@helper
+def _by_row(ids: RawIds, runs: Runs, record: Pointer, given: tuple, memory: int) -> None:
+    rows = pointer(given[1], int32)
+    distinct = pointer(runs.rows + 4 * record[START], int32)
+    bits = map_bits(record[STOP] - record[START], 2)
+    cells = pointer(empty_map(memory, 2 << bits), uint16)
+    count = 0
+    for i in range(record[START], record[STOP]):
+        number = number_of(rows[i], cells, bits, distinct, count)
+        pointer(runs.numbers, uint16)[i] = number
+        count += number == count
+    record[NUM_ROWS] = count
+
+
+def _make_runs(
+    task: int, tasks: int, lookup: tuple, sizes: tuple, where: tuple, given: tuple, work: tuple
+) -> None:
+    ids = RawIds(*lookup)
+    runs = Runs(*where)
+    longest, part_size = sizes
+    shared, memory, bytes_a_task = work
+    may_be_one_hot = ids.length == ids.slots * ids.batch_size
+    # Every task counts through the runs in the same order. It claims a place in that order from a
+    # shared counter, walks on to that run, does it, and claims another.
+    run = -1
+    claimed = fetch_and_add(shared + 8 * _CLAIMED, 1)
+    stop = 0
+    for slot in range(ids.slots):
+        slot_start = stop
+        size = larger(slot_end(ids, slot) - slot_start, 0)
+        parts = -(-size // (part_size if size > longest else longest))
+        for part in range(parts):
+            run += 1
+            start = stop
+            stop = slot_start + task_range(part, parts, size)[1]
+            if run != claimed:
+                continue
+            record = record_of(runs, run)
+            record[SLOT] = slot
+            record[TABLE] = planned(ids, slot)[TABLE_ID]
+            record[START] = start
+            record[STOP] = stop
+            record[NUM_ROWS] = record[NUM_MISSES] = 0
+            if record[TABLE] >= 0:
+                fill(ids, runs, record, given, memory + task * bytes_a_task)  # type: ignore[name-defined]  # noqa: F821
+            elif given[0]:
+                for i in range(start, stop):
+                    pointer(given[1], int32)[i] = -1
+            is_one_hot = may_be_one_hot and one_id_each(ids, start, stop - start, start, stop)
+            fetch_and_add(shared + 8 * _NUM_RAGGED, not is_one_hot)
+            fetch_and_add(shared + 8 * _NUM_MISSES, record[NUM_MISSES])
+            claimed = fetch_and_add(shared + 8 * _CLAIMED, 1)
+    pointer(shared, int64)[_NUM_RUNS] = run + 1
+
+
+_runs_by_key = Kernel(_make_runs, fixed_types=True, fill=_by_key)
+_runs_by_row = Kernel(_make_runs, fixed_types=True, fill=_by_row)
+
+
+def _run_sizes(length: int) -> tuple[int, int]:
+    """The most ids that a slot may have and stay whole, and the size of a longer one's parts.
+
+    Parts let threads share a busy slot, but their sums must then be merged. Numbers have 16 bits.
+    """
+    return min(max(length // 6, 6144), 49_152), min(max(length // 16, 4096), 32_768)
+
+
+def _launch(
+    kernel: Kernel, directory: int, ids: Ids, rows: Tensor, scratch: Workspace
+) -> Numbering:
+    length = rows.numel()
+    slots = ids.plan.shape[0]
+    tasks = tasks_for(length)
+    sizes = _run_sizes(length)
+    # Each task's distinct keys and scratch map come first, and then the arrays of `Runs`.
+    longest = min(length, sizes[0])
+    bytes_a_task = (8 * longest + map_bytes(longest, 2) + CACHE_LINE) & -CACHE_LINE
+    record_bytes = CACHE_LINE * (slots + length // sizes[1])
+    scratch.note = None
+    memory = scratch.address("runs", tasks * bytes_a_task + record_bytes + 14 * length + CACHE_LINE)
+    records = memory + tasks * bytes_a_task
+    misses = records + record_bytes
+    where = (records, misses + 12 * length, misses + 8 * length, misses)
+
+    shared = array.array("q", (0, 0, 0, 0))
+    work = (shared.buffer_info()[0], memory, bytes_a_task)
+    kernel(tasks, raw_ids(ids), sizes, (0, *where), (directory, rows.data_ptr()), work)
+    _, num_runs, num_misses, num_ragged = shared
+    source = (weakref.ref(rows), address(ids.offsets), slots)
+    is_one_hot = num_runs > 0 and num_ragged == 0
+    scratch.note = Numbering((num_runs, *where), num_misses, is_one_hot, source)
+    return scratch.note
+
+
+def number_keys(directory: int, ids: Ids, rows: Tensor, scratch: Workspace) -> Numbering:
+    """Fill `rows` too, with -1 for an absent key."""
+    return _launch(_runs_by_key, directory, ids, rows, scratch)
+
+
+def number_rows(ids: Ids, rows: Tensor, scratch: Workspace) -> Numbering:
+    """The same runs, for a backward pass that cannot have its lookup's."""
+    return _launch(_runs_by_row, 0, ids, rows, scratch)
+
+
+def numbering_of(ids: Ids, rows: Tensor, scratch: Workspace) -> Numbering | None:
+    """That of the lookup which gave these very rows, unless a later one has taken its memory."""
+    latest = scratch.note
+    if latest is None:
+        return None
+    rows_then, offsets, slots = latest.source
+    is_same = rows_then() is rows and offsets == address(ids.offsets) and slots == ids.plan.shape[0]
+    return latest if is_same else None

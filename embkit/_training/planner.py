@@ -60,9 +60,8 @@ def plan_memory(
 ) -> MemoryReport:
     """What `memory_report()` will show for a training table grown to that many keys.
 
-    On a CPU it is within a few percent from a million keys up, and leaves out each thread's own
-    workspace. A GPU's table also keeps room for five steps' ids, since the host runs ahead without
-    knowing how many of them were new.
+    On a CPU it is within a few percent from a million keys up. A GPU's table also keeps room for
+    five steps' ids, since the host runs ahead without knowing how many of them were new.
 
     Args:
         num_keys: on one rank.
@@ -70,7 +69,8 @@ def plan_memory(
         optimizer: a class of `embkit.optim` or its name, your own `RowOptimizer` class, or None.
         ids_per_step: the ids in a step's lookups, which size the workspaces and that room.
         device: "cpu" or "cuda". It need not be present.
-        fused: as for the optimiser.
+        fused: as for the optimiser. On a CPU this leaves out the sums, which depend on how often
+            ids repeat. They take at most about what an unfused step's do.
     """
     keys = check.integer("num_keys", num_keys)
     ids = check.integer("ids_per_step", ids_per_step)

@@ -4,7 +4,8 @@ Each takes a module and covers every table in it. `step()` updates the rows that
 gradient, once each, and clears the gradients. `weight_decay` adds `weight_decay * row` to them.
 
 With `fused=True`, `step()` sums the gradients and updates the rows in one pass, which is faster and
-gives the same rows. Until then, do not change in place a tensor that you gave to `backward()`.
+gives the same rows, up to rounding. Until then, do not change in place a tensor that you gave to
+`backward()`.
 """
 
 from ._adagrad import Adagrad, RowwiseAdagrad

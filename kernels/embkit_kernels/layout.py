@@ -179,7 +179,7 @@ class Ids(NamedTuple):
     weights: Tensor | None = None  # float32 [n]
     mask: Tensor | None = None  # bool [n]; False ids have row -1
     places: Tensor | None = None  # int32 [n]; in backward, added to an id's output column
-    grouped: Any = None  # a back end's own, from its `detach_ids`
+    grouped: Any = None  # how a back end's `detach_ids` has grouped the ids by row
 
     @property
     def batch_size(self) -> int:

@@ -31,7 +31,7 @@ def random_step(seed):
     """A bag's options, a batch that has an extra slot, a gradient, and each table's sums."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    slots, dim, vocabulary = list("abcd"), rng.choice([3, 16]), rng.choice([40, 30_000])
+    slots, dim, vocabulary = list("abcd"), rng.choice([3, 16, 64]), rng.choice([40, 30_000])
     shared = rng.choice([{}, {"c": "a"}, {"b": "a", "d": "a"}])
     pooling = {slot: rng.choice(list(POWERS)) for slot in slots}
     order = rng.sample([*slots, "ignored"], 5)

@@ -233,3 +233,9 @@ def test_a_bad_offset_is_named_wherever_it_lies(place, change):
     offsets[place] += change
     with pytest.raises(ValueError, match=r"offsets (must not decrease|run from)"):
         ek.ops.fused_seqpool_cvm(torch.ones(20_000, 3), offsets, 2500)
+
+
+@pytest.mark.parametrize("offsets", [[0, 3, 7], [0, 5, 0]])
+def test_bad_offsets_are_named_when_there_are_no_rows(offsets):
+    with pytest.raises(ValueError, match=r"offsets (must not decrease|run from)"):
+        ek.ops.fused_seqpool_cvm(torch.ones(0, 4), torch.tensor(offsets), 2)

@@ -1,7 +1,7 @@
 """Compiling and caching with Numba, without the work that kernels never use.
 
 This is the one file that reaches into Numba's compiler. Plain `numba.njit` would give the same
-results, in twice the time.
+results, more slowly.
 """
 
 import contextlib
@@ -133,7 +133,8 @@ def while_compiling() -> Iterator[None]:
     # The compiler's many objects would set off collections that walk through all of torch.
     was_collecting = gc.isenabled()
     try:
-        gc.disable()
+        if was_collecting:
+            gc.disable()
         with event.install_listener("numba:compile", _Announcer()):
             yield
     finally:

@@ -404,7 +404,7 @@ def cvm_pool(
     kinds = kind_of(width, dtype), kind_of(-(-(width + 3) // 8) * 8)
     arguments = (raw_ids(ids), tuple(how), thresholds.data_ptr(), outs, out.shape[1])
     _cvm_pool(tasks, *kinds, where, fixed, *arguments)
-    return isinstance(source, Tensor) and not bad_offsets[0]
+    return _Source(*where).matrix != 0 and not bad_offsets[0]  # Only then did the kernel look.
 
 
 def cvm_spread(ids: Ids, how: Cvm, upstream: Tensor, counts: Tensor | None, out: Tensor) -> None:

@@ -16,7 +16,6 @@ from ..workspace import Workspace
 from .compiling import helper
 from .ids import RawIds, bag_of, bag_scale, bag_start, planned, raw_ids, weight
 from .memory import (
-    CACHE_LINE,
     Pointer,
     fetch_and_add,
     keep_branch,
@@ -25,6 +24,7 @@ from .memory import (
     prefetch_near,
     prefetch_span,
     smaller,
+    whole_lines,
 )
 from .merging import (
     ALONE,
@@ -35,12 +35,22 @@ from .merging import (
     plan_merges,
 )
 from .optim import raw_update, report_rows, update_rows
-from .runs import FIRST_SUM, NUM_SUMS, SLOT, START, STOP, Runs, number_rows, numbering_of, record_of
+from .runs import (
+    FIRST_SUM,
+    NUM_SUMS,
+    SLOT,
+    START,
+    STOP,
+    Runs,
+    numbered_by_lookup,
+    record_of,
+    runs_for_step,
+)
 from .runtime import address, hot_kernel, tasks_for
 from .simd import Kind, float_bytes, kind_of, load, masked, store
 
 _GRADIENTS_AHEAD = 48
-_SUMS_AHEAD = 24
+_SUMS_AHEAD = 24  # At most `runs.READ_PAST`.
 _MOST_MERGERS = 8  # Each reads all of a table's rows, and has room for them all. More gain little.
 
 
@@ -138,16 +148,12 @@ def _reduce_and_update(
 
 
 def detach_ids(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -> Ids:
-    numbering = numbering_of(ids, rows, scratch)
+    numbered = numbered_by_lookup(ids, rows, scratch)
     offsets = None  # If every bag has one id, they say nothing.
-    if ids.offsets is not None and not (numbering and numbering.is_one_hot):
+    if ids.offsets is not None and not (numbered and numbered.is_one_hot):
         offsets = ids.offsets.clone()
     weights = None if ids.weights is None else ids.weights.detach().clone()
-    return Ids(rows, ids.plan, ids.num_tables, offsets, weights, None, ids.places, numbering)
-
-
-def _whole_lines(nbytes: int) -> int:
-    return -(-nbytes // CACHE_LINE) * CACHE_LINE
+    return Ids(rows, ids.plan, ids.num_tables, offsets, weights, None, ids.places, numbered)
 
 
 def reduce_and_update(
@@ -158,21 +164,19 @@ def reduce_and_update(
     out_rows: Tensor | None,
     scratch: Workspace,
 ) -> int:
-    numbering = ids.grouped
-    if numbering is None or numbering is not scratch.note:
-        numbering = number_rows(ids, rows, scratch)
-    runs = numbering.runs
+    width = update.vectors.width
+    runs = runs_for_step(ids, rows, width, scratch)
     lookup = raw_ids(ids)
     tables = scratch.address("tables", TABLE_BYTES * ids.num_tables)
     most_alone, all_merged, most_merged = plan_merges(1, lookup, runs, tables)
 
     # All memory is set aside before any row changes: the sums to merge, and then each task's own.
-    width = update.vectors.width
-    tasks = tasks_for(rows.numel(), width)
-    mergers = min(tasks, _MOST_MERGERS)
-    merged_bytes = _whole_lines(4 * width * all_merged)
-    bytes_a_task = _whole_lines(4 * width * most_alone)
-    bytes_a_merger = _whole_lines(bytes_to_merge(most_merged)) if all_merged else 0
+    threads = tasks_for(rows.numel(), width)
+    tasks = max(1, min(threads, Runs(*runs).num_runs))
+    mergers = min(threads, _MOST_MERGERS)
+    merged_bytes = whole_lines(4 * width * all_merged)
+    bytes_a_task = whole_lines(4 * width * most_alone)
+    bytes_a_merger = whole_lines(bytes_to_merge(most_merged)) if all_merged else 0
     own_bytes = max(tasks * bytes_a_task, mergers * bytes_a_merger)
     sums = scratch.address("sums", merged_bytes + own_bytes)
     own = sums + merged_bytes

@@ -26,7 +26,7 @@ from .ids import (
 )
 from .memory import Pointer, cell, keep_branch, larger, pointer, prefetch_span, smaller
 from .numbering import number_distinct, table_for
-from .runs import NO_RUNS, NUM_ROWS, START, STOP, Runs, numbering_of, record_of, run_at
+from .runs import NO_RUNS, NUM_ROWS, START, STOP, Runs, numbered_by_lookup, record_of, run_at
 from .runtime import AHEAD, Kernel, hot_kernel, tasks_for
 from .simd import (
     Kind,
@@ -206,7 +206,7 @@ def reduce_gradients(
     work = scratch.address("for each id", 8 * length)
     counts = array.array("q", bytes(8 * ids.num_tables))
     numbering = (work, work + 4 * length, counts.buffer_info()[0])
-    known = numbering_of(ids, rows, scratch)
+    known = numbered_by_lookup(ids, rows, scratch)
     runs = known.runs if known else NO_RUNS
     _number_rows(min(tasks_for(length), ids.num_tables), lookup, rows.data_ptr(), runs, numbering)
     _sum_gradients(

@@ -85,7 +85,7 @@ def _join_misses(
             runs_missing[record[TABLE]] += 1
             may_repeat |= runs_missing[record[TABLE]] > 1
     # A scratch hash map of places in the list, plus one.
-    seen = pointer(empty_map(memory + 4 * num_tables, 4 * may_repeat << bits), int32)
+    seen = pointer(empty_map(memory + 4 * num_tables, 4 << bits if may_repeat else 0), int32)
 
     count = 0
     for run in range(runs.num_runs):
@@ -129,7 +129,7 @@ def _give_rows(task: int, tasks: int, index: tuple, given: tuple, where: tuple, 
         rows = pointer(runs.rows + 4 * record[START], int32)
         places = pointer(runs.misses + 8 * record[START], int64)
         number = 0
-        for j in range(record[NUM_MISSES]):
+        for j in range(record[NUM_MISSES]):  # Miss j belongs to the j-th number with no row.
             while rows[number] >= 0:
                 number += 1
             rows[number] = _row_for(size + places[j], free, top)

@@ -146,3 +146,8 @@ def prefetch_span(address: int, count: int) -> None:
 def cell(blocks: int, row: int, row_bytes: int) -> int:
     """The address of a row in a column."""
     return pointer(blocks, int64)[row >> BLOCK_SHIFT] + (row & (BLOCK_ROWS - 1)) * row_bytes
+
+
+def whole_lines(nbytes: int) -> int:
+    """Rounded up, so that two threads' memory never shares a cache line."""
+    return -(-nbytes // CACHE_LINE) * CACHE_LINE

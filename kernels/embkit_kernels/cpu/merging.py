@@ -98,29 +98,33 @@ def _merge_piece(kind: Kind, runs: Runs, which: tuple, sums: int, memory: int, r
     firsts = pointer(memory + 4 * room, int32)
     rows = pointer(memory + 8 * room, int32)
     places = pointer(memory + 12 * room, int32)
-    count = _list_piece(runs, which[0], which[1], which[2], (rows, places))
+    first_run, piece, pieces = which
+    count = _list_piece(runs, first_run, piece, pieces, (rows, places))
 
+    # Note each row's first sum, and list the later ones, each with that first one as its target.
+    # There are never more of those than have been read, so they can overwrite what was read.
+    later = places
+    targets = rows
     bits = map_bits(count, 4)
     cells = empty_map(memory + 16 * room, 4 << bits)
-    # The lists that have been read so far are used again, to say which sum to add to which.
-    sources = places
-    targets = rows
-    num_distinct = num_repeats = 0
+    num_distinct = num_later = 0
     for j in range(count):
         prefetch(cells + 4 * first_cell(rows[smaller(j + _AHEAD, count - 1)], bits))
         number = number_of(rows[j], pointer(cells, int32), bits, distinct, num_distinct)
-        firsts[num_distinct] = sources[num_repeats] = places[j]
-        targets[num_repeats] = firsts[number]
-        num_repeats += number != num_distinct
+        # Whether the row is new is unpredictable. So both lists are written, and one moves on.
+        firsts[num_distinct] = places[j]
+        later[num_later] = places[j]
+        targets[num_later] = firsts[number]
+        num_later += number != num_distinct
         num_distinct += number == num_distinct
 
     size = float_bytes(kind)
-    for j in range(num_repeats):
-        ahead = smaller(j + _AHEAD, num_repeats - 1)
-        prefetch_span(sums + sources[ahead] * size, size)
+    for j in range(num_later):
+        ahead = smaller(j + _AHEAD, num_later - 1)
+        prefetch_span(sums + later[ahead] * size, size)
         prefetch_span(sums + targets[ahead] * size, size)
         target = sums + targets[j] * size
-        store(kind, target, load(kind, target) + load(kind, sums + sources[j] * size))
+        store(kind, target, load(kind, target) + load(kind, sums + later[j] * size))
     return num_distinct
 
 
@@ -144,6 +148,7 @@ def merge_and_update(
     claimed = fetch_and_add(counter, 1)
     for table_id in range(num_tables):
         table = _table(tables, table_id)
+        # A piece for each thread's worth of the sums, rounded up.
         pieces = -(-table[_TO_MERGE] * tasks // all_merged)
         for piece in range(pieces):
             reached += 1

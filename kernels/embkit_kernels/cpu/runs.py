@@ -22,7 +22,16 @@ from ..workspace import Workspace
 from .buckets import CHUNK, find_chunk
 from .compiling import helper
 from .ids import RawIds, is_masked, one_id_each, planned, raw_ids, slot_end
-from .memory import CACHE_LINE, Pointer, fetch_and_add, larger, pointer, prefetch, smaller
+from .memory import (
+    CACHE_LINE,
+    Pointer,
+    fetch_and_add,
+    larger,
+    pointer,
+    prefetch,
+    smaller,
+    whole_lines,
+)
 from .numbering import FEW_IDS, empty_map, map_bits, map_bytes, number_of
 from .runtime import Kernel, address, task_range, tasks_for
 
@@ -33,6 +42,7 @@ FIRST_SUM, NUM_SUMS, NEXT_RUN = range(6, 9)  # A fused step fills these in. See 
 _CLAIMED, _NUM_RUNS, _NUM_MISSES, _NUM_RAGGED = range(4)
 _MASKED = FEW_IDS - 1  # No key has this number.
 _KEYS_AHEAD = 128
+READ_PAST = 32  # A kernel may read so many numbers past the last.
 
 
 class Runs(NamedTuple):
@@ -42,13 +52,15 @@ class Runs(NamedTuple):
     records: int
     numbers: int  # uint16: each id's number, by first occurrence in its run
     rows: int  # int32: each number's row
-    misses: int  # int64: the absent keys that are to get a row, in the order of their numbers
+    # int64: the absent keys that are to get a row, in the order of their numbers.
+    # `hashmap.py` then replaces each by its place among all the new keys.
+    misses: int
 
 
 NO_RUNS = (0,) * len(Runs._fields)
 
 
-class Numbering(NamedTuple):
+class Numbered(NamedTuple):
     """A lookup's runs, as Python holds them."""
 
     runs: tuple[int, ...]  # The fields of `Runs`.
@@ -101,11 +113,15 @@ def _number_keys(ids: RawIds, start: int, stop: int, numbers: Pointer, memory: i
     return count
 
 
-# Each of these two fills in a run. `memory` is the task's own.
+# Each of these two fills in a run. `memory` is the task's own, and `ids_rows` has each id's row.
 @helper
 def _by_key(ids: RawIds, runs: Runs, record: Pointer, given: tuple, memory: int) -> None:
-    directory, out = given
+    directory, ids_rows = given
     start = record[START]
+    if record[TABLE] < 0:
+        for i in range(start, record[STOP]):
+            pointer(ids_rows, int32)[i] = -1
+        return
     numbers = pointer(runs.numbers, uint16)
     count = _number_keys(ids, start, record[STOP], numbers, memory)
     for done in range(0, count, CHUNK):
@@ -117,25 +133,27 @@ def _by_key(ids: RawIds, runs: Runs, record: Pointer, given: tuple, memory: int)
     all_bits = 0  # The OR of the rows is negative exactly when some key is absent.
     for number in range(count):
         all_bits |= rows[number]
-    num_misses = 0
-    for number in range(count if all_bits < 0 and planned(ids, record[SLOT])[LEARNS] else 0):
-        pointer(runs.misses, int64)[start + num_misses] = pointer(memory, int64)[number]
-        num_misses += rows[number] < 0
-    record[NUM_MISSES] = num_misses
+    if all_bits < 0 and planned(ids, record[SLOT])[LEARNS]:
+        num_misses = 0
+        for number in range(count):
+            pointer(runs.misses, int64)[start + num_misses] = pointer(memory, int64)[number]
+            num_misses += rows[number] < 0
+        record[NUM_MISSES] = num_misses
 
-    # Masked ids share one last number, which has no row.
     record[NUM_ROWS] = count
-    for i in range(start, record[STOP] if ids.mask else 0):
-        if numbers[i] == _MASKED:
-            numbers[i] = count
-            rows[count] = -1
-            record[NUM_ROWS] = count + 1
-    hand_out_rows(runs, record, out)
+    if ids.mask:  # Masked ids share one last number, which has no row.
+        for i in range(start, record[STOP]):
+            if numbers[i] == _MASKED:
+                numbers[i] = count
+                rows[count] = -1
+                record[NUM_ROWS] = count + 1
+    hand_out_rows(runs, record, ids_rows)
 
 
 @helper
 def _by_row(ids: RawIds, runs: Runs, record: Pointer, given: tuple, memory: int) -> None:
-    rows = pointer(given[1], int32)
+    _, ids_rows = given
+    rows = pointer(ids_rows, int32)
     distinct = pointer(runs.rows + 4 * record[START], int32)
     bits = map_bits(record[STOP] - record[START], 2)
     cells = pointer(empty_map(memory, 2 << bits), uint16)
@@ -150,6 +168,7 @@ def _by_row(ids: RawIds, runs: Runs, record: Pointer, given: tuple, memory: int)
 def _make_runs(
     task: int, tasks: int, lookup: tuple, sizes: tuple, where: tuple, given: tuple, work: tuple
 ) -> None:
+    """Cut the slots into runs. `fill` is `_by_key` or `_by_row`, which takes what is `given`."""
     ids = RawIds(*lookup)
     runs = Runs(*where)
     longest, part_size = sizes
@@ -163,7 +182,7 @@ def _make_runs(
     for slot in range(ids.slots):
         slot_start = stop
         size = larger(slot_end(ids, slot) - slot_start, 0)
-        parts = -(-size // (part_size if size > longest else longest))
+        parts = -(-size // part_size) if size > longest else smaller(size, 1)
         for part in range(parts):
             run += 1
             start = stop
@@ -176,11 +195,7 @@ def _make_runs(
             record[START] = start
             record[STOP] = stop
             record[NUM_ROWS] = record[NUM_MISSES] = 0
-            if record[TABLE] >= 0:
-                fill(ids, runs, record, given, memory + task * bytes_a_task)  # type: ignore[name-defined]  # noqa: F821
-            elif given[0]:
-                for i in range(start, stop):
-                    pointer(given[1], int32)[i] = -1
+            fill(ids, runs, record, given, memory + task * bytes_a_task)  # type: ignore[name-defined]  # noqa: F821
             is_one_hot = may_be_one_hot and one_id_each(ids, start, stop - start, start, stop)
             fetch_and_add(shared + 8 * _NUM_RAGGED, not is_one_hot)
             fetch_and_add(shared + 8 * _NUM_MISSES, record[NUM_MISSES])
@@ -192,56 +207,65 @@ _runs_by_key = Kernel(_make_runs, fixed_types=True, fill=_by_key)
 _runs_by_row = Kernel(_make_runs, fixed_types=True, fill=_by_row)
 
 
-def _run_sizes(length: int) -> tuple[int, int]:
-    """The most ids that a slot may have and stay whole, and the size of a longer one's parts.
+def _longest_run(length: int, width: int) -> int:
+    """A slot with more ids than this is cut, so that threads can share it.
 
-    Parts let threads share a busy slot, but their sums must then be merged. Numbers have 16 bits.
+    Its sums must then be merged, which pays only for much work. Numbers have 16 bits.
     """
-    return min(max(length // 6, 6144), 49_152), min(max(length // 16, 4096), 32_768)
+    worth_sharing = 6144 // (1 + width // 32)
+    return min(max(length // 6, worth_sharing), 49_152, length)
 
 
 def _launch(
-    kernel: Kernel, directory: int, ids: Ids, rows: Tensor, scratch: Workspace
-) -> Numbering:
+    kernel: Kernel, given: tuple, ids: Ids, rows: Tensor, width: int, scratch: Workspace
+) -> Numbered:
     length = rows.numel()
     slots = ids.plan.shape[0]
     tasks = tasks_for(length)
-    sizes = _run_sizes(length)
-    # Each task's distinct keys and scratch map come first, and then the arrays of `Runs`.
-    longest = min(length, sizes[0])
-    bytes_a_task = (8 * longest + map_bytes(longest, 2) + CACHE_LINE) & -CACHE_LINE
-    record_bytes = CACHE_LINE * (slots + length // sizes[1])
+    longest = _longest_run(length, width)
+    part_size = max(1, min(max(length // 16, 4096), 2 * longest // 3))
+
+    bytes_a_task = whole_lines(8 * longest + map_bytes(longest, 2))  # Distinct keys, and a map.
+    at_records = tasks * bytes_a_task
+    at_misses = at_records + CACHE_LINE * (slots + length // part_size)
+    at_rows = at_misses + 8 * length
+    at_numbers = at_rows + 4 * length
     scratch.note = None
-    memory = scratch.address("runs", tasks * bytes_a_task + record_bytes + 14 * length + CACHE_LINE)
-    records = memory + tasks * bytes_a_task
-    misses = records + record_bytes
-    where = (records, misses + 12 * length, misses + 8 * length, misses)
+    memory = scratch.address("runs", at_numbers + 2 * (length + READ_PAST))
+    where = (memory + at_records, memory + at_numbers, memory + at_rows, memory + at_misses)
 
     shared = array.array("q", (0, 0, 0, 0))
     work = (shared.buffer_info()[0], memory, bytes_a_task)
-    kernel(tasks, raw_ids(ids), sizes, (0, *where), (directory, rows.data_ptr()), work)
+    kernel(tasks, raw_ids(ids), (longest, part_size), (0, *where), given, work)
     _, num_runs, num_misses, num_ragged = shared
     source = (weakref.ref(rows), address(ids.offsets), slots)
     is_one_hot = num_runs > 0 and num_ragged == 0
-    scratch.note = Numbering((num_runs, *where), num_misses, is_one_hot, source)
+    scratch.note = Numbered((num_runs, *where), num_misses, is_one_hot, source)
     return scratch.note
 
 
-def number_keys(directory: int, ids: Ids, rows: Tensor, scratch: Workspace) -> Numbering:
-    """Fill `rows` too, with -1 for an absent key."""
-    return _launch(_runs_by_key, directory, ids, rows, scratch)
+def number_keys(directory: int, ids: Ids, rows: Tensor, scratch: Workspace) -> Numbered:
+    """Fill `rows` too, with -1 for an absent key. An index knows no width, so it assumes 1."""
+    return _launch(_runs_by_key, (directory, rows.data_ptr()), ids, rows, 1, scratch)
 
 
-def number_rows(ids: Ids, rows: Tensor, scratch: Workspace) -> Numbering:
-    """The same runs, for a backward pass that cannot have its lookup's."""
-    return _launch(_runs_by_row, 0, ids, rows, scratch)
+def numbered_by_lookup(ids: Ids, rows: Tensor, scratch: Workspace) -> Numbered | None:
+    """The runs of the lookup that gave these very rows, unless a later one has taken their memory.
 
-
-def numbering_of(ids: Ids, rows: Tensor, scratch: Workspace) -> Numbering | None:
-    """That of the lookup which gave these very rows, unless a later one has taken its memory."""
+    So nobody may change a lookup's rows in place, and then send them a gradient.
+    """
     latest = scratch.note
     if latest is None:
         return None
     rows_then, offsets, slots = latest.source
     is_same = rows_then() is rows and offsets == address(ids.offsets) and slots == ids.plan.shape[0]
     return latest if is_same else None
+
+
+def runs_for_step(ids: Ids, rows: Tensor, width: int, scratch: Workspace) -> tuple[int, ...]:
+    """The lookup's runs, which `detach_ids` left in `ids.grouped`; or else new ones."""
+    length = rows.numel()
+    is_intact = ids.grouped is not None and ids.grouped is scratch.note
+    if is_intact and _longest_run(length, width) == _longest_run(length, 1):
+        return ids.grouped.runs
+    return _launch(_runs_by_row, (0, rows.data_ptr()), ids, rows, width, scratch).runs

@@ -108,7 +108,7 @@ def test_churn_does_not_grow_the_index():
         table.insert(torch.arange(start, start + 500))
         table.erase(torch.arange(start - 500, start))
     assert len(table) == 500
-    assert table._index.raw.entries.nbytes < 16 * 3000  # A place takes 16 bytes.
+    assert table._index.raw.entries.nbytes < 16 * 4000  # A place takes 16 bytes.
 
 
 def test_a_failed_allocation_changes_nothing(device, monkeypatch):

@@ -9,9 +9,9 @@ reads as -1 with no branch. A key whose home bucket is full goes to the next
 that is not, and adds one to the `overflow` of each that it passed. A search goes on only where that
 count is not zero, so erasing leaves no tombstone. Meta's F14 map works the same way.
 
-The top bits of a key's hash choose one of 16 *parts*, each an array of buckets of its own. A part
-grows alone, so no step pauses to rebuild the whole map, and a thread that adds keys takes whole
-parts, so it needs no atomics.
+The top bits of a key's hash choose one of 64 *parts*, each an array of buckets of its own. A thread
+that adds keys takes whole parts, so it needs no atomics. Parts grow in *groups* of four, which
+threads rebuild side by side. One group grows at a time, so no step pauses for the whole map.
 """
 
 import math
@@ -37,12 +37,13 @@ _KEYS_A_LINE = CACHE_LINE // 8
 _ROUNDS = 12
 _PAST_THE_END = -1  # The overflow count of an extra bucket that closes each part.
 PLACES = 4
-PARTS = 16
-_PART_SHIFT = 60
+PARTS = 64
+_PART_SHIFT = 58
+_GROUP = 4
 _TAGS, _ROWS, _OVERFLOW = 32, 40, 60  # Where these start in a bucket.
 
-# A part grows by half when it passes this load. The parts' sizes are staggered, so they grow at
-# different times and the whole map stays near a load of 0.66, which is 24 bytes a key.
+# A group grows by half when a part passes this load. The groups' sizes are staggered, so they grow
+# at different times and the whole map stays near a load of 0.66, which is 24 bytes a key.
 HIGH_LOAD = 0.8
 GROWTH = 1.5
 _MARGIN = 4  # Standard deviations, by which chance may give a part more than its share of keys.
@@ -242,13 +243,12 @@ def _add(task: int, tasks: int, directory: int, given: tuple) -> None:
             num_waiting = num_left
 
 
-@Kernel
-def _rehash(task: int, tasks: int, old: int, num_old: int, new: int, used: int) -> None:
+@helper
+def _rehash_part(old: int, num_old: int, part: Pointer, used: int) -> None:
     """Fill an empty part from its old buckets. `used` is a zeroed byte for each new bucket.
 
     Keys keep their order from one size to the next, so this reads and writes in sequence.
     """
-    part = pointer(new, int64)
     keys = stack(int64, CHUNK)
     tags = stack(int64, CHUNK)
     rows = stack(int64, CHUNK)
@@ -273,6 +273,15 @@ def _rehash(task: int, tasks: int, old: int, num_old: int, new: int, used: int) 
                 places_used = pointer(used + (bucket - part[0]) // CACHE_LINE, uint8)
             _write(bucket, places_used[0], keys[i], tags[i], rows[i])
             places_used[0] += 1
+
+
+@Kernel
+def _rehash(task: int, tasks: int, old_lines: int, new_lines: int, used: int) -> None:
+    """Fill a group's parts. It takes their old and new lines of the directory."""
+    for member in range(*task_range(task, tasks, _GROUP)):
+        old = pointer(old_lines + 16 * member, int64)
+        new = pointer(new_lines + 16 * member, int64)
+        _rehash_part(old[0], old[1], new, used + member * new[1])
 
 
 @hot_kernel
@@ -308,10 +317,10 @@ def _remove(
             passed = _next(part, passed)
 
 
-def _buckets_for(num_keys: int, part: int) -> int:
-    """The smallest of a part's own series of sizes that holds that many keys."""
+def _buckets_for(num_keys: int, group: int) -> int:
+    """The smallest of a group's own series of sizes at which a part holds that many keys."""
     least = max(num_keys / (PLACES * HIGH_LOAD), 1)
-    offset = part / PARTS
+    offset = group * _GROUP / PARTS
     return math.ceil(GROWTH ** (math.ceil(math.log(least, GROWTH) - offset) + offset))
 
 
@@ -320,7 +329,7 @@ class Entries:
 
     def __init__(self, device: torch.device, allocate: Allocate) -> None:
         self._allocate = allocate
-        self._memory: list[list[Tensor]] = [[] for _ in range(PARTS)]
+        self._memory: list[list[Tensor]] = [[] for _ in range(PARTS // _GROUP)]
         self._directory = np.zeros((PARTS, 2), np.int64)
         self.directory = self._directory.ctypes.data
         self._sizes = np.zeros(PARTS, np.int64)
@@ -332,23 +341,28 @@ class Entries:
         return sum(buckets.nbytes for held in self._memory for buckets in held)
 
     def _fit(self, sizes: np.ndarray) -> None:
-        """Grow the parts that are too small for these numbers of keys, one at a time."""
+        """Grow the groups whose parts are too small for these numbers of keys, one at a time."""
         for part in (sizes > self._limits).nonzero()[0].tolist():
-            self._grow(part, _buckets_for(sizes[part], part))
+            if sizes[part] > self._limits[part]:  # Or else its group has just grown.
+                group = part // _GROUP
+                self._grow(group, _buckets_for(sizes.reshape(-1, _GROUP)[group].max(), group))
 
-    def _grow(self, part: int, num_buckets: int) -> None:
-        buckets = self._allocate(16 * (num_buckets + 1), torch.int32, torch.device("cpu"))
-        line = np.array([buckets.data_ptr(), num_buckets])
-        if self._sizes[part]:
-            buckets.zero_()  # All threads take the page faults, which are most of the pause.
-            used = np.zeros(num_buckets, np.uint8)
-            _rehash(1, *self._directory[part].tolist(), line.ctypes.data, used.ctypes.data)
-        buckets[-1] = _PAST_THE_END
+    def _grow(self, group: int, num_buckets: int) -> None:
+        parts = slice(group * _GROUP, (group + 1) * _GROUP)
+        memory = self._allocate(_GROUP * 16 * (num_buckets + 1), torch.int32, torch.device("cpu"))
+        buckets = memory.view(_GROUP, -1)
+        lines = np.array([(each.data_ptr(), num_buckets) for each in buckets])
+        if num_keys := int(self._sizes[parts].sum()):
+            used = np.zeros(_GROUP * num_buckets, np.uint8)
+            old_lines = self._directory[parts].ctypes.data
+            tasks = min(tasks_for(num_keys), _GROUP)
+            _rehash(tasks, old_lines, lines.ctypes.data, used.ctypes.data)
+        buckets[:, -1] = _PAST_THE_END
         # Hold both arrays while the directory changes, so that Ctrl-C cannot leave it dangling.
-        self._memory[part].append(buckets)
-        self._directory[part] = line
-        del self._memory[part][:-1]
-        self._limits[part] = num_buckets * PLACES * HIGH_LOAD
+        self._memory[group].append(memory)
+        self._directory[parts] = lines
+        del self._memory[group][:-1]
+        self._limits[parts] = num_buckets * PLACES * HIGH_LOAD
         least = max(int(self._limits.min()), 0)
         self.room = PARTS * int(least - _MARGIN * math.sqrt(least))
 

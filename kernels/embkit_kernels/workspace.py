@@ -24,12 +24,27 @@ def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
             raise
         size = count * dtype.itemsize
         raise MemoryError(f"a workspace needed {size:,} bytes on {device}: {error}") from error
-    if buffer.is_cpu and buffer.nbytes >= 4 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
+    if buffer.is_cpu and buffer.nbytes >= 4 << 20:
+        _ask_for_huge_pages(buffer)
+    return buffer
+
+
+def prepare_output(out: Tensor) -> None:
+    """Call before a CPU kernel fills a new tensor.
+
+    glibc takes a large one fresh from the system every time. In small pages, the faults then take
+    several times as long as the kernel.
+    """
+    if out.nbytes >= 32 << 20:
+        _ask_for_huge_pages(out)
+
+
+def _ask_for_huge_pages(buffer: Tensor) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -buffer.data_ptr() % mmap.PAGESIZE
         start = buffer.data_ptr() + skipped
         size = buffer.nbytes - skipped
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return buffer
 
 
 class Workspace:

@@ -108,3 +108,22 @@ def test_every_merged_row_reaches_the_next_delta(tmp_path):
     ek.save_delta(tmp_path, table)
     ek.load(tmp_path, copy)
     assert torch.equal(copy.get(torch.arange(9000))[:, 0], -keys.bincount(minlength=9000).float())
+
+
+@pytest.mark.parametrize("size", [1, 700, 7000])
+@pytest.mark.parametrize("dim", [5, 16, 20])
+def test_one_hot_slots_are_right_whichever_are_paired(size, dim):
+    """Neighbours may be in another order, ignored, shared, or not learning."""
+    slots = list("abcdefghi")
+    keys = {slot: torch.randint(300, (size,)) for slot in "baxcdefgih"}
+    upstream = torch.randint(-9, 10, (size, len(slots), dim)).float()  # Whole, so sums are exact.
+    bag = ek.HashEmbeddingBag(slots, dim, init=0, shared={"f": "c"})
+    optimizer = ek.optim.SGD(bag, 1.0, fused=True)
+    bag.table("g").requires_grad_(False)
+    bag(ek.SparseBatch.from_tensors(keys)).backward(upstream)
+    optimizer.step()
+    for table, columns in {"a": [0], "b": [1], "c": [2, 5], "d": [3], "g": [], "h": [7]}.items():
+        expected = torch.zeros(300, dim)
+        for column in columns:
+            expected.index_add_(0, keys[slots[column]], -upstream[:, column])
+        assert torch.equal(bag.table(table).get(torch.arange(300)), expected)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .. import layout
 from ..layout import COLUMN, FLOOR, TABLE_ID, TRUNCATE, Cvm, Frozen, Ids, TableRows
+from ..workspace import prepare_output
 from .buckets import CHUNK
 from .compiling import helper
 from .frozen import NOT_FROZEN, RawFrozen, frozen_cell, frozen_chunk, raw_frozen
@@ -398,6 +399,7 @@ def cvm_pool(
         )
     if not out.numel():
         return False
+    prepare_output(out)
     tasks = tasks_for(ids.keys.shape[0] + out.shape[0] * out.shape[1], width)
     bad_offsets = array.array("q", (0,))
     outs = (out.data_ptr(), bad_offsets.buffer_info()[0])
@@ -409,6 +411,7 @@ def cvm_pool(
 
 def cvm_spread(ids: Ids, how: Cvm, upstream: Tensor, counts: Tensor | None, out: Tensor) -> None:
     if out.numel() and upstream.numel():
+        prepare_output(out)
         _cvm_spread(
             tasks_for(*out.shape),
             kind_of(out.shape[1] - how.counters - how.skip),

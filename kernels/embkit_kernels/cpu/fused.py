@@ -16,6 +16,7 @@ from ..workspace import Workspace
 from .compiling import helper
 from .ids import RawIds, bag_of, bag_scale, bag_start, planned, raw_ids, weight
 from .memory import (
+    CACHE_LINE,
     Pointer,
     fetch_and_add,
     keep_branch,
@@ -113,6 +114,32 @@ def _sum_run(
     return num_met
 
 
+@helper
+def _sum_pair(
+    kind: Kind, ids: RawIds, records: tuple, numbers: Pointer, upstream: tuple, sums: tuple
+) -> tuple[int, int]:
+    """`_sum_run` for two whole slots, if the batch has no weights and one id a bag.
+
+    Their gradients usually lie side by side, and memory gives two such lines nearly as fast as one.
+    """
+    left, right = records
+    size = float_bytes(kind)
+    stride = upstream[1] * size
+    left_source = upstream[0] + planned(ids, left[SLOT])[COLUMN] * size
+    right_source = upstream[0] + planned(ids, right[SLOT])[COLUMN] * size
+    left_start = left[START]
+    right_start = right[START]
+    left_met = right_met = 0
+    for sample in range(ids.batch_size):
+        prefetch_span(left_source + (sample + _GRADIENTS_AHEAD) * stride, size)
+        prefetch_span(right_source + (sample + _GRADIENTS_AHEAD) * stride, size)
+        gradient = load(kind, left_source + sample * stride)
+        left_met = _add(kind, sums[0], numbers[left_start + sample], left_met, gradient)
+        gradient = load(kind, right_source + sample * stride)
+        right_met = _add(kind, sums[1], numbers[right_start + sample], right_met, gradient)
+    return left_met, right_met
+
+
 @hot_kernel
 def _reduce_and_update(
     task: int,
@@ -127,24 +154,36 @@ def _reduce_and_update(
 ) -> None:
     ids = RawIds(*lookup)
     runs = Runs(*where)
-    merged_sums, memory, bytes_a_task, counter = work
+    merged_sums, memory, bytes_a_run, num_pairs, counter = work
+    own = memory + task * bytes_a_run * (2 if num_pairs else 1)
+    own_sums = (own, own + bytes_a_run)
+    numbers = pointer(runs.numbers, uint16)
     while True:
-        run = fetch_and_add(counter, 1)
-        if run >= runs.num_runs:
+        # The first claims are each for a pair of runs, and the rest for one.
+        claimed = fetch_and_add(counter, 1)
+        first = claimed + smaller(claimed, num_pairs)
+        if first >= runs.num_runs:
             break
-        record = record_of(runs, run)
-        if record[FIRST_SUM] == SKIPPED:
-            continue
-        is_alone = record[FIRST_SUM] == ALONE
-        own_sums = memory + task * bytes_a_task
-        sums = own_sums if is_alone else merged_sums + record[FIRST_SUM] * float_bytes(kind)
-        count = _sum_run(kind, ids, record, pointer(runs.numbers, uint16), upstream, sums)
-        if is_alone:
-            rows = runs.rows + 4 * record[START]
-            update_rows(kind, update, pointer(rows, int32), 0, count, sums, 0)
-            report_rows(rows, count, outs)
-        else:
-            record[NUM_SUMS] = count
+        count = 2 if claimed < num_pairs else 1
+        left = record_of(runs, first)
+        right = record_of(runs, first + 1)
+        is_summed = count == 2 and left[FIRST_SUM] == ALONE and right[FIRST_SUM] == ALONE
+        if is_summed:
+            num_sums = _sum_pair(kind, ids, (left, right), numbers, upstream, own_sums)
+            left[NUM_SUMS], right[NUM_SUMS] = num_sums
+
+        for j in range(count):
+            record = record_of(runs, first + j)
+            if record[FIRST_SUM] == SKIPPED:
+                continue
+            is_alone = record[FIRST_SUM] == ALONE
+            sums = own_sums[j] if is_alone else merged_sums + record[FIRST_SUM] * float_bytes(kind)
+            if not is_summed:
+                record[NUM_SUMS] = _sum_run(kind, ids, record, numbers, upstream, sums)
+            if is_alone:
+                rows = runs.rows + 4 * record[START]
+                update_rows(kind, update, pointer(rows, int32), 0, record[NUM_SUMS], sums, 0)
+                report_rows(rows, record[NUM_SUMS], outs)
 
 
 def detach_ids(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -> Ids:
@@ -154,6 +193,12 @@ def detach_ids(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -> 
         offsets = ids.offsets.clone()
     weights = None if ids.weights is None else ids.weights.detach().clone()
     return Ids(rows, ids.plan, ids.num_tables, offsets, weights, None, ids.places, numbered)
+
+
+def _num_pairs(ids: Ids, num_runs: int, tasks: int, width: int) -> int:
+    """How many pairs of runs to try `_sum_pair` on. The last runs go singly, to balance threads."""
+    is_plain = ids.offsets is None and ids.weights is None and ids.places is None
+    return max(num_runs - tasks, 0) // 2 if is_plain and 4 * width <= CACHE_LINE else 0
 
 
 def reduce_and_update(
@@ -172,12 +217,14 @@ def reduce_and_update(
 
     # All memory is set aside before any row changes: the sums to merge, and then each task's own.
     threads = tasks_for(rows.numel(), width)
-    tasks = max(1, min(threads, Runs(*runs).num_runs))
+    num_runs = runs[0]
+    tasks = max(1, min(threads, num_runs))
+    num_pairs = _num_pairs(ids, num_runs, tasks, width)
     mergers = min(threads, _MOST_MERGERS)
     merged_bytes = whole_lines(4 * width * all_merged)
-    bytes_a_task = whole_lines(4 * width * most_alone)
+    bytes_a_run = whole_lines(4 * width * most_alone)
     bytes_a_merger = whole_lines(bytes_to_merge(most_merged)) if all_merged else 0
-    own_bytes = max(tasks * bytes_a_task, mergers * bytes_a_merger)
+    own_bytes = max(tasks * bytes_a_run * (2 if num_pairs else 1), mergers * bytes_a_merger)
     sums = scratch.address("sums", merged_bytes + own_bytes)
     own = sums + merged_bytes
 
@@ -187,10 +234,10 @@ def reduce_and_update(
     kind = kind_of(width, update.vectors.dtype)
     how = raw_update(update)
     gradients = (upstream.data_ptr(), upstream.shape[1])
-    work = (sums, own, bytes_a_task, counter)
+    work = (sums, own, bytes_a_run, num_pairs, counter)
     _reduce_and_update(tasks, kind, lookup, runs, gradients, how, work, outs)
     if all_merged:
         plan = (tables, ids.num_tables, all_merged, most_merged)
-        work = (sums, own, bytes_a_merger, counter + 8)
-        merge_and_update(mergers, kind, runs, plan, how, work, outs)
+        merging = (sums, own, bytes_a_merger, counter + 8)
+        merge_and_update(mergers, kind, runs, plan, how, merging, outs)
     return counters[2]

@@ -10,6 +10,7 @@ from numba import float32, int32, int64
 from torch import Tensor
 
 from ..layout import COLUMN, POOLING, TABLE_ID, Blocks, Frozen, Ids, Index
+from ..workspace import prepare_output
 from .buckets import CHUNK, find_chunk
 from .compiling import helper
 from .frozen import RawFrozen, frozen_cell, frozen_chunk, raw_frozen
@@ -174,6 +175,7 @@ _pool_frozen = Kernel(_pool, fixed_types=True, locate=_locate_frozen)
 def _launch(kernel: Kernel, kind: Kind, source: tuple, ids: Ids, out: Tensor) -> None:
     batch_size, columns, width = out.shape
     if batch_size:
+        prepare_output(out)
         tasks = tasks_for(max(ids.keys.numel(), batch_size * columns), width)
         kernel(tasks, kind, source, raw_ids(ids), out.data_ptr(), columns)
 

@@ -247,14 +247,17 @@ def test_long_bags_among_short_ones(device, weighted):
 
 
 @pytest.mark.parametrize("dim", [16, 24, 48])
-def test_a_large_one_hot_output_holds_every_row(dim):
+@pytest.mark.parametrize("missing", [0, 0.4, 1])
+def test_a_large_one_hot_output_holds_every_row(dim, missing):
     """Rows that fill whole cache lines are written another way, once the output passes 2 MB."""
     rows, keys = torch.randn(2, 101, dim), torch.randint(101, (2, 20_001))
     rows[:, 100] = 0  # This key is absent.
     bag = ek.HashEmbeddingBag(["a", "b"], dim).eval()
     for slot, values in zip("ab", rows, strict=True):
         bag.table(slot).set(torch.arange(100), values[:100])
-    batch = ek.SparseBatch.from_tensors({"a": keys[0], "b": keys[1]})
-    expected = torch.stack([rows[0, keys[0]], rows[1, keys[1]]], 1)
+    has_id = torch.rand(20_001) >= missing
+    starts = has_id.cumsum(0) - has_id.long()
+    batch = ek.SparseBatch.from_tensors({"a": (keys[0, has_id], starts), "b": keys[1]})
+    expected = torch.stack([rows[0, keys[0]] * has_id[:, None], rows[1, keys[1]]], 1)
     assert torch.equal(bag(batch), expected)
     assert torch.equal(ek.freeze(bag)(batch), expected)

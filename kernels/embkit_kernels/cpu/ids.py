@@ -87,6 +87,20 @@ def one_id_each(ids: RawIds, first_bag: int, num_bags: int, start: int, stop: in
 
 
 @helper
+def at_most_one_each(ids: RawIds, first_bag: int, num_bags: int, start: int, stop: int) -> bool:
+    """The same, but bags may be empty, as those of a one-hot slot with missing values are."""
+    if not ids.offsets:
+        return True
+    offsets = pointer(ids.offsets + 8 * first_bag, int64)
+    if stop - start > num_bags or offsets[0] != start or offsets[num_bags] != stop:
+        return False
+    all_lengths = 0
+    for j in range(num_bags):
+        all_lengths |= offsets[j + 1] - offsets[j]
+    return 0 <= all_lengths <= 1
+
+
+@helper
 def is_masked(ids: RawIds, position: int) -> bool:
     return ids.mask != 0 and pointer(ids.mask, uint8)[position] == 0
 

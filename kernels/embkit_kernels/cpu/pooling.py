@@ -17,11 +17,11 @@ from .frozen import RawFrozen, frozen_cell, frozen_chunk, raw_frozen
 from .hashmap import entries_of
 from .ids import (
     RawIds,
+    at_most_one_each,
     bag_range_of_task,
     bag_scale,
     bag_start,
     is_masked,
-    one_id_each,
     planned,
     raw_ids,
 )
@@ -96,8 +96,19 @@ def _sum(kind: Kind, pooled: Any, places: Pointer, span: tuple, weights: int, bl
 
 
 @helper
+def _spread_over_bags(ids: RawIds, first_bag: int, num_bags: int, found: tuple, blank: int) -> None:
+    """Turn a place for each id into one for each bag, where an empty bag gets `blank`."""
+    places, num_left = found
+    offsets = pointer(ids.offsets + 8 * first_bag, int64)
+    for j in range(num_bags - 1, -1, -1):  # Last first, so that none is overwritten unread.
+        length = offsets[j + 1] - offsets[j]
+        num_left -= length
+        places[j] = blank + (places[num_left] - blank) * length  # A branch would be unpredictable.
+
+
+@helper
 def _copy_out(kind: Kind, places: Pointer, count: int, output: tuple, is_large: bool) -> None:
-    """Bags of one id are copies of its row. They are added to zero, as any sum is."""
+    """Bags of one id at most are copies of a row. They are added to zero, as any sum is."""
     target, stride = output
     size = float_bytes(kind)
     # An ordinary store first fetches the line that it overwrites, which here takes as long as
@@ -132,11 +143,12 @@ def _pool(
         target = out + (bag - slot * ids.batch_size) * stride + plan[COLUMN] * size
         i = bag_begin = bag_start(ids, bag)
         stop = larger(bag_start(ids, last_bag), i)
-        nothing_to_sum = not ids.weights and one_id_each(ids, bag, last_bag - bag, i, stop)
+        nothing_to_sum = not ids.weights and at_most_one_each(ids, bag, last_bag - bag, i, stop)
         pooled = zeros(kind)
         while bag < last_bag:
             start = i
-            count = smaller(CHUNK, stop - i)
+            num_bags = smaller(CHUNK, last_bag - bag)
+            count = smaller(CHUNK, (bag_start(ids, bag + num_bags) if nothing_to_sum else stop) - i)
             locate(kind, source, ids, (start, count, plan[TABLE_ID]), places)  # type: ignore[name-defined]  # noqa: F821
             for j in range(count if ids.mask else 0):
                 places[j] = 0 if is_masked(ids, start + j) else places[j]
@@ -144,10 +156,12 @@ def _pool(
                 places[j] = places[j] if places[j] else blank
 
             if nothing_to_sum:
-                _copy_out(kind, places, count, (target, stride), is_large)
-                target += count * stride
+                if count < num_bags:
+                    _spread_over_bags(ids, bag, num_bags, (places, count), blank)
+                _copy_out(kind, places, num_bags, (target, stride), is_large)
+                target += num_bags * stride
                 i += count
-                bag += count
+                bag += num_bags
                 continue
 
             weights = ids.weights + 4 * start if ids.weights else 0

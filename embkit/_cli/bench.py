@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 # The library's lists, repeated for the help. A test compares them with what the options accept.
 WORKLOAD_NAMES = (
-    "small, large, ragged, cvm, width-8, width-24, width-64, width-128, flatter, uniform, new-ids, "
-    "big-table, batch-1, batch-8, batch-64, sequence, find, reading, memory, dcnv2, fit, "
-    "refresh, refresh-26"
+    "small, large, ragged, cvm, width-8, width-24, width-64, width-128, flatter, uniform, missing, "
+    "one-table, new-ids, big-table, batch-1, batch-8, batch-64, sequence, find, reading, "
+    "memory, dcnv2, fit, refresh, refresh-26"
 )
 CONTENDER_NAMES = (
     "embkit, embkit-frozen, fbgemm, nn.EmbeddingBag, torchrec-mch, embkit-graph, "

@@ -94,6 +94,8 @@ SWEEPS = _named(
     *(Workload(f"width-{dim}", dim=dim) for dim in (8, 24, 64, 128)),
     Workload("flatter", skew=0.8, batch_size=3001),
     Workload("uniform", skew=0),
+    Workload("missing", min_ids=0),
+    Workload("one-table", slots=1, batch_size=53_248, ids_per_slot=2_600_000),
     Workload("new-ids", skew=0, new_ids=True),
     Workload("big-table", skew=0, ids_per_slot=500_000),
     *(Workload(f"batch-{size}", batch_size=size) for size in (1, 8, 64)),

@@ -20,9 +20,9 @@ def set_threads():
 
 
 def random_lengths(rng):
-    """One slot's bags: none, one id each, a few each, or with one that spans several runs."""
-    most = rng.choice([0, 1, 5, 100])
-    lengths = [1 if most == 1 else rng.randint(0, most) for _ in range(BAGS)]
+    """One slot's bags: of one id at most or of many, and perhaps one that spans several runs."""
+    least, most = rng.choice([(0, 0), (0, 1), (1, 1), (0, 5), (0, 100)])
+    lengths = [rng.randint(least, most) for _ in range(BAGS)]
     lengths[rng.randrange(BAGS)] += rng.choice([0, 0, 20_000])
     return lengths
 
@@ -127,3 +127,17 @@ def test_one_hot_slots_are_right_whichever_are_paired(size, dim):
         for column in columns:
             expected.index_add_(0, keys[slots[column]], -upstream[:, column])
         assert torch.equal(bag.table(table).get(torch.arange(300)), expected)
+
+
+@pytest.mark.parametrize("size", [5000, 30_000])
+def test_a_one_hot_slot_with_missing_values_is_right_whole_or_cut(size):
+    has_id = torch.rand(size) < 0.6
+    has_id[2048:4500] = False
+    keys, starts = torch.randint(900, (int(has_id.sum()),)), has_id.cumsum(0) - has_id.long()
+    upstream = torch.randint(-9, 10, (size, 1, 2)).float()  # Whole, so sums are exact.
+    bag = ek.HashEmbeddingBag(["a"], 2, init=0, pooling="mean")
+    optimizer = ek.optim.SGD(bag, 1.0, fused=True)
+    bag(ek.SparseBatch.from_tensors({"a": (keys, starts)})).backward(upstream)
+    optimizer.step()
+    expected = torch.zeros(900, 2).index_add_(0, keys, -upstream[has_id, 0])
+    assert torch.equal(bag.table("a").get(torch.arange(900)), expected)

@@ -15,6 +15,7 @@ from .._base.batch import check_offsets
 from .._base.constants import constant
 from .._base.guards import eager
 from .._base.saved_tensors import check_form, form_of
+from .._base.torch_internals import direct_apply
 from .._nn.cvm import CVM, masked, sample_mask
 
 
@@ -76,6 +77,9 @@ class _Seqpool(torch.autograd.Function):
         return out, None, None, None, None, None
 
 
+_apply_seqpool = direct_apply(_Seqpool)
+
+
 @eager
 def fused_seqpool_cvm(
     rows: Tensor,
@@ -123,8 +127,8 @@ def fused_seqpool_cvm(
         check.shaped("cvm", check.tensor("cvm", cvm, device), (size, counters))
         cvm = None if layout.skip else cvm.detach()
     mask = sample_mask(grad_mask, size, device)
-    pooled = _Seqpool.apply(rows.float().contiguous(), offsets, cvm, mask, layout, thresholds)
-    return pooled.to(rows.dtype)
+    pooled = _apply_seqpool(rows.float().contiguous(), offsets, cvm, mask, layout, thresholds)
+    return pooled if rows.dtype is torch.float32 else pooled.to(rows.dtype)
 
 
 def cvm(rows: Tensor, cvm: Tensor | None = None, use_cvm: bool = True) -> Tensor:

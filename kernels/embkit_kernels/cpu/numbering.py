@@ -56,10 +56,17 @@ def number_of(value: int, cells: Pointer, bits: int, distinct: Pointer, count: i
 
     A cell holds a number + 1, or 0.
     """
+    return number_from(first_cell(value, bits), value, cells, bits, distinct, count)
+
+
+@helper
+def number_from(
+    at: int, value: int, cells: Pointer, bits: int, distinct: Pointer, count: int
+) -> int:
+    """`number_of` for a value whose `first_cell` is known."""
     # Whether a value is new is unpredictable. So it is listed anyway, where an empty cell leads,
     # and only a collision takes a branch.
     distinct[count] = value
-    at = first_cell(value, bits)
     while True:
         entry = int64(cells[at])
         number = entry - 1 if entry else count

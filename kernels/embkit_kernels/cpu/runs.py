@@ -30,9 +30,10 @@ from .memory import (
     pointer,
     prefetch,
     smaller,
+    stack,
     whole_lines,
 )
-from .numbering import FEW_IDS, empty_map, map_bits, map_bytes, number_of
+from .numbering import FEW_IDS, empty_map, first_cell, map_bits, map_bytes, number_from, number_of
 from .runtime import Kernel, address, task_range, tasks_for
 
 # The fields of a run's record, which has a cache line to itself. START and STOP are ids' positions.
@@ -41,7 +42,7 @@ FIRST_SUM, NUM_SUMS, NEXT_RUN = range(6, 9)  # A fused step fills these in. See 
 # The counters that the tasks share.
 _CLAIMED, _NUM_RUNS, _NUM_MISSES, _NUM_RAGGED = range(4)
 _MASKED = FEW_IDS - 1  # No key has this number.
-_KEYS_AHEAD = 128
+_AT_ONCE = 256
 READ_PAST = 32  # A kernel may read so many numbers past the last.
 
 
@@ -97,19 +98,27 @@ def hand_out_rows(runs: Runs, record: Pointer, out: int) -> None:
 
 
 @helper
-def _number_keys(ids: RawIds, start: int, stop: int, numbers: Pointer, memory: int) -> int:
+def _number_keys(ids: RawIds, span: tuple, numbers: Pointer, memory: int, has_mask: bool) -> int:
     """List a run's distinct keys at the start of `memory`, and count them."""
+    start, stop = span
     distinct = pointer(memory, int64)
     bits = map_bits(stop - start, 2)
     cells = pointer(empty_map(memory + 8 * (stop - start), 2 << bits), uint16)
+    keys = pointer(ids.keys, int64)
+    first_cells = stack(int32, _AT_ONCE)
     count = 0
-    for i in range(start, stop):
-        prefetch(ids.keys + 8 * (i + _KEYS_AHEAD))
-        number = _MASKED
-        if not is_masked(ids, i):
-            number = number_of(pointer(ids.keys, int64)[i], cells, bits, distinct, count)
-        numbers[i] = number
-        count += number == count
+    for first in range(start, stop, _AT_ONCE):
+        some = smaller(_AT_ONCE, stop - first)
+        for j in range(some):  # Alone, this loop becomes SIMD instructions.
+            first_cells[j] = first_cell(keys[first + j], bits)
+        for j in range(some):
+            i = first + j
+            prefetch(ids.keys + 8 * (i + 2 * _AT_ONCE))
+            number = _MASKED
+            if not (has_mask and is_masked(ids, i)):
+                number = number_from(first_cells[j], keys[i], cells, bits, distinct, count)
+            numbers[i] = number
+            count += number == count
     return count
 
 
@@ -123,7 +132,11 @@ def _by_key(ids: RawIds, runs: Runs, record: Pointer, given: tuple, memory: int)
             pointer(ids_rows, int32)[i] = -1
         return
     numbers = pointer(runs.numbers, uint16)
-    count = _number_keys(ids, start, record[STOP], numbers, memory)
+    span = (int64(start), int64(record[STOP]))
+    if ids.mask:  # Two calls make two copies of the loop, and the usual one tests no mask.
+        count = _number_keys(ids, span, numbers, memory, True)
+    else:
+        count = _number_keys(ids, span, numbers, memory, False)
     for done in range(0, count, CHUNK):
         keys = pointer(memory + 8 * done, int64)
         found = pointer(runs.rows + 4 * (start + done), int32)

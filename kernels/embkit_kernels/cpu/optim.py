@@ -24,6 +24,7 @@ from .buckets import mix
 from .compiling import helper
 from .memory import (
     Pointer,
+    address_of,
     cell,
     copy_bytes,
     fetch_and_add,
@@ -112,6 +113,7 @@ def update_rows(
             prefetch_span(cell(second, ahead, size), size)
 
         prefetch_span(gradients + _place(places, later) * size, size)
+        prefetch(address_of(rows) + 4 * (later + AHEAD))
         row = rows[i] if i >= start else -1
         if row < 0:
             continue

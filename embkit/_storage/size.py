@@ -23,7 +23,7 @@ class Reading:
             self._copy.copy_(counter, non_blocking=True)
             self._event = torch.cuda.current_stream(counter.device).record_event()
         else:
-            self._value = int(counter)
+            self._copy = counter.clone()
 
     def arrived(self) -> bool:
         return self._event is None or self._event.query()
@@ -31,8 +31,7 @@ class Reading:
     def wait(self) -> int:
         if self._event is not None:
             self._event.synchronize()
-            self._value = int(self._copy.numpy()[0])
-        return self._value
+        return int(self._copy.numpy()[0])
 
 
 class SizeBound:

@@ -33,6 +33,7 @@ from .tier import Tier
 F = TypeVar("F", bound=Feature)
 _COMPARED_VALUES = 1 << 22
 _EVICTED_AT_ONCE = 1 << 12
+_EVICTED_VALUES = 1 << 19
 
 
 class Store:
@@ -181,9 +182,10 @@ class Store:
 
     def evict_keys(self, victims: KeysByTable, tell_features: bool = True) -> None:
         generation = self.index.generation
+        # A pass fetches a key to erase it, and has little room.
+        at_once = min(_EVICTED_AT_ONCE, _EVICTED_VALUES // self.dim)
         for table_id, keys in victims:
-            # A pass fetches a key to erase it, and has little room.
-            for chunk in keys.split(_EVICTED_AT_ONCE if self.tier else len(keys)):
+            for chunk in keys.split(at_once if self.tier else len(keys)):
                 self.erase(chunk.to(self.index.device), table_id, tell_features)
         self.index.generation = generation  # No row that a lookup has saved changed its meaning.
         self.version += 1

@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ CUDA = torch.cuda.is_available()
 GPU = "cuda" if CUDA else "simulated"
 if not CUDA:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+# A shell's background job starts with Ctrl-C ignored, and several tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(20_000)  # Compilers and the interpreter make objects by the million.
 # Ranks that start on an empty cache all compile the same kernels, so others' tests warm it first.
 # The short ones come last, so that both workers end together.

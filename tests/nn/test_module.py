@@ -31,15 +31,6 @@ def test_casts_and_requires_grad_reach_a_subclasss_parameters():
     assert all(p.dtype == torch.float16 and not p.requires_grad for p in target.parameters())
 
 
-@pytest.fixture
-def ctrl_c_raises():
-    """A shell's background job starts with SIGINT ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-@pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_waits_for_the_end_of_an_insert(device, monkeypatch):
     table, keys = ek.HashEmbedding(2, seed=0, device=device), torch.arange(40, device=device)
     kernels = table._store.index.kernels

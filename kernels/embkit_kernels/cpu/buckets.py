@@ -27,11 +27,22 @@ from torch import Tensor
 
 from ..layout import GOLDEN, MIX_1, MIX_2, Allocate, Index
 from .compiling import helper
-from .memory import CACHE_LINE, Pointer, address_of, pointer, prefetch, smaller, stack
+from .memory import (
+    CACHE_LINE,
+    NEAR,
+    Pointer,
+    address_of,
+    pointer,
+    prefetch,
+    prefetch_near,
+    smaller,
+    stack,
+)
 from .runtime import AHEAD, Kernel, hot_kernel, task_range, tasks_for
 from .simd import splat
 
 CHUNK = 2048  # Ids go through a kernel's stages this many at a time.
+PADDED_CHUNK = CHUNK + NEAR  # A prefetch may read past a chunk's addresses, and fetch anything.
 _KEYS_AHEAD = 256
 _KEYS_A_LINE = CACHE_LINE // 8
 _ROUNDS = 12
@@ -148,7 +159,7 @@ def _search(directory: int, key: int, tag: int) -> tuple[int, int]:
 def find_chunk(directory: int, keys: Pointer, count: int, table_id: int, rows: Pointer) -> None:
     """Fill `rows` for up to CHUNK keys of one table, with -1 for an absent key."""
     tag = table_id + 1
-    homes = stack(int64, CHUNK)
+    homes = stack(int64, PADDED_CHUNK)
     for i in range(count):  # Alone, this loop becomes SIMD instructions.
         homes[i] = hash_of(keys[i], tag)
     # No branch depends on what is found, since a mispredicted one costs more than a whole key.
@@ -159,8 +170,10 @@ def find_chunk(directory: int, keys: Pointer, count: int, table_id: int, rows: P
         prefetch(address_of(keys) + 8 * (count + line))  # The next chunk most likely follows.
         for i in range(line, smaller(line + _KEYS_A_LINE, count - ahead)):
             homes[i + ahead] = _fetch_home(directory, uint64(homes[i + ahead]))
+            prefetch_near(homes[i + NEAR])
             rows[i] = _row(homes[i], _place_of(homes[i], keys[i], tag))
     for i in range(count - ahead, count):
+        prefetch_near(homes[i + NEAR])
         rows[i] = _row(homes[i], _place_of(homes[i], keys[i], tag))
 
     # A few keys lie beyond their home. Gather them, by a bit for each key that was not found.

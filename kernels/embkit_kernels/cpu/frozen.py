@@ -16,7 +16,18 @@ from ..layout import DIRECTORY_WIDTH, GOLDEN, MIX_1, TABLE_ID, Frozen, Ids
 from .buckets import CHUNK, mix
 from .compiling import helper
 from .ids import RawIds, planned, raw_ids
-from .memory import Pointer, address_of, larger, pointer, prefetch, prefetch_span, smaller, stack
+from .memory import (
+    NEAR,
+    Pointer,
+    address_of,
+    larger,
+    pointer,
+    prefetch,
+    prefetch_near,
+    prefetch_span,
+    smaller,
+    stack,
+)
 from .runtime import Kernel, address, task_range, tasks_for
 
 
@@ -94,6 +105,7 @@ def _find_in(
         prefetch(stored_keys + 8 * rows[i])
         prefetch(address_of(keys) + 8 * (count + i))  # The next chunk most likely follows.
     for i in range(count):
+        prefetch_near(stored_keys + 8 * rows[smaller(i + NEAR, count - 1)])
         prefetch_span(vectors + rows[i] * row_bytes, row_bytes)
         rows[i] |= empty | -int64(stored[rows[i]] != keys[i])
 

@@ -49,6 +49,7 @@ def _prefetcher(locality: int) -> Any:
 # These start loading any address, valid or not.
 prefetch = _prefetcher(2)  # Into the L2 cache, which can await far more misses than L1.
 prefetch_near = _prefetcher(3)  # Into L1, for what is in L2 already.
+NEAR = 40  # How many items ahead to use the latter.
 
 
 @intrinsic

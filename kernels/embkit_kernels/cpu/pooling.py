@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..layout import COLUMN, POOLING, TABLE_ID, Blocks, Frozen, Ids, Index
 from ..workspace import prepare_output
-from .buckets import CHUNK, find_chunk
+from .buckets import CHUNK, PADDED_CHUNK, find_chunk
 from .compiling import helper
 from .frozen import RawFrozen, frozen_cell, frozen_chunk, raw_frozen
 from .hashmap import entries_of
@@ -27,12 +27,14 @@ from .ids import (
 )
 from .memory import (
     CACHE_LINE,
+    NEAR,
     Pointer,
     cell,
     fence,
     keep_branch,
     larger,
     pointer,
+    prefetch_near,
     prefetch_span,
     smaller,
     stack,
@@ -56,28 +58,29 @@ _TOO_LARGE_TO_CACHE = 2 << 20  # An output of so many bytes does not fit in L2.
 
 
 # Each of these two fills `places` with the address of the row of each id from `start` on.
+# An absent key gets `blank`.
 @helper
 def _locate_training(kind: Kind, source: tuple, ids: RawIds, chunk: tuple, places: Pointer) -> None:
     vectors, directory, known_rows = source
-    start, count, table_id = chunk
+    start, count, table_id, blank = chunk
     rows = pointer(known_rows + 4 * start, int32)
     if not known_rows:
         rows = stack(int32, CHUNK)
         find_chunk(directory, pointer(ids.keys + 8 * start, int64), count, table_id, rows)
-    for i in range(count):  # An absent row's address is 0.
-        places[i] = cell(vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else 0
+    for i in range(count):
+        places[i] = cell(vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else blank
         prefetch_span(places[i], row_bytes(kind))
 
 
 @helper
 def _locate_frozen(kind: Kind, source: tuple, ids: RawIds, chunk: tuple, places: Pointer) -> None:
     table = RawFrozen(*source)
-    start, count, table_id = chunk
+    start, count, table_id, blank = chunk
     keys = pointer(ids.keys + 8 * start, int64)
     frozen_chunk(table, keys, count, table_id, places, row_bytes(kind))
     for i in range(count):
         place = frozen_cell(table, table.vectors, table.patch_vectors, places[i], row_bytes(kind))
-        places[i] = place if places[i] >= 0 else 0
+        places[i] = place if places[i] >= 0 else blank
 
 
 @helper
@@ -89,6 +92,7 @@ def _sum(kind: Kind, pooled: Any, places: Pointer, span: tuple, weights: int, bl
             pooled = pooled + load_row(kind, places[j]) * pointer(weights, float32)[j]
         j += 1
     while j < stop:
+        prefetch_near(places[j + NEAR])
         pooled = pooled + load_row(kind, places[j])
         j += 1
         keep_branch()
@@ -115,9 +119,11 @@ def _copy_out(kind: Kind, places: Pointer, count: int, output: tuple, is_large: 
     # fetching the rows. A store past the caches does not.
     if is_large and size % CACHE_LINE == 0 and target % CACHE_LINE == 0:
         for j in range(count):
+            prefetch_near(places[j + NEAR])
             stream(kind, target + j * stride, zeros(kind) + load_row(kind, places[j]))
         return
     for j in range(count):
+        prefetch_near(places[j + NEAR])
         prefetch_span(target + (j + _OUTPUTS_AHEAD) * stride, size)
         store(kind, target + j * stride, zeros(kind) + load_row(kind, places[j]))
 
@@ -126,7 +132,7 @@ def _pool(
     task: int, tasks: int, kind: Kind, source: tuple, lookup: tuple, out: int, columns: int
 ) -> None:
     ids = RawIds(*lookup)
-    places = stack(int64, CHUNK)
+    places = stack(int64, PADDED_CHUNK)
     blank = scratch(kind)  # An absent or masked id reads this row of zeros.
     store_double(kind, blank, zeros(kind))
     first, last = bag_range_of_task(ids, task, tasks)
@@ -149,11 +155,9 @@ def _pool(
             start = i
             num_bags = smaller(CHUNK, last_bag - bag)
             count = smaller(CHUNK, (bag_start(ids, bag + num_bags) if nothing_to_sum else stop) - i)
-            locate(kind, source, ids, (start, count, plan[TABLE_ID]), places)  # type: ignore[name-defined]  # noqa: F821
+            locate(kind, source, ids, (start, count, plan[TABLE_ID], blank), places)  # type: ignore[name-defined]  # noqa: F821
             for j in range(count if ids.mask else 0):
-                places[j] = 0 if is_masked(ids, start + j) else places[j]
-            for j in range(count):
-                places[j] = places[j] if places[j] else blank
+                places[j] = blank if is_masked(ids, start + j) else places[j]
 
             if nothing_to_sum:
                 if count < num_bags:

@@ -9,9 +9,10 @@ reads as -1 with no branch. A key whose home bucket is full goes to the next
 that is not, and adds one to the `overflow` of each that it passed. A search goes on only where that
 count is not zero, so erasing leaves no tombstone. Meta's F14 map works the same way.
 
-The top bits of a key's hash choose one of 64 *parts*, each an array of buckets of its own. A thread
-that adds keys takes whole parts, so it needs no atomics. Parts grow in *groups* of four, which
-threads rebuild side by side. One group grows at a time, so no step pauses for the whole map.
+The top bits of a key's hash choose one of 64 *parts*, each an array of buckets of its own. The
+*directory* holds each part's address and number of buckets. A thread that adds keys takes whole
+parts, so it needs no atomics. Parts grow in *groups* of four, which threads rebuild side by side.
+One group grows at a time, so no step pauses for the whole map.
 """
 
 import math
@@ -42,7 +43,9 @@ from .runtime import AHEAD, Kernel, hot_kernel, task_range, tasks_for
 from .simd import splat
 
 CHUNK = 2048  # Ids go through a kernel's stages this many at a time.
-PADDED_CHUNK = CHUNK + NEAR  # A prefetch may read past a chunk's addresses, and fetch anything.
+# Loops prefetch `addresses[i + NEAR]` unchecked. This keeps that read within the array, and
+# prefetching a meaningless address does no harm.
+PADDED_CHUNK = CHUNK + NEAR
 _KEYS_AHEAD = 256
 _KEYS_A_LINE = CACHE_LINE // 8
 _ROUNDS = 12
@@ -289,11 +292,11 @@ def _rehash_part(old: int, num_old: int, part: Pointer, used: int) -> None:
 
 
 @Kernel
-def _rehash(task: int, tasks: int, old_lines: int, new_lines: int, used: int) -> None:
-    """Fill a group's parts. It takes their old and new lines of the directory."""
+def _rehash(task: int, tasks: int, old_parts: int, new_parts: int, used: int) -> None:
+    """Fill a group's parts. It takes their old and new entries of the directory."""
     for member in range(*task_range(task, tasks, _GROUP)):
-        old = pointer(old_lines + 16 * member, int64)
-        new = pointer(new_lines + 16 * member, int64)
+        old = pointer(old_parts + 16 * member, int64)
+        new = pointer(new_parts + 16 * member, int64)
         _rehash_part(old[0], old[1], new, used + member * new[1])
 
 
@@ -362,18 +365,19 @@ class Entries:
 
     def _grow(self, group: int, num_buckets: int) -> None:
         parts = slice(group * _GROUP, (group + 1) * _GROUP)
-        memory = self._allocate(_GROUP * 16 * (num_buckets + 1), torch.int32, torch.device("cpu"))
+        part_bytes = CACHE_LINE * (num_buckets + 1)  # With the bucket that closes it.
+        memory = self._allocate(_GROUP * part_bytes // 4, torch.int32, torch.device("cpu"))
         buckets = memory.view(_GROUP, -1)
-        lines = np.array([(each.data_ptr(), num_buckets) for each in buckets])
+        new_parts = np.array([(each.data_ptr(), num_buckets) for each in buckets])
         if num_keys := int(self._sizes[parts].sum()):
             used = np.zeros(_GROUP * num_buckets, np.uint8)
-            old_lines = self._directory[parts].ctypes.data
+            old_parts = self._directory[parts].ctypes.data
             tasks = min(tasks_for(num_keys), _GROUP)
-            _rehash(tasks, old_lines, lines.ctypes.data, used.ctypes.data)
-        buckets[:, -1] = _PAST_THE_END
+            _rehash(tasks, old_parts, new_parts.ctypes.data, used.ctypes.data)
+        buckets[:, -1] = _PAST_THE_END  # The closing bucket's overflow count.
         # Hold both arrays while the directory changes, so that Ctrl-C cannot leave it dangling.
         self._memory[group].append(memory)
-        self._directory[parts] = lines
+        self._directory[parts] = new_parts
         del self._memory[group][:-1]
         self._limits[parts] = num_buckets * PLACES * HIGH_LOAD
         least = max(int(self._limits.min()), 0)

@@ -51,8 +51,9 @@ def _reduce_and_update(
         count = 2 if claimed < num_pairs else 1
         left = record_of(runs, first)
         right = record_of(runs, first + 1)
-        is_summed = count == 2 and left[FIRST_SUM] == ALONE and right[FIRST_SUM] == ALONE
-        if is_summed:
+        # A run that is ALONE is a whole slot, as `sum_pair` needs.
+        summed_as_pair = count == 2 and left[FIRST_SUM] == ALONE and right[FIRST_SUM] == ALONE
+        if summed_as_pair:
             num_sums = sum_pair(kind, ids, (left, right), numbers, upstream, own_sums)
             left[NUM_SUMS], right[NUM_SUMS] = num_sums
 
@@ -62,7 +63,7 @@ def _reduce_and_update(
                 continue
             is_alone = record[FIRST_SUM] == ALONE
             sums = own_sums[j] if is_alone else merged_sums + record[FIRST_SUM] * float_bytes(kind)
-            if not is_summed:
+            if not summed_as_pair:
                 record[NUM_SUMS] = sum_run(kind, ids, record, numbers, upstream, sums)
             if is_alone:
                 rows = runs.rows + 4 * record[START]
@@ -81,8 +82,10 @@ def detach_ids(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -> 
 
 def _num_pairs(ids: Ids, num_runs: int, tasks: int, width: int) -> int:
     """How many pairs of runs to try `sum_pair` on. The last runs go singly, to balance threads."""
-    is_plain = ids.offsets is None and ids.weights is None and ids.places is None
-    return max(num_runs - tasks, 0) // 2 if is_plain and 4 * width <= CACHE_LINE else 0
+    is_one_hot = ids.offsets is None  # `detach_ids` has dropped them if so.
+    is_plain = ids.weights is None and ids.places is None
+    is_narrow = 4 * width <= CACHE_LINE
+    return max(num_runs - tasks, 0) // 2 if is_one_hot and is_plain and is_narrow else 0
 
 
 def reduce_and_update(

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import float32, int32, int64, uint8
+from numba import float32, int32, int64, uint8, uint64
 
 from ..layout import LEARNS, MEAN, PLAN_WIDTH, SUM, TABLE_ID, Ids
 from .compiling import helper
@@ -88,16 +88,19 @@ def one_id_each(ids: RawIds, first_bag: int, num_bags: int, start: int, stop: in
 
 @helper
 def at_most_one_each(ids: RawIds, first_bag: int, num_bags: int, start: int, stop: int) -> bool:
-    """The same, but bags may be empty, as those of a one-hot slot with missing values are."""
+    """Whether these bags hold just the ids from `start` to `stop`, and none has more than one.
+
+    A one-hot slot with missing values does. Such offsets need no clamping.
+    """
     if not ids.offsets:
         return True
     offsets = pointer(ids.offsets + 8 * first_bag, int64)
     if stop - start > num_bags or offsets[0] != start or offsets[num_bags] != stop:
         return False
-    all_lengths = 0
+    all_lengths = uint64(0)  # Unsigned, since bad offsets may overflow.
     for j in range(num_bags):
-        all_lengths |= offsets[j + 1] - offsets[j]
-    return 0 <= all_lengths <= 1
+        all_lengths |= uint64(offsets[j + 1]) - uint64(offsets[j])
+    return all_lengths <= uint64(1)  # The OR is 0 or 1 only if every length is.
 
 
 @helper

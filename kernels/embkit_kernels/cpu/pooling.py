@@ -57,10 +57,12 @@ _OUTPUTS_AHEAD = 24
 _TOO_LARGE_TO_CACHE = 2 << 20  # An output of so many bytes does not fit in L2.
 
 
-# Each of these two fills `places` with the address of the row of each id from `start` on.
+# Each of these two fills `addresses` with those of the rows of the ids from `start` on.
 # An absent key gets `blank`.
 @helper
-def _locate_training(kind: Kind, source: tuple, ids: RawIds, chunk: tuple, places: Pointer) -> None:
+def _locate_training(
+    kind: Kind, source: tuple, ids: RawIds, chunk: tuple, addresses: Pointer
+) -> None:
     vectors, directory, known_rows = source
     start, count, table_id, blank = chunk
     rows = pointer(known_rows + 4 * start, int32)
@@ -68,32 +70,36 @@ def _locate_training(kind: Kind, source: tuple, ids: RawIds, chunk: tuple, place
         rows = stack(int32, CHUNK)
         find_chunk(directory, pointer(ids.keys + 8 * start, int64), count, table_id, rows)
     for i in range(count):
-        places[i] = cell(vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else blank
-        prefetch_span(places[i], row_bytes(kind))
+        addresses[i] = cell(vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else blank
+        prefetch_span(addresses[i], row_bytes(kind))
 
 
 @helper
-def _locate_frozen(kind: Kind, source: tuple, ids: RawIds, chunk: tuple, places: Pointer) -> None:
+def _locate_frozen(
+    kind: Kind, source: tuple, ids: RawIds, chunk: tuple, addresses: Pointer
+) -> None:
     table = RawFrozen(*source)
     start, count, table_id, blank = chunk
     keys = pointer(ids.keys + 8 * start, int64)
-    frozen_chunk(table, keys, count, table_id, places, row_bytes(kind))
+    frozen_chunk(table, keys, count, table_id, addresses, row_bytes(kind))
     for i in range(count):
-        place = frozen_cell(table, table.vectors, table.patch_vectors, places[i], row_bytes(kind))
-        places[i] = place if places[i] >= 0 else blank
+        place = frozen_cell(
+            table, table.vectors, table.patch_vectors, addresses[i], row_bytes(kind)
+        )
+        addresses[i] = place if addresses[i] >= 0 else blank
 
 
 @helper
-def _sum(kind: Kind, pooled: Any, places: Pointer, span: tuple, weights: int, blank: int) -> Any:
+def _sum(kind: Kind, pooled: Any, addresses: Pointer, span: tuple, weights: int, blank: int) -> Any:
     """The unweighted loop has no branch, and is worth keeping to a handful of instructions."""
     j, stop = span
     while weights and j < stop:
-        if places[j] != blank:  # An absent key adds nothing, even with an infinite weight.
-            pooled = pooled + load_row(kind, places[j]) * pointer(weights, float32)[j]
+        if addresses[j] != blank:  # An absent key adds nothing, even with an infinite weight.
+            pooled = pooled + load_row(kind, addresses[j]) * pointer(weights, float32)[j]
         j += 1
     while j < stop:
-        prefetch_near(places[j + NEAR])
-        pooled = pooled + load_row(kind, places[j])
+        prefetch_near(addresses[j + NEAR])
+        pooled = pooled + load_row(kind, addresses[j])
         j += 1
         keep_branch()
     return pooled
@@ -101,17 +107,19 @@ def _sum(kind: Kind, pooled: Any, places: Pointer, span: tuple, weights: int, bl
 
 @helper
 def _spread_over_bags(ids: RawIds, first_bag: int, num_bags: int, found: tuple, blank: int) -> None:
-    """Turn a place for each id into one for each bag, where an empty bag gets `blank`."""
-    places, num_left = found
+    """Give each bag an address. Lengths 1 0 1 0 turn `[a, b]` into `[a, blank, b, blank]`."""
+    addresses, num_left = found  # The ids' addresses, and how many there are.
+    addresses[num_left] = blank  # Empty bags at the end read this one.
     offsets = pointer(ids.offsets + 8 * first_bag, int64)
     for j in range(num_bags - 1, -1, -1):  # Last first, so that none is overwritten unread.
         length = offsets[j + 1] - offsets[j]
         num_left -= length
-        places[j] = blank + (places[num_left] - blank) * length  # A branch would be unpredictable.
+        # A branch would be unpredictable.
+        addresses[j] = blank + (addresses[num_left] - blank) * length
 
 
 @helper
-def _copy_out(kind: Kind, places: Pointer, count: int, output: tuple, is_large: bool) -> None:
+def _copy_out(kind: Kind, addresses: Pointer, count: int, output: tuple, is_large: bool) -> None:
     """Bags of one id at most are copies of a row. They are added to zero, as any sum is."""
     target, stride = output
     size = float_bytes(kind)
@@ -119,22 +127,22 @@ def _copy_out(kind: Kind, places: Pointer, count: int, output: tuple, is_large: 
     # fetching the rows. A store past the caches does not.
     if is_large and size % CACHE_LINE == 0 and target % CACHE_LINE == 0:
         for j in range(count):
-            prefetch_near(places[j + NEAR])
-            stream(kind, target + j * stride, zeros(kind) + load_row(kind, places[j]))
+            prefetch_near(addresses[j + NEAR])
+            stream(kind, target + j * stride, zeros(kind) + load_row(kind, addresses[j]))
         return
     for j in range(count):
-        prefetch_near(places[j + NEAR])
+        prefetch_near(addresses[j + NEAR])
         prefetch_span(target + (j + _OUTPUTS_AHEAD) * stride, size)
-        store(kind, target + j * stride, zeros(kind) + load_row(kind, places[j]))
+        store(kind, target + j * stride, zeros(kind) + load_row(kind, addresses[j]))
 
 
 def _pool(
     task: int, tasks: int, kind: Kind, source: tuple, lookup: tuple, out: int, columns: int
 ) -> None:
     ids = RawIds(*lookup)
-    places = stack(int64, PADDED_CHUNK)
+    addresses = stack(int64, PADDED_CHUNK)
     blank = scratch(kind)  # An absent or masked id reads this row of zeros.
-    store_double(kind, blank, zeros(kind))
+    store_double(kind, blank, zeros(kind))  # As float64, it is long enough for any dtype.
     first, last = bag_range_of_task(ids, task, tasks)
     size = float_bytes(kind)
     stride = columns * size
@@ -149,20 +157,22 @@ def _pool(
         target = out + (bag - slot * ids.batch_size) * stride + plan[COLUMN] * size
         i = bag_begin = bag_start(ids, bag)
         stop = larger(bag_start(ids, last_bag), i)
-        nothing_to_sum = not ids.weights and at_most_one_each(ids, bag, last_bag - bag, i, stop)
+        is_copying = not ids.weights and at_most_one_each(ids, bag, last_bag - bag, i, stop)
         pooled = zeros(kind)
         while bag < last_bag:
             start = i
+            # A chunk is so many bags when copying, and so many ids when summing.
             num_bags = smaller(CHUNK, last_bag - bag)
-            count = smaller(CHUNK, (bag_start(ids, bag + num_bags) if nothing_to_sum else stop) - i)
-            locate(kind, source, ids, (start, count, plan[TABLE_ID], blank), places)  # type: ignore[name-defined]  # noqa: F821
+            chunk_stop = bag_start(ids, bag + num_bags) if is_copying else stop
+            count = smaller(CHUNK, chunk_stop - i)
+            locate(kind, source, ids, (start, count, plan[TABLE_ID], blank), addresses)  # type: ignore[name-defined]  # noqa: F821
             for j in range(count if ids.mask else 0):
-                places[j] = blank if is_masked(ids, start + j) else places[j]
+                addresses[j] = blank if is_masked(ids, start + j) else addresses[j]
 
-            if nothing_to_sum:
+            if is_copying:
                 if count < num_bags:
-                    _spread_over_bags(ids, bag, num_bags, (places, count), blank)
-                _copy_out(kind, places, num_bags, (target, stride), is_large)
+                    _spread_over_bags(ids, bag, num_bags, (addresses, count), blank)
+                _copy_out(kind, addresses, num_bags, (target, stride), is_large)
                 target += num_bags * stride
                 i += count
                 bag += num_bags
@@ -172,7 +182,7 @@ def _pool(
             while bag < last_bag:
                 end = larger(smaller(bag_start(ids, bag + 1), stop), i)
                 span = (i - start, smaller(end - start, count))
-                pooled = _sum(kind, pooled, places, span, weights, blank)
+                pooled = _sum(kind, pooled, addresses, span, weights, blank)
                 i = start + span[1]
                 if i < end:  # The bag goes on in the next chunk.
                     break

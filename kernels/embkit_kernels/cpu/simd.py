@@ -183,10 +183,10 @@ def zeros(typing: Any, kind: Any) -> Any:
 @intrinsic
 def scratch(typing: Any, kind: Any) -> Any:
     """The address of stack space for one row of up to 8 bytes an element."""
-    table_id = ir.ArrayType(_DOUBLE, _describe(kind)[1])
+    row_type = ir.ArrayType(_DOUBLE, _describe(kind)[1])
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once(builder, table_id), ir.IntType(64))
+        return builder.ptrtoint(cgutils.alloca_once(builder, row_type), ir.IntType(64))
 
     return types.int64(kind), generate
 

@@ -29,13 +29,17 @@ _SUMS_AHEAD = 24  # At most `runs.READ_PAST`.
 
 
 @helper
-def _add(kind: Kind, sums: int, number: int, num_met: int, gradient: Any) -> int:
-    """Add to a sum. Numbers are first met in order, and this gives how many now have been."""
-    is_new = int64(number == num_met)
+def _add(kind: Kind, sums: int, number: int, num_started: int, gradient: Any) -> int:
+    """Add to a sum, and give how many sums have now been started.
+
+    Keys are numbered by first occurrence, so the next unused number marks a sum's first term.
+    That spares zeroing the sums beforehand.
+    """
+    is_new = int64(number == num_started)
     target = sums + number * float_bytes(kind)
     so_far = masked(load(kind, target), int32(is_new - 1))  # A new sum starts at zero.
     store(kind, target, so_far + gradient)
-    return num_met + is_new
+    return num_started + is_new
 
 
 @helper
@@ -47,10 +51,11 @@ def _sum_single_ids(
     source, stride = gradients
     size = float_bytes(kind)
     sources = stack(int64, CHUNK)
-    num_met = 0
+    num_started = 0
     for start in range(first_bag, first_bag + num_bags, CHUNK):
         first_id = bag_start(ids, start)
         count = 0
+        # Every bag lists its gradient, but only a full one moves `count` on, and so stays listed.
         for bag in range(start, smaller(start + CHUNK, first_bag + num_bags)):
             sources[count] = source
             source += stride
@@ -59,8 +64,10 @@ def _sum_single_ids(
             prefetch_span(sources[j], size)
         for j in range(count):
             prefetch_span(sources[smaller(j + _GRADIENTS_AHEAD, count - 1)], size)
-            num_met = _add(kind, sums, numbers[first_id + j], num_met, load(kind, sources[j]))
-    return num_met
+            num_started = _add(
+                kind, sums, numbers[first_id + j], num_started, load(kind, sources[j])
+            )
+    return num_started
 
 
 @helper
@@ -82,7 +89,7 @@ def sum_run(
     if is_plain and at_most_one_each(ids, bag, num_bags, i, stop):
         return _sum_single_ids(kind, ids, (bag, num_bags), numbers, (source, stride), sums)
 
-    num_met = 0
+    num_started = 0
     pooling = plan[POOLING]
     bag_end = bag_start(ids, bag)
     while i < stop and bag < last_bag:
@@ -95,18 +102,18 @@ def sum_run(
         while is_plain and i < end:
             # Past the run's end this reads other numbers, which do for a prefetch.
             prefetch_near(sums + int64(numbers[i + _SUMS_AHEAD]) * size)
-            num_met = _add(kind, sums, numbers[i], num_met, gradient)
+            num_started = _add(kind, sums, numbers[i], num_started, gradient)
             i += 1
             keep_branch()
         while i < end:
             prefetch_near(sums + int64(numbers[i + _SUMS_AHEAD]) * size)
             place = larger(pointer(ids.places, int32)[i], 0) if ids.places else 0
             own = load(kind, source + place * size) * (scale * weight(ids, i))
-            num_met = _add(kind, sums, numbers[i], num_met, own)
+            num_started = _add(kind, sums, numbers[i], num_started, own)
             i += 1
         bag += 1
         source += stride
-    return num_met
+    return num_started
 
 
 @helper
@@ -116,6 +123,7 @@ def sum_pair(
     """`sum_run` for two whole slots, if the batch has no weights and one id a bag.
 
     Their gradients usually lie side by side, and memory gives two such lines nearly as fast as one.
+    With one id a bag, every pooling's scale is 1.
     """
     left, right = records
     size = float_bytes(kind)
@@ -124,12 +132,12 @@ def sum_pair(
     right_source = upstream[0] + planned(ids, right[SLOT])[COLUMN] * size
     left_start = left[START]
     right_start = right[START]
-    left_met = right_met = 0
+    left_started = right_started = 0
     for sample in range(ids.batch_size):
         prefetch_span(left_source + (sample + _GRADIENTS_AHEAD) * stride, size)
         prefetch_span(right_source + (sample + _GRADIENTS_AHEAD) * stride, size)
         gradient = load(kind, left_source + sample * stride)
-        left_met = _add(kind, sums[0], numbers[left_start + sample], left_met, gradient)
+        left_started = _add(kind, sums[0], numbers[left_start + sample], left_started, gradient)
         gradient = load(kind, right_source + sample * stride)
-        right_met = _add(kind, sums[1], numbers[right_start + sample], right_met, gradient)
-    return left_met, right_met
+        right_started = _add(kind, sums[1], numbers[right_start + sample], right_started, gradient)
+    return left_started, right_started

@@ -3,6 +3,8 @@
 Its help must not wait for torch, so each command imports the library when it runs.
 """
 
+import atexit
+import gc
 import logging
 import sys
 import warnings
@@ -45,6 +47,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main() -> None:
+    # Python would end by searching all of torch's objects for garbage, which takes over a second.
+    atexit.register(gc.freeze)
     kernels = logging.getLogger("embkit_kernels")  # It says when a kernel is being compiled.
     kernels.setLevel(logging.INFO)
     kernels.handlers = [_Notices()]

@@ -83,10 +83,9 @@ def _locate_frozen(
     keys = pointer(ids.keys + 8 * start, int64)
     frozen_chunk(table, keys, count, table_id, addresses, row_bytes(kind))
     for i in range(count):
-        place = frozen_cell(
-            table, table.vectors, table.patch_vectors, addresses[i], row_bytes(kind)
-        )
-        addresses[i] = place if addresses[i] >= 0 else blank
+        row = addresses[i]  # `frozen_chunk` has left row numbers there.
+        place = frozen_cell(table, table.vectors, table.patch_vectors, row, row_bytes(kind))
+        addresses[i] = place if row >= 0 else blank
 
 
 @helper

@@ -64,9 +64,8 @@ def _sum_single_ids(
             prefetch_span(sources[j], size)
         for j in range(count):
             prefetch_span(sources[smaller(j + _GRADIENTS_AHEAD, count - 1)], size)
-            num_started = _add(
-                kind, sums, numbers[first_id + j], num_started, load(kind, sources[j])
-            )
+            gradient = load(kind, sources[j])
+            num_started = _add(kind, sums, numbers[first_id + j], num_started, gradient)
     return num_started
 
 

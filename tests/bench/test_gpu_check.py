@@ -31,6 +31,7 @@ def test_the_dry_run_goes_through_every_stage(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     logs = {name: (tmp_path / f"gpu-{name}.txt").read_text() for name in stages.STAGES}
     assert "one at a time" in logs["memory"]
+    assert "in all" in logs["kernels"]
     assert "1 passed" in logs["tests"] and "1 passed" in logs["nccl"]
     assert json.loads((tmp_path / "gpu-serve.json").read_text())["hardware"]
 

@@ -59,6 +59,14 @@ def graphs(setting: Setting) -> list[Job]:
     return [_benchmark(setting, name, 180, "-c", contender) for name in names]
 
 
+def kernels(setting: Setting) -> list[Job]:
+    """Each kernel's time in a step of small, large, ragged and sequence."""
+    arguments = ["small", "large", "ragged", "sequence"]
+    if setting.dry:
+        arguments = ["small", "--device", "cpu", "--shrink", str(SHRINK)]
+    return [Job(["tests.gpu_check.kernel_times", *arguments], 180)]
+
+
 def tests(setting: Setting) -> list[Job]:
     """The GPU tests of one process, several files at once."""
     if setting.dry:
@@ -93,4 +101,6 @@ def nccl(setting: Setting) -> list[Job]:
     return [*jobs, Job(_pytest("tests/distributed", "cuda"), 450)]
 
 
-STAGES = {stage.__name__: stage for stage in (memory, headline, tests, graphs, others, nccl)}
+STAGES = {
+    stage.__name__: stage for stage in (memory, headline, tests, graphs, kernels, others, nccl)
+}

@@ -59,7 +59,8 @@ class Workspace:
         self._device = device
         self._buffers = dict[tuple[str, torch.dtype], Tensor]()
 
-    def _buffer(self, name: str, dtype: torch.dtype, count: int) -> Tensor:
+    def at_least(self, name: str, dtype: torch.dtype, count: int) -> Tensor:
+        """Uninitialised memory, valid until the same name is asked for again."""
         buffer = self._buffers.get((name, dtype))
         if buffer is None or buffer.numel() < count:
             buffer = allocate(count + count // 8, dtype, self._device)
@@ -67,16 +68,16 @@ class Workspace:
         return buffer
 
     def take(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
-        """Uninitialised memory, valid until the same name is taken again."""
+        """The same, in exactly that shape. Making the view takes a few microseconds."""
         count = math.prod(shape)
-        flat = self._buffer(name, dtype, count)[:count]
+        flat = self.at_least(name, dtype, count)[:count]
         return flat if len(shape) == 1 else flat.view(shape)
 
     @contextlib.contextmanager
     def zeros(self, name: str, dtype: torch.dtype, count: int) -> Iterator[Tensor]:
         """At least that many zeros, which the block must leave as zeros. That spares a fill."""
         before = self._buffers.get((name, dtype))
-        buffer = self._buffer(name, dtype, count)
+        buffer = self.at_least(name, dtype, count)
         try:
             yield buffer if buffer is before else buffer.zero_()
         except BaseException:
@@ -84,10 +85,10 @@ class Workspace:
             raise
 
     def address(self, name: str, nbytes: int) -> int:
-        """`take` for a CPU kernel, which spares making a view. It starts on a cache line."""
+        """`at_least` for a CPU kernel. It starts on a cache line."""
         buffer = self._buffers.get((name, torch.uint8))
         if buffer is None or buffer.numel() < nbytes:
-            buffer = self._buffer(name, torch.uint8, nbytes)
+            buffer = self.at_least(name, torch.uint8, nbytes)
         return buffer.data_ptr()
 
     def buffers(self) -> list[Tensor]:

@@ -57,22 +57,35 @@ def test_the_tour_launches_every_kernel(launches):
     assert kernels == {launch["name"] for launch in launches}
 
 
-@pytest.mark.parametrize(
-    ("triton", "architecture"), [("installed", 90), ("floor", 80), ("floor", 90)]
-)
-def test_kernels_compile_well(launches, triton, architecture):
+def output_of(script, triton, *arguments, given=None):
+    """Run a script of this folder with the interpreter off. JSON goes in and comes out."""
     paths = [str(ROOT / "kernels")]
     if triton == "floor":
         if "EMBKIT_TRITON_FLOOR" not in os.environ:
             pytest.skip("needs Triton 3.6.0, which `make test-floors` installs")
         paths.insert(0, os.environ["EMBKIT_TRITON_FLOOR"])
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
-    command = [sys.executable, Path(__file__).with_name("compile_launches.py"), str(architecture)]
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
     done = subprocess.run(
-        command, input=json.dumps(launches), env=environment, capture_output=True, text=True
+        command, input=json.dumps(given), env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    result = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("triton", ["installed", "floor"])
+def test_a_repeated_launch_skips_tritons_choice_and_makes_the_same_call(triton):
+    pytest.importorskip("triton")
+    result = output_of("record_launches.py", triton)
+    assert result["found"] == result["expected"]
+    assert max(result["choices"]) < len(result["found"]) / 2
+
+
+@pytest.mark.parametrize(
+    ("triton", "architecture"), [("installed", 90), ("floor", 80), ("floor", 90)]
+)
+def test_kernels_compile_well(launches, triton, architecture):
+    result = output_of("compile_launches.py", triton, str(architecture), given=launches)
     assert triton != "floor" or result["version"] == "3.6.0"
 
     assert [(fault, report) for report in result["reports"] for fault in faults_of(report)] == []

@@ -62,7 +62,7 @@ def test_long_bags_are_summed_whole_wherever_spans_fall(gpu, scale, lengths):
 def test_a_failed_launch_leaves_no_count_behind(gpu, monkeypatch):
     table, keys = ek.HashEmbedding(1, init=0, device=gpu), torch.tensor([1, 1, 2], device=gpu)
     optimizer = ek.optim.SGD(table, 1.0, fused=True)
-    with monkeypatch.context() as patch, pytest.raises(TypeError):
+    with monkeypatch.context() as patch, pytest.raises(AttributeError):
         patch.setattr(grouping, "_allot_kernel", None)
         table(keys).sum().backward()
     table(keys).sum().backward()

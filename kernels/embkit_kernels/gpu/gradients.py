@@ -159,7 +159,7 @@ def summing_arguments(groups: Groups, upstream: Tensor, scratch: Workspace) -> t
     """Sum the pieces. Gives the leading arguments of a kernel that calls `sum_groups`."""
     width = upstream.shape[2]
     most_pieces = groups.pieces.shape[0] // 2
-    piece_sums = scratch.take("piece sums", upstream.dtype, most_pieces * width)
+    piece_sums = scratch.at_least("piece sums", upstream.dtype, most_pieces * width)
     each, columns = tile(width, 1024, 64)
     launch(
         _sum_pieces_kernel,

@@ -215,10 +215,10 @@ def group_by_row(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -
     length = rows.shape[0]
     capacity = min(2 * length, (1 << 31) - 1)
     groups = _empty_groups(rows)
-    cell_of_id = scratch.take("cell of id", torch.int32, length)
-    turns = scratch.take("turns", torch.int32, length)
-    cell_of_group = scratch.take("cell of group", torch.int32, length)
-    start_of_cell = scratch.take("start of cell", torch.int32, capacity)
+    cell_of_id = scratch.at_least("cell of id", torch.int32, length)
+    turns = scratch.at_least("turns", torch.int32, length)
+    cell_of_group = scratch.at_least("cell of group", torch.int32, length)
+    start_of_cell = scratch.at_least("start of cell", torch.int32, capacity)
     lookup = (ids.plan, ids.offsets, length, ids.plan.shape[0], ids.batch_size)
 
     with scratch.zeros("cells", torch.int32, _HEADER + 2 * capacity) as cells:
@@ -230,7 +230,7 @@ def group_by_row(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -
             num_warps=1,
         )
         if torch.are_deterministic_algorithms_enabled():
-            _in_input_order(cell_of_id, turns, cell_of_group)
+            _in_input_order(cell_of_id[:length], turns[:length], cell_of_group[:length])
         launch(
             _allot_kernel,
             (striding(length, 128),),

@@ -12,23 +12,52 @@ from torch import Tensor
 
 WARP = 32
 MOST_PROGRAMS = 4096  # A few times what an H100 runs at once.
+MOST_REGISTERS = 168  # With no stated limit, ptxas may spill to reach one of its own.
+
+_BINARIES: dict[tuple, tuple[Any, list[Any]]] = {}
 
 
 def kernel(*sizes: str) -> Any:
-    """`triton.jit` for a launched kernel, naming the arguments that vary from call to call."""
+    """`triton.jit` for a launched kernel. Name all its integer arguments, as `launch` needs."""
     return triton.jit(do_not_specialize=sizes)
 
 
-def launch(function: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
-    """Run a kernel on the device of its first argument. An empty grid does nothing."""
+def _kinds(arguments: tuple) -> list[Any]:
+    """All that Triton looks at in these arguments when it chooses a binary."""
+    kinds: list[Any] = []
+    for each in arguments:
+        if type(each) is int:
+            kinds.append(each >> 31)  # This tells 32 bits from 64.
+        elif each is None or not isinstance(each, Tensor):
+            kinds.append(type(each))
+        else:
+            kinds += each.dtype, each.data_ptr() % 16
+    return kinds
+
+
+def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Run a kernel on the device of its first argument. An empty grid does nothing.
+
+    Triton takes longer to choose a binary than a narrow table's kernel takes to run.
+    So it chooses once for each kind of call, and later calls go straight to that binary.
+    """
     if 0 in grid:
         return
-    options["maxnreg"] = 168  # with no stated limit, ptxas may spill to reach its own
-    if first.is_cuda and first.device.index != torch.cuda.current_device():
-        with torch.cuda.device(first.device):
-            function[grid](first, *rest, **options)
-    else:
-        function[grid](first, *rest, **options)
+    device = arguments[0].device.index
+    if device is not None and device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            launch(function, grid, *arguments, **options)
+        return
+
+    call = (function.fn, device, *options, *options.values(), *_kinds(arguments))
+    if known := _BINARIES.get(call):
+        binary, constants = known
+        binary[(*grid, 1, 1)](*arguments, *constants)
+        return
+    binary = function[grid](*arguments, maxnreg=MOST_REGISTERS, **options)
+    if binary is not None:  # The interpreter has none.
+        constants = [options.get(name) for name in function.arg_names[len(arguments) :]]
+        _BINARIES[call] = binary, constants
 
 
 def programs(count: int, each: int) -> int:

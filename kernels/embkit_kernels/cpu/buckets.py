@@ -39,7 +39,7 @@ from .memory import (
     smaller,
     stack,
 )
-from .runtime import AHEAD, Kernel, hot_kernel, task_range, tasks_for
+from .runtime import AHEAD, Kernel, task_range, tasks_for
 from .simd import splat
 
 CHUNK = 2048  # Ids go through a kernel's stages this many at a time.
@@ -220,7 +220,7 @@ def _write(bucket: int, place: int, key: int, tag: int, row: int) -> None:
     pointer(bucket + _ROWS, int32)[place] = row + 1
 
 
-@hot_kernel
+@Kernel
 def _add(task: int, tasks: int, directory: int, given: tuple) -> None:
     """Add absent keys. Every task reads them all, and picks out those of its own parts."""
     new = NewKeys(*given)
@@ -300,7 +300,7 @@ def _rehash(task: int, tasks: int, old_parts: int, new_parts: int, used: int) ->
         _rehash_part(old[0], old[1], new, used + member * new[1])
 
 
-@hot_kernel
+@Kernel
 def _count_by_part(task: int, tasks: int, keys: int, tags: int, count: int, out: int) -> None:
     for i in range(count):
         hashed = hash_of(pointer(keys, int64)[i], pointer(tags, int16)[i])

@@ -13,9 +13,10 @@ import re
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 from numba.core import cgutils, codegen, compiler, event, typed_passes
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
@@ -89,8 +90,7 @@ def digest(path: Path) -> str:
     return hashlib.sha256(source.encode()).hexdigest()[:10]
 
 
-def jit(function: Any, name: str, scope: dict[str, Any]) -> Any:
-    """A function that Python can call, with these globals. It is cached under that name."""
+def _dispatcher(function: Any, name: str, scope: dict[str, Any]) -> Any:
     copy = types.FunctionType(function.__code__, scope)
     copy.__qualname__ = name
     try:
@@ -128,8 +128,7 @@ class _Announcer(event.Listener):
 
 
 @contextlib.contextmanager
-def while_compiling() -> Iterator[None]:
-    """Around a call that may compile."""
+def _while_compiling() -> Iterator[None]:
     # The compiler's many objects would set off collections that walk through all of torch.
     was_collecting = gc.isenabled()
     try:
@@ -140,3 +139,29 @@ def while_compiling() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
+
+
+class Version(NamedTuple):
+    """A function, compiled for one choice of types."""
+
+    call: Callable[..., Any]  # For Python. It converts its arguments to those types.
+    address: int  # For other compiled code.
+    dispatcher: Any  # Numba's own object, which keeps the machine code alive.
+
+
+def _as_python(value: Any) -> Any:
+    """A user's setting may be one of NumPy's narrow numbers, which later values would not fit."""
+    if isinstance(value, tuple):
+        return tuple(map(_as_python, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def compiled(function: Any, name: str, scope: dict[str, Any], example: tuple[Any, ...]) -> Version:
+    """Compile for arguments like these, with those globals; or load what is cached by that name."""
+    dispatcher = _dispatcher(function, name, scope)
+    kinds = tuple(map(numba.typeof, _as_python(example)))
+    with _while_compiling():
+        call = dispatcher.compile(kinds)
+    result = dispatcher.overloads[kinds]
+    address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+    return Version(call, address, dispatcher)

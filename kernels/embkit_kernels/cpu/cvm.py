@@ -36,7 +36,7 @@ from .memory import (
     smaller,
     to_bits,
 )
-from .runtime import AHEAD, address, hot_kernel, tasks_for
+from .runtime import AHEAD, Kernel, address, tasks_for
 from .simd import (
     Kind,
     doubled,
@@ -251,7 +251,7 @@ def _has_bad_offsets(ids: RawIds, bags: range) -> bool:
     return is_bad
 
 
-@hot_kernel
+@Kernel
 def _cvm_pool(
     task: int,
     tasks: int,
@@ -331,7 +331,7 @@ def _cvm_pool(
         _finish(kind, wide, blocks, how, sums, (targets, at_once * stride, pads, logs))
 
 
-@hot_kernel
+@Kernel
 def _cvm_spread(
     task: int,
     tasks: int,

@@ -17,14 +17,14 @@ from .memory import CACHE_LINE, fetch_and_add, pointer, smaller, whole_lines
 from .merging import ALONE, SKIPPED, TABLE_BYTES, bytes_to_merge, merge_and_update, plan_merges
 from .optim import raw_update, report_rows, update_rows
 from .runs import FIRST_SUM, NUM_SUMS, START, Runs, numbered_by_lookup, record_of, runs_for_step
-from .runtime import address, hot_kernel, tasks_for
+from .runtime import Kernel, address, tasks_for
 from .simd import Kind, float_bytes, kind_of
 from .summing import sum_pair, sum_run
 
 _MOST_MERGERS = 8  # Each reads all of a table's rows, and has room for them all. More gain little.
 
 
-@hot_kernel
+@Kernel
 def _reduce_and_update(
     task: int,
     tasks: int,

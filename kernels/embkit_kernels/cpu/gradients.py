@@ -27,7 +27,7 @@ from .ids import (
 from .memory import Pointer, cell, keep_branch, larger, pointer, prefetch_span, smaller
 from .numbering import number_distinct, table_for
 from .runs import NO_RUNS, NUM_ROWS, START, STOP, Runs, numbered_by_lookup, record_of, run_at
-from .runtime import AHEAD, Kernel, hot_kernel, tasks_for
+from .runtime import AHEAD, Kernel, tasks_for
 from .simd import (
     Kind,
     float_bytes,
@@ -92,7 +92,7 @@ def _part(number: int, parts: int) -> int:
     return int64((uint64(number >> 3) * uint64(GOLDEN) >> uint64(32)) * uint64(parts) >> uint64(32))
 
 
-@hot_kernel
+@Kernel
 def _sum_gradients(
     task: int,
     tasks: int,

@@ -21,7 +21,7 @@ from .memory import Pointer, cell, pointer, smaller, stack
 from .numbering import empty_map
 from .rows import init_rows, read_rows
 from .runs import NUM_MISSES, START, TABLE, Runs, hand_out_rows, number_keys, record_of
-from .runtime import hot_kernel, task_range, tasks_for
+from .runtime import Kernel, task_range, tasks_for
 
 _REBUILD_ROWS = 1 << 20
 
@@ -47,7 +47,7 @@ def _find_unmasked(
         rows[i] = -1 if is_masked(ids, start + i) else rows[wanted]
 
 
-@hot_kernel
+@Kernel
 def _find(task: int, tasks: int, directory: int, lookup: tuple, out: int) -> None:
     ids = RawIds(*lookup)
     start, stop = task_range(task, tasks, ids.length)
@@ -67,7 +67,7 @@ def _find(task: int, tasks: int, directory: int, lookup: tuple, out: int) -> Non
             start += count
 
 
-@hot_kernel
+@Kernel
 def _join_misses(
     task: int, tasks: int, where: tuple, num_tables: int, work: tuple, outs: tuple
 ) -> int:
@@ -112,7 +112,7 @@ def _row_for(ticket: int, free: int, top: int) -> int:
     return pointer(free, int32)[top - 1 - ticket] if ticket < top else ticket
 
 
-@hot_kernel
+@Kernel
 def _give_rows(task: int, tasks: int, index: tuple, given: tuple, where: tuple, out: int) -> None:
     """Give rows to the new keys, and to the ids that have them."""
     stored_keys, stored_tags, size, free, top = index

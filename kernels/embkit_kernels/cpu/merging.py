@@ -13,7 +13,7 @@ from .memory import Pointer, fetch_and_add, larger, pointer, prefetch, prefetch_
 from .numbering import empty_map, first_cell, map_bits, map_bytes, number_of
 from .optim import report_rows, update_rows
 from .runs import FIRST_SUM, NEXT_RUN, NUM_ROWS, NUM_SUMS, SLOT, START, TABLE, Runs, record_of
-from .runtime import hot_kernel
+from .runtime import Kernel
 from .simd import Kind, float_bytes, load, store
 
 # A run's FIRST_SUM is its place among the sums that await merging, or else one of these.
@@ -30,7 +30,7 @@ def _table(tables: int, table_id: int) -> Pointer:
     return pointer(tables + TABLE_BYTES * table_id, int64)
 
 
-@hot_kernel
+@Kernel
 def plan_merges(task: int, tasks: int, lookup: tuple, where: tuple, tables: int) -> tuple:
     """Fill in each table's record, and each run's FIRST_SUM and NEXT_RUN.
 
@@ -128,7 +128,7 @@ def _merge_piece(kind: Kind, runs: Runs, which: tuple, sums: int, memory: int, r
     return num_distinct
 
 
-@hot_kernel
+@Kernel
 def merge_and_update(
     task: int,
     tasks: int,

@@ -36,7 +36,7 @@ from .memory import (
     smaller,
     to_bits,
 )
-from .runtime import AHEAD, Kernel, hot_kernel, task_range, tasks_for
+from .runtime import AHEAD, Kernel, task_range, tasks_for
 from .simd import (
     Kind,
     float_bytes,
@@ -148,7 +148,7 @@ def report_rows(rows: int, count: int, outs: tuple) -> None:
         copy_bytes(outs[0] + 4 * fetch_and_add(outs[1], count), rows, 4 * count)
 
 
-@hot_kernel
+@Kernel
 def _update(
     task: int, tasks: int, kind: Kind, update: tuple, rows: int, count: int, gradients: int
 ) -> None:

@@ -195,8 +195,8 @@ def _pool(
 
 
 # A kernel for each source of rows, so that a program compiles only those that it uses.
-_pool_training = Kernel(_pool, fixed_types=True, locate=_locate_training)
-_pool_frozen = Kernel(_pool, fixed_types=True, locate=_locate_frozen)
+_pool_training = Kernel(_pool, locate=_locate_training)
+_pool_frozen = Kernel(_pool, locate=_locate_frozen)
 
 
 def _launch(kernel: Kernel, kind: Kind, source: tuple, ids: Ids, out: Tensor) -> None:

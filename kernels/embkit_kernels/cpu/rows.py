@@ -7,11 +7,11 @@ from ..layout import GOLDEN, Blocks, FirstValues, Index
 from .buckets import mix
 from .compiling import helper
 from .memory import cell, copy_bytes, larger, pointer, prefetch_span, smaller
-from .runtime import AHEAD, Kernel, hot_kernel, task_range, tasks_for
+from .runtime import AHEAD, Kernel, task_range, tasks_for
 from .simd import Kind, float_bytes, kind_of, load, load_row, row_bytes, scratch, store, store_row
 
 
-@hot_kernel
+@Kernel
 def _init_rows(
     task: int,
     tasks: int,

@@ -216,8 +216,8 @@ def _make_runs(
     pointer(shared, int64)[_NUM_RUNS] = run + 1
 
 
-_runs_by_key = Kernel(_make_runs, fixed_types=True, fill=_by_key)
-_runs_by_row = Kernel(_make_runs, fixed_types=True, fill=_by_row)
+_runs_by_key = Kernel(_make_runs, fill=_by_key)
+_runs_by_row = Kernel(_make_runs, fill=_by_row)
 
 
 def _longest_run(length: int, width: int) -> int:

@@ -61,11 +61,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pool.after_fork)
 
 
-def _define_worker(context: Any, module: Any, compiled: Any, shared_type: Any) -> Any:
+def _define_worker(context: Any, module: Any, body: Any, shared_type: Any) -> Any:
     """The function that the pool calls on each thread, with the signature of a NumPy ufunc's loop.
 
     The pool thinks that it is splitting an array of bytes at address 0. So a thread's "address"
     is the number of its first task, and its "length" is how many tasks it has.
+    `body` is the signature of the function that does one task.
     """
     signature = ir.FunctionType(ir.VoidType(), [_WORD.as_pointer()] * 3 + [shared_type])
     worker = ir.Function(module, signature, module.get_unique_name("worker"))
@@ -73,38 +74,44 @@ def _define_worker(context: Any, module: Any, compiled: Any, shared_type: Any) -
     builder = ir.IRBuilder(worker.append_basic_block())
     address, length, _, shared = worker.args
     first = builder.load(address)
-    tasks, arguments = (builder.load(cgutils.gep_inbounds(builder, shared, 0, i)) for i in (0, 1))
+    body_address, tasks, arguments = (
+        builder.load(cgutils.gep_inbounds(builder, shared, 0, field)) for field in (1, 2, 3)
+    )
+    body_type = context.call_conv.get_function_type(body.return_type, body.args)
+    function = builder.inttoptr(body_address, body_type.as_pointer())
     with cgutils.for_range(builder, builder.load(length)) as loop:
         values = [builder.add(first, loop.index), tasks, *cgutils.unpack_tuple(builder, arguments)]
-        status, _ = context.call_internal_no_propagate(
-            builder, compiled.fndesc, compiled.signature, values
+        status, _ = context.call_conv.call_function(
+            builder, function, body.return_type, body.args, values
         )
         with builder.if_then(status.is_error):
-            builder.store(_WORD(0), cgutils.gep_inbounds(builder, shared, 0, 2))
+            builder.store(_WORD(0), cgutils.gep_inbounds(builder, shared, 0, 0))
     builder.ret_void()
     return worker
 
 
 @intrinsic
-def on_threads(typing: Any, body: Any, tasks: Any, arguments: Any) -> Any:
-    """Call `body(task, tasks, *arguments)` for each task, at once. Gives 0 if any raised."""
-    inputs = (types.int64, types.int64, *arguments.types)
-    body.dispatcher.compile(inputs)
-    compiled = body.dispatcher.overloads[inputs]
+def on_threads(typing: Any, body: Any, body_address: Any, tasks: Any, arguments: Any) -> Any:
+    """Call `body(task, tasks, *arguments)` for each task, at once. Gives 0 if any raised.
+
+    The call goes by address. Linking the body in would have LLVM compile all of it again.
+    """
+    (body_signature,) = body.dispatcher.nopython_signatures
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        context.add_linking_libs([compiled.library])
-        fields = cgutils.make_anonymous_struct(builder, [args[1], args[2], _WORD(1)])
+        num_tasks = args[2]
+        # The threads share a flag that a failure clears, and then all the arguments but `body`.
+        fields = cgutils.make_anonymous_struct(builder, [_WORD(1), *args[1:]])
         shared = cgutils.alloca_once_value(builder, fields)
-        worker = _define_worker(context, builder.module, compiled, shared.type)
+        worker = _define_worker(context, builder.module, body_signature, shared.type)
         address, length, stride = (
-            cgutils.alloca_once_value(builder, value) for value in (_WORD(0), args[1], _WORD(1))
+            cgutils.alloca_once_value(builder, value) for value in (_WORD(0), num_tasks, _WORD(1))
         )
         kind = ir.FunctionType(ir.VoidType(), [_ADDRESS] * 5 + [_WORD] * 3)
         parallel_for = cgutils.get_or_insert_function(builder.module, kind, "numba_parallel_for")
         pointers = [builder.bitcast(p, _ADDRESS) for p in (worker, address, length, stride, shared)]
         # There is no inner dimension, and one array.
-        builder.call(parallel_for, [*pointers, _WORD(0), _WORD(1), args[1]])
-        return builder.load(cgutils.gep_inbounds(builder, shared, 0, 2))
+        builder.call(parallel_for, [*pointers, _WORD(0), _WORD(1), num_tasks])
+        return builder.load(cgutils.gep_inbounds(builder, shared, 0, 0))
 
-    return types.int64(body, types.int64, arguments), generate
+    return types.int64(body, types.int64, types.int64, arguments), generate

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.interpreter import hasten
+from tests.kernel_types import check_kernel_types
 from tests.simulated import simulated_gpu
 
 CUDA = torch.cuda.is_available()
@@ -80,8 +81,9 @@ def gpu(request):
 
 
 @pytest.fixture(params=["numba", GPU])
-def device(request):
+def device(request, monkeypatch):
     """Runs a test on each back end. Except on a real GPU, fresh buffers start as NaN or huge."""
+    check_kernel_types(monkeypatch)
     torch.use_deterministic_algorithms(request.param == "numba")
     yield torch.device("cpu") if request.param == "numba" else _gpu(request)
     torch.use_deterministic_algorithms(False)

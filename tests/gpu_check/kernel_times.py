@@ -29,7 +29,7 @@ def microseconds_a_step(spec, device):
             one_step(contender, upstream, prepared)
     times = collections.Counter()
     for event in run.events():
-        if event.device_type.name == device.type.upper():
+        if event.device_type.name == device.type.upper() and (on_gpu or not event.cpu_parent):
             times[event.name] += event.time_range.elapsed_us() / BATCHES
     return times
 
@@ -37,13 +37,14 @@ def microseconds_a_step(spec, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--shrink", type=int, default=1)
     options = parser.parse_args()
-    print(f"{hardware(options.device)}: microseconds a step, the mean of {BATCHES}")
+    device = torch.device(options.device)
+    print(f"{hardware(device)}: microseconds a step, the mean of {BATCHES}")
     for name in options.workloads:
         spec = shrunk(WORKLOADS[name], options.shrink)
-        times = microseconds_a_step(spec, options.device)
+        times = microseconds_a_step(spec, device)
         for kernel, time in [*times.items(), ("in all", times.total())]:
             print(f"{spec.name:<10}{time:8.1f}  {kernel[:60]}")
 

@@ -44,7 +44,7 @@ class Driver:
 
 
 @runtime.kernel("number")
-def _store_kernel(out, number, extra=None, SCALE: tl.constexpr = None, SHIFT: tl.constexpr = None):
+def _store_kernel(out, number, extra=0.25, SCALE: tl.constexpr = 1, SHIFT: tl.constexpr = 0):
     tl.store(out, number)
 
 

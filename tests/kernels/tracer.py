@@ -137,7 +137,8 @@ def traced_launches(stop):
             if isinstance(value, torch.Tensor):
                 misaligned = int(value.data_ptr() % 16 > 0)
                 value = {"dtype": str(value.dtype).split(".")[1], "misaligned": misaligned}
-            assert not isinstance(value, int) or name in varying, f"{name} would recompile"
+            assert not isinstance(value, int) or name in varying, f"@kernel must name {name}"
+            assert not isinstance(value, tuple), f"launch cannot see into the tuple {name}"
             described.append(value)
             shape.append(value if isinstance(value, dict) else type(value).__name__)
         launch = {"module": kernel.fn.__module__, "name": kernel.__name__, "options": options}

@@ -149,17 +149,17 @@ class Version(NamedTuple):
     dispatcher: Any  # Numba's own object, which keeps the machine code alive.
 
 
-def _as_python(value: Any) -> Any:
-    """A user's setting may be one of NumPy's narrow numbers, which later values would not fit."""
+def type_of(value: Any) -> Any:
+    """Numba's type for an argument. A tuple's is that of its parts."""
     if isinstance(value, tuple):
-        return tuple(map(_as_python, value))
-    return value.item() if isinstance(value, np.generic) else value
+        return numba.types.BaseTuple.from_types([type_of(part) for part in value])
+    # A user's setting may be one of NumPy's narrow numbers, which later values would not fit.
+    return numba.typeof(value.item() if isinstance(value, np.generic) else value)
 
 
-def compiled(function: Any, name: str, scope: dict[str, Any], example: tuple[Any, ...]) -> Version:
-    """Compile for arguments like these, with those globals; or load what is cached by that name."""
+def compiled(function: Any, name: str, scope: dict[str, Any], kinds: tuple[Any, ...]) -> Version:
+    """Compile for these types, with those globals; or load what is cached under that name."""
     dispatcher = _dispatcher(function, name, scope)
-    kinds = tuple(map(numba.typeof, _as_python(example)))
     with _while_compiling():
         call = dispatcher.compile(kinds)
     result = dispatcher.overloads[kinds]

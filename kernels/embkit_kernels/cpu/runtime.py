@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from numba import int64, types
 from torch import Tensor
 
-from .compiling import Version, compiled, digest, helper
+from .compiling import Version, compiled, digest, helper, type_of
 from .threads import on_threads, pool
 
 _MIN_WORK = 4096  # The number of ids for which waking another thread pays.
@@ -64,13 +65,17 @@ class Kernel:
 
     def _compile_serial(self, kind: int, arguments: tuple[Any, ...]) -> Version:
         scope = self._body.__globals__ | self._helpers
-        version = compiled(self._body, self._name(arguments[0]), scope, (0, 1, *arguments))
+        kinds = (int64, int64, *map(type_of, arguments))
+        version = compiled(self._body, self._name(arguments[0]), scope, kinds)
         return self._serial.setdefault(kind, version)  # Another thread may have been quicker.
 
     def _compile_parallel(self, kind: int, arguments: tuple[Any, ...]) -> Version:
         name = f"{self._name(arguments[0])}_parallel"
-        scope = globals() | {"body": self._serial[kind].dispatcher}
-        version = compiled(_every_task, name, scope, (0, 1, arguments))
+        body = self._serial[kind].dispatcher
+        # The body's own types, as nothing checks a call by address.
+        body_arguments = types.BaseTuple.from_types(body.signatures[0][2:])
+        scope = globals() | {"body": body}
+        version = compiled(_every_task, name, scope, (int64, int64, body_arguments))
         return self._parallel.setdefault(kind, version)
 
 

@@ -20,6 +20,9 @@ from numba.extending import intrinsic
 _WORD = ir.IntType(64)
 _ADDRESS = cgutils.voidptr_t
 
+# The fields of what a launch's threads share. A task that raises clears the first.
+_SUCCEEDED, _BODY, _TASKS, _ARGUMENTS = range(4)
+
 
 class _Pool:
     """Numba's threads, as this process may use them."""
@@ -75,7 +78,8 @@ def _define_worker(context: Any, module: Any, body: Any, shared_type: Any) -> An
     address, length, _, shared = worker.args
     first = builder.load(address)
     body_address, tasks, arguments = (
-        builder.load(cgutils.gep_inbounds(builder, shared, 0, field)) for field in (1, 2, 3)
+        builder.load(cgutils.gep_inbounds(builder, shared, 0, field))
+        for field in (_BODY, _TASKS, _ARGUMENTS)
     )
     body_type = context.call_conv.get_function_type(body.return_type, body.args)
     function = builder.inttoptr(body_address, body_type.as_pointer())
@@ -85,7 +89,7 @@ def _define_worker(context: Any, module: Any, body: Any, shared_type: Any) -> An
             builder, function, body.return_type, body.args, values
         )
         with builder.if_then(status.is_error):
-            builder.store(_WORD(0), cgutils.gep_inbounds(builder, shared, 0, 0))
+            builder.store(_WORD(0), cgutils.gep_inbounds(builder, shared, 0, _SUCCEEDED))
     builder.ret_void()
     return worker
 
@@ -94,13 +98,13 @@ def _define_worker(context: Any, module: Any, body: Any, shared_type: Any) -> An
 def on_threads(typing: Any, body: Any, body_address: Any, tasks: Any, arguments: Any) -> Any:
     """Call `body(task, tasks, *arguments)` for each task, at once. Gives 0 if any raised.
 
-    The call goes by address. Linking the body in would have LLVM compile all of it again.
+    `body` gives only the signature, and the call goes to `body_address`. Linking the body in would
+    have LLVM compile all of it again.
     """
     (body_signature,) = body.dispatcher.nopython_signatures
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         num_tasks = args[2]
-        # The threads share a flag that a failure clears, and then all the arguments but `body`.
         fields = cgutils.make_anonymous_struct(builder, [_WORD(1), *args[1:]])
         shared = cgutils.alloca_once_value(builder, fields)
         worker = _define_worker(context, builder.module, body_signature, shared.type)
@@ -112,6 +116,6 @@ def on_threads(typing: Any, body: Any, body_address: Any, tasks: Any, arguments:
         pointers = [builder.bitcast(p, _ADDRESS) for p in (worker, address, length, stride, shared)]
         # There is no inner dimension, and one array.
         builder.call(parallel_for, [*pointers, _WORD(0), _WORD(1), num_tasks])
-        return builder.load(cgutils.gep_inbounds(builder, shared, 0, 0))
+        return builder.load(cgutils.gep_inbounds(builder, shared, 0, _SUCCEEDED))
 
     return types.int64(body, types.int64, types.int64, arguments), generate

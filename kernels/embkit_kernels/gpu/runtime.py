@@ -14,24 +14,28 @@ WARP = 32
 MOST_PROGRAMS = 4096  # A few times what an H100 runs at once.
 MOST_REGISTERS = 168  # With no stated limit, ptxas may spill to reach one of its own.
 
+# For each kind of call, its binary and the values of the parameters after the positional ones.
 _BINARIES: dict[tuple, tuple[Any, list[Any]]] = {}
 
 
 def kernel(*sizes: str) -> Any:
-    """`triton.jit` for a launched kernel. Name all its integer arguments, as `launch` needs."""
+    """`triton.jit` for a launched kernel. `sizes` must name every integer argument.
+
+    Triton may build any other's value into a binary, which `launch` would reuse for other values.
+    """
     return triton.jit(do_not_specialize=sizes)
 
 
 def _kinds(arguments: tuple) -> list[Any]:
-    """All that Triton looks at in these arguments when it chooses a binary."""
+    """What Triton chooses a binary by, for tensors, numbers and None."""
     kinds: list[Any] = []
     for each in arguments:
         if type(each) is int:
             kinds.append(each >> 31)  # This tells 32 bits from 64.
-        elif each is None or not isinstance(each, Tensor):
-            kinds.append(type(each))
-        else:
+        elif isinstance(each, Tensor):
             kinds += each.dtype, each.data_ptr() % 16
+        else:
+            kinds.append(type(each))
     return kinds
 
 
@@ -56,8 +60,8 @@ def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **options: Any
         return
     binary = function[grid](*arguments, maxnreg=MOST_REGISTERS, **options)
     if binary is not None:  # The interpreter has none.
-        constants = [options.get(name) for name in function.arg_names[len(arguments) :]]
-        _BINARIES[call] = binary, constants
+        later = function.params[len(arguments) :]
+        _BINARIES[call] = binary, [options.get(each.name, each.default) for each in later]
 
 
 def programs(count: int, each: int) -> int:

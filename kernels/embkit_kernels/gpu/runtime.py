@@ -42,7 +42,7 @@ def _kinds(arguments: tuple) -> list[Any]:
 def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Run a kernel on the device of its first argument. An empty grid does nothing.
 
-    Triton takes longer to choose a binary than a narrow table's kernel takes to run.
+    Triton's choice of a binary, made at every launch, is a large part of a step's Python.
     So it chooses once for each kind of call, and later calls go straight to that binary.
     """
     if 0 in grid:

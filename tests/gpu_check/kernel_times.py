@@ -29,7 +29,8 @@ def microseconds_a_step(spec, device):
             one_step(contender, upstream, prepared)
     times = collections.Counter()
     for event in run.events():
-        if event.device_type.name == device.type.upper() and (on_gpu or not event.cpu_parent):
+        is_nested = not on_gpu and event.cpu_parent is not None  # Its parent's time includes it.
+        if event.device_type.name == device.type.upper() and not is_nested:
             times[event.name] += event.time_range.elapsed_us() / BATCHES
     return times
 

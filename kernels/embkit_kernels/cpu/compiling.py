@@ -157,11 +157,11 @@ def type_of(value: Any) -> Any:
     return numba.typeof(value.item() if isinstance(value, np.generic) else value)
 
 
-def compiled(function: Any, name: str, scope: dict[str, Any], kinds: tuple[Any, ...]) -> Version:
-    """Compile for these types, with those globals; or load what is cached under that name."""
+def compiled(function: Any, name: str, scope: dict[str, Any], signature: tuple) -> Version:
+    """Compile for these argument types, with `scope` as globals; or load it from the cache."""
     dispatcher = _dispatcher(function, name, scope)
     with _while_compiling():
-        call = dispatcher.compile(kinds)
-    result = dispatcher.overloads[kinds]
+        call = dispatcher.compile(signature)
+    result = dispatcher.overloads[signature]
     address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
     return Version(call, address, dispatcher)

@@ -65,8 +65,8 @@ class Kernel:
 
     def _compile_serial(self, kind: int, arguments: tuple[Any, ...]) -> Version:
         scope = self._body.__globals__ | self._helpers
-        kinds = (int64, int64, *map(type_of, arguments))
-        version = compiled(self._body, self._name(arguments[0]), scope, kinds)
+        signature = (int64, int64, *map(type_of, arguments))
+        version = compiled(self._body, self._name(arguments[0]), scope, signature)
         return self._serial.setdefault(kind, version)  # Another thread may have been quicker.
 
     def _compile_parallel(self, kind: int, arguments: tuple[Any, ...]) -> Version:

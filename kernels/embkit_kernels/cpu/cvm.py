@@ -314,7 +314,7 @@ def _cvm_pool(
                 keys = pointer(ids.keys + 8 * (start + done), int64)
                 found = pointer(rows + 8 * done, int64)
                 some = smaller(CHUNK, count - done)
-                frozen_chunk(frozen, keys, some, plan[TABLE_ID], found, row_bytes(kind))
+                frozen_chunk(frozen, keys, some, plan[TABLE_ID], found, (some, row_bytes(kind)))
             _read_frozen(kind, frozen, source.stride, pointer(rows, int64), count, how, matrix)
         elif source.rows:
             _read(kind, source, pointer(source.rows + 4 * start, int32), count, how, matrix)

@@ -82,7 +82,7 @@ def _place(hashed: int, pilot: int, capacity: int) -> int:
 
 @helper
 def _find_in(
-    part: tuple, keys: Pointer, count: int, table_id: int, rows: Pointer, row_bytes: int
+    part: tuple, keys: Pointer, count: int, table_id: int, rows: Pointer, fetch: tuple
 ) -> None:
     """`frozen_chunk` in one perfect hash: the table's own, or its patch's."""
     stored_keys, all_pilots, directory, vectors = part
@@ -104,15 +104,17 @@ def _find_in(
         rows[i] = first + _place(hashed, pointer(pilots, int16)[_below(hashed, buckets)], capacity)
         prefetch(stored_keys + 8 * rows[i])
         prefetch(address_of(keys) + 8 * (count + i))  # The next chunk most likely follows.
+    num_rows, row_bytes = fetch
+    for i in range(smaller(num_rows, count)):
+        prefetch_span(vectors + rows[i] * row_bytes, row_bytes)
     for i in range(count):
         prefetch_near(stored_keys + 8 * rows[smaller(i + NEAR, count - 1)])
-        prefetch_span(vectors + rows[i] * row_bytes, row_bytes)
         rows[i] |= empty | -int64(stored[rows[i]] != keys[i])
 
 
 @helper
 def _find_patched(
-    table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, row_bytes: int
+    table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, fetch: tuple
 ) -> None:
     """Try the patch first: it has the keys that were trained last, which are asked for most."""
     # Each list is made with no branch for the processor to guess wrong.
@@ -127,7 +129,7 @@ def _find_patched(
         places[num_listed] = i
         num_listed += pointer(table.filter, int8)[bit >> 3] >> (bit & 7) & 1
     patch = (table.patch_keys, table.patch_pilots, table.patch_directory, table.patch_vectors)
-    _find_in(patch, listed, num_listed, table_id, found, row_bytes)
+    _find_in(patch, listed, num_listed, table_id, found, fetch)
     for j in range(num_listed):
         is_live = pointer(table.patch_states, int8)[larger(found[j], 0)] == layout.LIVE
         row = table.first_patch_row + found[j] if is_live else -1
@@ -139,21 +141,24 @@ def _find_patched(
         places[num_listed] = i
         num_listed += int64(rows[i] == _NOT_IN_PATCH)
     own = (table.keys, table.pilots, table.directory, table.vectors)
-    _find_in(own, listed, num_listed, table_id, found, row_bytes)
+    _find_in(own, listed, num_listed, table_id, found, fetch)
     for j in range(num_listed):
         rows[places[j]] = found[j]
 
 
 @helper
 def frozen_chunk(
-    table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, row_bytes: int
+    table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, fetch: tuple
 ) -> None:
-    """Fill int64 `rows` for up to CHUNK keys, or with -1, and prefetch that much of each row."""
+    """Fill int64 `rows` for up to CHUNK keys, or with -1.
+
+    `fetch` says how many of the first rows to prefetch, and how many bytes a row has.
+    """
     if table.patch_keys:
-        _find_patched(table, keys, count, table_id, rows, row_bytes)
+        _find_patched(table, keys, count, table_id, rows, fetch)
     else:
         own = (table.keys, table.pilots, table.directory, table.vectors)
-        _find_in(own, keys, count, table_id, rows, row_bytes)
+        _find_in(own, keys, count, table_id, rows, fetch)
 
 
 @helper
@@ -172,7 +177,7 @@ def _frozen_find(task: int, tasks: int, fixed: tuple, lookup: tuple, out: int) -
     for start in range(first, last, CHUNK):
         keys = pointer(ids.keys + 8 * start, int64)
         count = smaller(CHUNK, last - start)
-        frozen_chunk(table, keys, count, planned(ids, 0)[TABLE_ID], found, 0)
+        frozen_chunk(table, keys, count, planned(ids, 0)[TABLE_ID], found, (0, 0))
         for i in range(count):
             pointer(out, int32)[start + i] = int64(found[i])
 

@@ -1,7 +1,7 @@
 """Lookup fused with pooling, over all slots.
 
-A task owns a range of bags. It resolves a chunk of ids to row addresses and prefetches them, then
-sums each bag in registers. Bytes moved: one row an id and one output row a bag.
+A task owns a range of bags. It resolves a chunk of ids to row addresses, then sums each bag in
+registers while it prefetches later rows. Bytes moved: one row an id and one output row a bag.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..layout import COLUMN, POOLING, TABLE_ID, Blocks, Frozen, Ids, Index
 from ..workspace import prepare_output
-from .buckets import CHUNK, PADDED_CHUNK, find_chunk
+from .buckets import CHUNK, find_chunk
 from .compiling import helper
 from .frozen import RawFrozen, frozen_cell, frozen_chunk, raw_frozen
 from .hashmap import entries_of
@@ -54,11 +54,13 @@ from .simd import (
 )
 
 _OUTPUTS_AHEAD = 24
+_ROWS_AHEAD = 160
+_PADDED_CHUNK = CHUNK + _ROWS_AHEAD  # Room for `_prefetch_after` to read past a chunk's end.
 _TOO_LARGE_TO_CACHE = 2 << 20  # An output of so many bytes does not fit in L2.
 
 
 # Each of these two fills `addresses` with those of the rows of the ids from `start` on.
-# An absent key gets `blank`.
+# An absent key gets `blank`. They prefetch the first rows, and `_prefetch_after` does the rest.
 @helper
 def _locate_training(
     kind: Kind, source: tuple, ids: RawIds, chunk: tuple, addresses: Pointer
@@ -71,6 +73,7 @@ def _locate_training(
         find_chunk(directory, pointer(ids.keys + 8 * start, int64), count, table_id, rows)
     for i in range(count):
         addresses[i] = cell(vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else blank
+    for i in range(smaller(_ROWS_AHEAD, count)):
         prefetch_span(addresses[i], row_bytes(kind))
 
 
@@ -81,7 +84,7 @@ def _locate_frozen(
     table = RawFrozen(*source)
     start, count, table_id, blank = chunk
     keys = pointer(ids.keys + 8 * start, int64)
-    frozen_chunk(table, keys, count, table_id, addresses, row_bytes(kind))
+    frozen_chunk(table, keys, count, table_id, addresses, (_ROWS_AHEAD, row_bytes(kind)))
     for i in range(count):
         row = addresses[i]  # `frozen_chunk` has left row numbers there.
         place = frozen_cell(table, table.vectors, table.patch_vectors, row, row_bytes(kind))
@@ -89,15 +92,23 @@ def _locate_frozen(
 
 
 @helper
+def _prefetch_after(kind: Kind, addresses: Pointer, j: int) -> None:
+    """Call this with each row that is read, so that memory works while the core does."""
+    prefetch_span(addresses[j + _ROWS_AHEAD], row_bytes(kind))
+    prefetch_near(addresses[j + NEAR])
+
+
+@helper
 def _sum(kind: Kind, pooled: Any, addresses: Pointer, span: tuple, weights: int, blank: int) -> Any:
     """The unweighted loop has no branch, and is worth keeping to a handful of instructions."""
     j, stop = span
     while weights and j < stop:
+        _prefetch_after(kind, addresses, j)
         if addresses[j] != blank:  # An absent key adds nothing, even with an infinite weight.
             pooled = pooled + load_row(kind, addresses[j]) * pointer(weights, float32)[j]
         j += 1
     while j < stop:
-        prefetch_near(addresses[j + NEAR])
+        _prefetch_after(kind, addresses, j)
         pooled = pooled + load_row(kind, addresses[j])
         j += 1
         keep_branch()
@@ -126,11 +137,11 @@ def _copy_out(kind: Kind, addresses: Pointer, count: int, output: tuple, is_larg
     # fetching the rows. A store past the caches does not.
     if is_large and size % CACHE_LINE == 0 and target % CACHE_LINE == 0:
         for j in range(count):
-            prefetch_near(addresses[j + NEAR])
+            _prefetch_after(kind, addresses, j)
             stream(kind, target + j * stride, zeros(kind) + load_row(kind, addresses[j]))
         return
     for j in range(count):
-        prefetch_near(addresses[j + NEAR])
+        _prefetch_after(kind, addresses, j)
         prefetch_span(target + (j + _OUTPUTS_AHEAD) * stride, size)
         store(kind, target + j * stride, zeros(kind) + load_row(kind, addresses[j]))
 
@@ -139,7 +150,7 @@ def _pool(
     task: int, tasks: int, kind: Kind, source: tuple, lookup: tuple, out: int, columns: int
 ) -> None:
     ids = RawIds(*lookup)
-    addresses = stack(int64, PADDED_CHUNK)
+    addresses = stack(int64, _PADDED_CHUNK)
     blank = scratch(kind)  # An absent or masked id reads this row of zeros.
     store_double(kind, blank, zeros(kind))  # As float64, it is long enough for any dtype.
     first, last = bag_range_of_task(ids, task, tasks)

@@ -190,7 +190,7 @@ def _log(x: float) -> float:
     z = (mantissa - float32(1)) / (mantissa + float32(1))
     series = float32(2 / 9)
     for coefficient in (2 / 7, 2 / 5, 2 / 3, 2.0):  # of 2 atanh(z)
-        series = series * z * z + float32(coefficient)
+        series = series * (z * z) + float32(coefficient)
     result = float32(int32(exponent)) * float32(math.log(2)) + series * z
     unusual = float32(-np.inf) if x == 0 else float32(np.nan) if x < 0 else x
     return result if (x > 0) & (x < np.inf) else unusual
@@ -403,7 +403,8 @@ def cvm_pool(
     tasks = tasks_for(ids.keys.shape[0] + out.shape[0] * out.shape[1], width)
     bad_offsets = array.array("q", (0,))
     outs = (out.data_ptr(), bad_offsets.buffer_info()[0])
-    kinds = kind_of(width, dtype), kind_of(-(-(width + 3) // 8) * 8)
+    wide = -(-(width + 3) // 4) * 4  # Up to three counters and the values, in whole SIMD fours.
+    kinds = kind_of(width, dtype), kind_of(wide)
     arguments = (raw_ids(ids), tuple(how), thresholds.data_ptr(), outs, out.shape[1])
     _cvm_pool(tasks, *kinds, where, fixed, *arguments)
     return _Source(*where).matrix != 0 and not bad_offsets[0]  # Only then did the kernel look.

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import embkit as ek
+from embkit_kernels.cpu import runtime
 
 BAGS = 300
 POWERS = {"sum": 0, "mean": 1, "sqrtn": 0.5}
@@ -17,6 +18,28 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(params=[3, 7])
+def tasks_in_turn(request, monkeypatch):
+    """Pretend to have that many threads, which come one by one in a random order.
+
+    The first to come finds the others' runs unclaimed, and so takes them all.
+    """
+    launch, rng = runtime.Kernel.__call__, random.Random(0)
+
+    def in_turn(kernel, tasks, *arguments):
+        if tasks == 1:
+            return launch(kernel, 1, *arguments)
+        kind = id(arguments[0]) if kernel._has_kind else 0
+        body = kernel._serial.get(kind) or kernel._compile_serial(kind, arguments)
+        for task in rng.sample(range(tasks), tasks):
+            body.call(task, tasks, *arguments)
+
+    monkeypatch.setattr(runtime.Kernel, "__call__", in_turn)
+    monkeypatch.setattr(runtime, "_MIN_WORK", 64)
+    monkeypatch.setattr(runtime.pool, "most_threads", request.param)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
 
 
 def random_lengths(rng):
@@ -77,6 +100,33 @@ def test_a_step_is_right_whatever_the_threads_and_the_lookups_between(seed, fuse
     assert_close(results[0], expected, rtol=1e-3, atol=2e-4)
     for result in results[1:]:
         assert_close(result, results[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_is_right_whichever_of_many_tasks_comes_first(seed, fused, tasks_in_turn):
+    options, batch, upstream, sums = random_step(seed)
+    bag = ek.HashEmbeddingBag(**options, init=0)
+    optimizer = ek.optim.Adagrad(bag, 1.0, initial_accumulator_value=100.0, fused=fused)
+    bag(batch).backward(upstream)
+    optimizer.step()
+    for name, each in sums.items():
+        result = bag.table(name).get(torch.arange(len(each)))
+        assert_close(result, (-each / (100 + each**2).sqrt()).float(), rtol=1e-3, atol=2e-4)
+
+
+@pytest.mark.parametrize("num_slots", [2, 4, 8, 9, 15, 22])
+def test_many_tasks_take_each_one_hot_slot_once(num_slots, tasks_in_turn):
+    keys = {f"s{slot}": torch.randint(50, (BAGS,)) for slot in range(num_slots)}
+    upstream = torch.randint(-9, 10, (BAGS, num_slots, 5)).float()  # Whole, so sums are exact.
+    bag = ek.HashEmbeddingBag(list(keys), 5, init=0)
+    optimizer = ek.optim.SGD(bag, 1.0, fused=True)
+    for _ in range(3):
+        bag(ek.SparseBatch.from_tensors(keys)).backward(upstream)
+        optimizer.step()
+    for column, slot in enumerate(keys):
+        expected = torch.zeros(50, 5).index_add_(0, keys[slot], -3 * upstream[:, column])
+        assert torch.equal(bag.table(slot).get(torch.arange(50)), expected)
 
 
 @pytest.mark.parametrize("count", [50, 30_000])

@@ -13,11 +13,11 @@ from torch import Tensor
 from ..layout import Ids, RowUpdate
 from ..workspace import Workspace
 from .ids import RawIds, raw_ids
-from .memory import CACHE_LINE, fetch_and_add, pointer, smaller, whole_lines
+from .memory import CACHE_LINE, pointer, whole_lines
 from .merging import ALONE, SKIPPED, TABLE_BYTES, bytes_to_merge, merge_and_update, plan_merges
 from .optim import raw_update, report_rows, update_rows
 from .runs import FIRST_SUM, NUM_SUMS, START, Runs, numbered_by_lookup, record_of, runs_for_step
-from .runtime import Kernel, address, tasks_for
+from .runtime import Kernel, address, claim, task_range, tasks_for
 from .simd import Kind, float_bytes, kind_of
 from .summing import sum_pair, sum_run
 
@@ -38,17 +38,17 @@ def _reduce_and_update(
 ) -> None:
     ids = RawIds(*lookup)
     runs = Runs(*where)
-    merged_sums, memory, bytes_a_run, num_pairs, counter = work
-    own = memory + task * bytes_a_run * (2 if num_pairs else 1)
+    merged_sums, memory, bytes_a_run, may_pair, flags = work
+    own = memory + task * bytes_a_run * (2 if may_pair else 1)
     own_sums = (own, own + bytes_a_run)
     numbers = pointer(runs.numbers, uint16)
-    while True:
-        # The first claims are each for a pair of runs, and the rest for one.
-        claimed = fetch_and_add(counter, 1)
-        first = claimed + smaller(claimed, num_pairs)
-        if first >= runs.num_runs:
-            break
-        count = 2 if claimed < num_pairs else 1
+    own_start, own_stop = task_range(task, tasks, runs.num_runs)
+    for turn in range(own_start, own_start + runs.num_runs):
+        first = turn % runs.num_runs
+        if not claim(flags, first):
+            continue
+        # Other tasks' runs are taken singly, so that all finish close together.
+        count = 2 if may_pair and turn + 1 < own_stop and claim(flags, first + 1) else 1
         left = record_of(runs, first)
         right = record_of(runs, first + 1)
         # A run that is ALONE is a whole slot, as `sum_pair` needs.
@@ -80,12 +80,12 @@ def detach_ids(ids: Ids, rows: Tensor, upstream: Tensor, scratch: Workspace) -> 
     return Ids(rows, ids.plan, ids.num_tables, offsets, weights, None, ids.places, numbered)
 
 
-def _num_pairs(ids: Ids, num_runs: int, tasks: int, width: int) -> int:
-    """How many pairs of runs to try `sum_pair` on. The last runs go singly, to balance threads."""
+def _may_pair(ids: Ids, width: int) -> bool:
+    """Whether to try `sum_pair` on neighbouring runs."""
     is_one_hot = ids.offsets is None  # `detach_ids` has dropped them if so.
     is_plain = ids.weights is None and ids.places is None
     is_narrow = 4 * width <= CACHE_LINE
-    return max(num_runs - tasks, 0) // 2 if is_one_hot and is_plain and is_narrow else 0
+    return is_one_hot and is_plain and is_narrow
 
 
 def reduce_and_update(
@@ -106,25 +106,26 @@ def reduce_and_update(
     threads = tasks_for(rows.numel(), width)
     num_runs = runs[0]
     tasks = max(1, min(threads, num_runs))
-    num_pairs = _num_pairs(ids, num_runs, tasks, width)
+    may_pair = num_runs > tasks and _may_pair(ids, width)
     mergers = min(threads, _MOST_MERGERS)
     merged_bytes = whole_lines(4 * width * all_merged)
     bytes_a_run = whole_lines(4 * width * most_alone)
     bytes_a_merger = whole_lines(bytes_to_merge(most_merged)) if all_merged else 0
-    own_bytes = max(tasks * bytes_a_run * (2 if num_pairs else 1), mergers * bytes_a_merger)
+    own_bytes = max(tasks * bytes_a_run * (2 if may_pair else 1), mergers * bytes_a_merger)
     sums = scratch.address("sums", merged_bytes + own_bytes)
     own = sums + merged_bytes
 
-    counters = array.array("q", (0, 0, 0))  # The runs claimed, pieces claimed, and rows updated.
+    # The rows updated, the pieces claimed, and a flag for each run.
+    counters = array.array("q", bytes(8 * (2 + num_runs)))
     counter = counters.buffer_info()[0]
-    outs = (address(out_rows), counter + 16)
+    outs = (address(out_rows), counter)
     kind = kind_of(width, update.vectors.dtype)
     how = raw_update(update)
     gradients = (upstream.data_ptr(), upstream.shape[1])
-    work = (sums, own, bytes_a_run, num_pairs, counter)
+    work = (sums, own, bytes_a_run, may_pair, counter + 16)
     _reduce_and_update(tasks, kind, lookup, runs, gradients, how, work, outs)
     if all_merged:
         plan = (tables, ids.num_tables, all_merged, most_merged)
         merging = (sums, own, bytes_a_merger, counter + 8)
         merge_and_update(mergers, kind, runs, plan, how, merging, outs)
-    return counters[2]
+    return counters[0]

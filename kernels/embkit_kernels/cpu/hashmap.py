@@ -124,7 +124,7 @@ def _give_rows(task: int, tasks: int, index: tuple, given: tuple, where: tuple, 
         pointer(new.rows, int32)[place] = row
 
     runs = Runs(*where)
-    for run in range(task, runs.num_runs, tasks):
+    for run in range(*task_range(task, tasks, runs.num_runs)):
         record = record_of(runs, run)
         rows = pointer(runs.rows + 4 * record[START], int32)
         places = pointer(runs.misses + 8 * record[START], int64)

@@ -34,13 +34,13 @@ from .memory import (
     whole_lines,
 )
 from .numbering import FEW_IDS, empty_map, first_cell, map_bits, map_bytes, number_from, number_of
-from .runtime import Kernel, address, task_range, tasks_for
+from .runtime import Kernel, address, claim, task_range, tasks_for
 
 # The fields of a run's record, which has a cache line to itself. START and STOP are ids' positions.
 SLOT, TABLE, START, STOP, NUM_ROWS, NUM_MISSES = range(6)
 FIRST_SUM, NUM_SUMS, NEXT_RUN = range(6, 9)  # A fused step fills these in. See `merging.py`.
-# The counters that the tasks share.
-_CLAIMED, _NUM_RUNS, _NUM_MISSES, _NUM_RAGGED = range(4)
+# What the tasks share: three counts, and then the flags with which they claim runs.
+_NUM_RUNS, _NUM_MISSES, _NUM_RAGGED, _FLAGS = range(4)
 _MASKED = FEW_IDS - 1  # No key has this number.
 _AT_ONCE = 256
 READ_PAST = 32  # A kernel may read so many numbers past the last.
@@ -178,42 +178,55 @@ def _by_row(ids: RawIds, runs: Runs, record: Pointer, given: tuple, memory: int)
     record[NUM_ROWS] = count
 
 
+@helper
+def _cut(ids: RawIds, sizes: tuple, slots: Pointer, bounds: Pointer) -> int:
+    """List each run's slot and where it starts, then where the last one stops. Counts the runs."""
+    longest, part_size = sizes
+    num_runs = bounds[0] = 0
+    for slot in range(ids.slots):
+        start = bounds[num_runs]
+        size = larger(slot_end(ids, slot) - start, 0)
+        parts = -(-size // part_size) if size > longest else smaller(size, 1)
+        for part in range(parts):
+            slots[num_runs] = slot
+            num_runs += 1
+            bounds[num_runs] = start + task_range(part, parts, size)[1]
+    return num_runs
+
+
 def _make_runs(
     task: int, tasks: int, lookup: tuple, sizes: tuple, where: tuple, given: tuple, work: tuple
 ) -> None:
     """Cut the slots into runs. `fill` is `_by_key` or `_by_row`, which takes what is `given`."""
     ids = RawIds(*lookup)
     runs = Runs(*where)
-    longest, part_size = sizes
-    shared, memory, bytes_a_task = work
-    may_be_one_hot = ids.length == ids.slots * ids.batch_size
-    # Every task counts through the runs in the same order. It claims a place in that order from a
-    # shared counter, walks on to that run, does it, and claims another.
-    run = -1
-    claimed = fetch_and_add(shared + 8 * _CLAIMED, 1)
-    stop = 0
-    for slot in range(ids.slots):
-        slot_start = stop
-        size = larger(slot_end(ids, slot) - slot_start, 0)
-        parts = -(-size // part_size) if size > longest else smaller(size, 1)
-        for part in range(parts):
-            run += 1
-            start = stop
-            stop = slot_start + task_range(part, parts, size)[1]
-            if run != claimed:
-                continue
-            record = record_of(runs, run)
-            record[SLOT] = slot
-            record[TABLE] = planned(ids, slot)[TABLE_ID]
-            record[START] = start
-            record[STOP] = stop
-            record[NUM_ROWS] = record[NUM_MISSES] = 0
-            fill(ids, runs, record, given, memory + task * bytes_a_task)  # type: ignore[name-defined]  # noqa: F821
-            is_one_hot = may_be_one_hot and one_id_each(ids, start, stop - start, start, stop)
-            fetch_and_add(shared + 8 * _NUM_RAGGED, not is_one_hot)
-            fetch_and_add(shared + 8 * _NUM_MISSES, record[NUM_MISSES])
-            claimed = fetch_and_add(shared + 8 * _CLAIMED, 1)
-    pointer(shared, int64)[_NUM_RUNS] = run + 1
+    shared, memory, bytes_a_task, most_runs = work
+    own = memory + task * bytes_a_task
+    # Every task makes the same cuts, which is quicker than waiting for one to make them.
+    slots = pointer(own, int64)
+    bounds = pointer(own + 8 * most_runs, int64)
+    num_runs = _cut(ids, sizes, slots, bounds)
+    own += 8 * (2 * most_runs + 1)
+
+    is_one_hot = ids.length == ids.slots * ids.batch_size
+    num_misses = 0
+    first, _ = task_range(task, tasks, num_runs)
+    for turn in range(first, first + num_runs):
+        run = turn % num_runs
+        if not claim(shared + 8 * _FLAGS, run):
+            continue
+        record = record_of(runs, run)
+        record[SLOT] = slots[run]
+        record[TABLE] = planned(ids, slots[run])[TABLE_ID]
+        record[START] = start = bounds[run]
+        record[STOP] = stop = bounds[run + 1]
+        record[NUM_ROWS] = record[NUM_MISSES] = 0
+        fill(ids, runs, record, given, own)  # type: ignore[name-defined]  # noqa: F821
+        is_one_hot = is_one_hot and one_id_each(ids, start, stop - start, start, stop)
+        num_misses += record[NUM_MISSES]
+    fetch_and_add(shared + 8 * _NUM_RAGGED, not is_one_hot)
+    fetch_and_add(shared + 8 * _NUM_MISSES, num_misses)
+    pointer(shared, int64)[_NUM_RUNS] = num_runs
 
 
 _runs_by_key = Kernel(_make_runs, fill=_by_key)
@@ -237,20 +250,22 @@ def _launch(
     tasks = tasks_for(length)
     longest = _longest_run(length, width)
     part_size = max(1, min(max(length // 16, 4096), 2 * longest // 3))
+    most_runs = slots + length // part_size
 
-    bytes_a_task = whole_lines(8 * longest + map_bytes(longest, 2))  # Distinct keys, and a map.
+    # A task's own memory holds the cuts, a run's distinct keys, and a map.
+    bytes_a_task = whole_lines(8 * (2 * most_runs + 1) + 8 * longest + map_bytes(longest, 2))
     at_records = tasks * bytes_a_task
-    at_misses = at_records + CACHE_LINE * (slots + length // part_size)
+    at_misses = at_records + CACHE_LINE * most_runs
     at_rows = at_misses + 8 * length
     at_numbers = at_rows + 4 * length
     scratch.note = None
     memory = scratch.address("runs", at_numbers + 2 * (length + READ_PAST))
     where = (memory + at_records, memory + at_numbers, memory + at_rows, memory + at_misses)
 
-    shared = array.array("q", (0, 0, 0, 0))
-    work = (shared.buffer_info()[0], memory, bytes_a_task)
+    shared = array.array("q", bytes(8 * (_FLAGS + most_runs)))
+    work = (shared.buffer_info()[0], memory, bytes_a_task, most_runs)
     kernel(tasks, raw_ids(ids), (longest, part_size), (0, *where), given, work)
-    _, num_runs, num_misses, num_ragged = shared
+    num_runs, num_misses, num_ragged = shared[:_FLAGS]
     source = (weakref.ref(rows), address(ids.offsets), slots)
     is_one_hot = num_runs > 0 and num_ragged == 0
     scratch.note = Numbered((num_runs, *where), num_misses, is_one_hot, source)

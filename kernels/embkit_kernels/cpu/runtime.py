@@ -14,6 +14,7 @@ from numba import int64, types
 from torch import Tensor
 
 from .compiling import Version, compiled, digest, helper, type_of
+from .memory import fetch_and_add, pointer
 from .threads import on_threads, pool
 
 _MIN_WORK = 4096  # The number of ids for which waking another thread pays.
@@ -95,3 +96,13 @@ def address(tensor: Tensor | None) -> int:
 def task_range(task: int, tasks: int, count: int) -> tuple[int, int]:
     """A task's part of `range(count)`."""
     return count * task // tasks, count * (task + 1) // tasks
+
+
+@helper
+def claim(flags: int, item: int) -> bool:
+    """Whether this task is the first to ask for an item. `flags` has a zeroed int64 for each.
+
+    A task starts on its own `task_range` of the items, and then goes round the others'. So threads
+    stay balanced, and yet a table mostly stays with the core whose cache holds its rows.
+    """
+    return pointer(flags, int64)[item] == 0 and fetch_and_add(flags + 8 * item, 1) == 0

@@ -1,6 +1,7 @@
 """Steps that the CPU cuts into runs and merges again, against plain indexing in float64."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -20,26 +21,29 @@ def set_threads():
     torch.set_num_threads(before)
 
 
-@pytest.fixture(params=[3, 7])
-def tasks_in_turn(request, monkeypatch):
-    """Pretend to have that many threads, which come one by one in a random order.
+@pytest.fixture(params=[(3, 1), (7, 1), (5, 5)], ids=str)
+def many_tasks(request, monkeypatch):
+    """Make more tasks than there are cores, and give them to some threads in a random order.
 
-    The first to come finds the others' runs unclaimed, and so takes them all.
+    On one thread, the first task finds the others' runs unclaimed, and so takes them all.
     """
+    most_tasks, threads = request.param
     launch, rng = runtime.Kernel.__call__, random.Random(0)
 
-    def in_turn(kernel, tasks, *arguments):
+    def launch_shuffled(kernel, tasks, *arguments):
         if tasks == 1:
             return launch(kernel, 1, *arguments)
         kind = id(arguments[0]) if kernel._has_kind else 0
         body = kernel._serial.get(kind) or kernel._compile_serial(kind, arguments)
-        for task in rng.sample(range(tasks), tasks):
-            body.call(task, tasks, *arguments)
+        order = rng.sample(range(tasks), tasks)
+        list(executor.map(lambda task: body.call(task, tasks, *arguments), order))
 
-    monkeypatch.setattr(runtime.Kernel, "__call__", in_turn)
+    monkeypatch.setattr(runtime.Kernel, "__call__", launch_shuffled)
     monkeypatch.setattr(runtime, "_MIN_WORK", 64)
-    monkeypatch.setattr(runtime.pool, "most_threads", request.param)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
+    monkeypatch.setattr(runtime.pool, "most_threads", most_tasks)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: most_tasks)
+    with ThreadPoolExecutor(threads) as executor:
+        yield
 
 
 def random_lengths(rng):
@@ -104,7 +108,7 @@ def test_a_step_is_right_whatever_the_threads_and_the_lookups_between(seed, fuse
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_step_is_right_whichever_of_many_tasks_comes_first(seed, fused, tasks_in_turn):
+def test_a_step_is_right_whichever_of_many_tasks_comes_first(seed, fused, many_tasks):
     options, batch, upstream, sums = random_step(seed)
     bag = ek.HashEmbeddingBag(**options, init=0)
     optimizer = ek.optim.Adagrad(bag, 1.0, initial_accumulator_value=100.0, fused=fused)
@@ -116,7 +120,7 @@ def test_a_step_is_right_whichever_of_many_tasks_comes_first(seed, fused, tasks_
 
 
 @pytest.mark.parametrize("num_slots", [2, 4, 8, 9, 15, 22])
-def test_many_tasks_take_each_one_hot_slot_once(num_slots, tasks_in_turn):
+def test_many_tasks_take_each_one_hot_slot_once(num_slots, many_tasks):
     keys = {f"s{slot}": torch.randint(50, (BAGS,)) for slot in range(num_slots)}
     upstream = torch.randint(-9, 10, (BAGS, num_slots, 5)).float()  # Whole, so sums are exact.
     bag = ek.HashEmbeddingBag(list(keys), 5, init=0)

@@ -6,7 +6,7 @@ keep a running float64 sum that restarts at each block, and finish the blocks. O
 whole loops, so only the width and dtype are compiled in.
 
 The loops read a float32 matrix of counters and values, into which a table's rows are first copied.
-A row is summed as one `wide` vector, which reaches into the next row; those lanes are never used.
+A row is summed as one `wide` vector, which may reach into the next row; those lanes are never used.
 """
 
 import array

@@ -17,7 +17,7 @@ from .memory import CACHE_LINE, pointer, whole_lines
 from .merging import ALONE, SKIPPED, TABLE_BYTES, bytes_to_merge, merge_and_update, plan_merges
 from .optim import raw_update, report_rows, update_rows
 from .runs import FIRST_SUM, NUM_SUMS, START, Runs, numbered_by_lookup, record_of, runs_for_step
-from .runtime import Kernel, address, claim, task_range, tasks_for
+from .runtime import Kernel, address, claim, item_at, task_range, tasks_for
 from .simd import Kind, float_bytes, kind_of
 from .summing import sum_pair, sum_run
 
@@ -43,12 +43,14 @@ def _reduce_and_update(
     own_sums = (own, own + bytes_a_run)
     numbers = pointer(runs.numbers, uint16)
     own_start, own_stop = task_range(task, tasks, runs.num_runs)
-    for turn in range(own_start, own_start + runs.num_runs):
-        first = turn % runs.num_runs
+    for turn in range(runs.num_runs):
+        first = item_at(turn, task, tasks, runs.num_runs)
         if not claim(flags, first):
             continue
-        # Other tasks' runs are taken singly, so that all finish close together.
-        count = 2 if may_pair and turn + 1 < own_stop and claim(flags, first + 1) else 1
+        # A task takes its own runs in pairs. It takes others' singly, so all finish close together.
+        count = 1
+        if may_pair and own_start <= first < own_stop - 1:
+            count += claim(flags, first + 1)
         left = record_of(runs, first)
         right = record_of(runs, first + 1)
         # A run that is ALONE is a whole slot, as `sum_pair` needs.

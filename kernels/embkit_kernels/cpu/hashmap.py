@@ -20,7 +20,17 @@ from .ids import RawIds, is_masked, planned, raw_ids, slot_end
 from .memory import Pointer, cell, pointer, smaller, stack
 from .numbering import empty_map
 from .rows import init_rows, read_rows
-from .runs import NUM_MISSES, START, TABLE, Runs, hand_out_rows, number_keys, record_of
+from .runs import (
+    NUM_MISSES,
+    START,
+    STOP,
+    TABLE,
+    Runs,
+    hand_out_rows,
+    number_keys,
+    record_of,
+    run_at,
+)
 from .runtime import Kernel, task_range, tasks_for
 
 _REBUILD_ROWS = 1 << 20
@@ -124,7 +134,8 @@ def _give_rows(task: int, tasks: int, index: tuple, given: tuple, where: tuple, 
         pointer(new.rows, int32)[place] = row
 
     runs = Runs(*where)
-    for run in range(*task_range(task, tasks, runs.num_runs)):
+    start, stop = task_range(task, tasks, record_of(runs, runs.num_runs - 1)[STOP])
+    for run in range(run_at(runs, start), run_at(runs, stop)):
         record = record_of(runs, run)
         rows = pointer(runs.rows + 4 * record[START], int32)
         places = pointer(runs.misses + 8 * record[START], int64)

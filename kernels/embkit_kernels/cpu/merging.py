@@ -143,7 +143,8 @@ def merge_and_update(
     tables, num_tables, all_merged, most_merged = plan
     sums, memory, bytes_a_task, counter = work
     memory += task * bytes_a_task
-    # Pieces are claimed as runs are: each task counts through them all, and does its own.
+    # Every task counts through the pieces in the same order. It draws a place in that order from
+    # a shared counter, walks on to that piece, does it, and draws another.
     reached = -1
     claimed = fetch_and_add(counter, 1)
     for table_id in range(num_tables):

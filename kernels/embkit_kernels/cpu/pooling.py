@@ -55,7 +55,8 @@ from .simd import (
 
 _OUTPUTS_AHEAD = 24
 _ROWS_AHEAD = 160
-_PADDED_CHUNK = CHUNK + _ROWS_AHEAD  # Room for `_prefetch_after` to read past a chunk's end.
+# `_prefetch_after` reads past a chunk's end. Prefetching a meaningless address does no harm.
+_PADDED_CHUNK = CHUNK + max(_ROWS_AHEAD, NEAR)
 _TOO_LARGE_TO_CACHE = 2 << 20  # An output of so many bytes does not fit in L2.
 
 

@@ -34,7 +34,7 @@ from .memory import (
     whole_lines,
 )
 from .numbering import FEW_IDS, empty_map, first_cell, map_bits, map_bytes, number_from, number_of
-from .runtime import Kernel, address, claim, task_range, tasks_for
+from .runtime import Kernel, address, claim, item_at, task_range, tasks_for
 
 # The fields of a run's record, which has a cache line to itself. START and STOP are ids' positions.
 SLOT, TABLE, START, STOP, NUM_ROWS, NUM_MISSES = range(6)
@@ -210,9 +210,8 @@ def _make_runs(
 
     is_one_hot = ids.length == ids.slots * ids.batch_size
     num_misses = 0
-    first, _ = task_range(task, tasks, num_runs)
-    for turn in range(first, first + num_runs):
-        run = turn % num_runs
+    for turn in range(num_runs):
+        run = item_at(turn, task, tasks, num_runs)
         if not claim(shared + 8 * _FLAGS, run):
             continue
         record = record_of(runs, run)
@@ -250,7 +249,7 @@ def _launch(
     tasks = tasks_for(length)
     longest = _longest_run(length, width)
     part_size = max(1, min(max(length // 16, 4096), 2 * longest // 3))
-    most_runs = slots + length // part_size
+    most_runs = slots + length // part_size  # Each slot's count of parts is rounded up.
 
     # A task's own memory holds the cuts, a run's distinct keys, and a map.
     bytes_a_task = whole_lines(8 * (2 * most_runs + 1) + 8 * longest + map_bytes(longest, 2))

@@ -99,10 +99,18 @@ def task_range(task: int, tasks: int, count: int) -> tuple[int, int]:
 
 
 @helper
-def claim(flags: int, item: int) -> bool:
-    """Whether this task is the first to ask for an item. `flags` has a zeroed int64 for each.
+def item_at(turn: int, task: int, tasks: int, count: int) -> int:
+    """Which of `count` items a task tries to `claim` at each of its `count` turns.
 
-    A task starts on its own `task_range` of the items, and then goes round the others'. So threads
-    stay balanced, and yet a table mostly stays with the core whose cache holds its rows.
+    It goes through its own `task_range`, and then backwards through the rest. So threads stay
+    balanced, and yet a table mostly stays with the core whose cache holds its rows.
     """
+    start, stop = task_range(task, tasks, count)
+    return start + turn if start + turn < stop else (stop - 1 - turn) % count
+
+
+@helper
+def claim(flags: int, item: int) -> bool:
+    """Whether this task is the first to ask for an item. `flags` has a zeroed int64 for each."""
+    # Looking first spares an atomic write, for which a core must take the line from all others.
     return pointer(flags, int64)[item] == 0 and fetch_and_add(flags + 8 * item, 1) == 0

@@ -75,7 +75,7 @@ def _backward(ctx: Any, ids: Ids, upstream: Tensor) -> None:
     if counts is not None:  # A second backward through the same graph must not count again.
         ctx.feedback = ctx.feedback._replace(events=None)
     if lookup.remote is None:
-        add_pending(lookup, (gradients, counts, None), ctx.feedback.samples)
+        add_pending(lookup, (gradients, counts, None), ctx.feedback.samples, from_autograd=True)
     else:
         arrived = lookup.remote.push(gradients, counts, share_of_a_rank(lookup.store))
         add_on_arrival(lookup, arrived, lookup.remote.samples)

@@ -135,7 +135,8 @@ def bag_gradients(
     return gradients, counts
 
 
-def add_pending(lookup: Lookup, arrival: Arrival, samples: int) -> None:
+def add_pending(lookup: Lookup, arrival: Arrival, samples: int, *, from_autograd: bool) -> None:
+    """`from_autograd` is false if the gradients are in a buffer of ours, which nothing changes."""
     store = lookup.store
     gradients, counts, overflow = arrival
     for group in store.pending.groups:
@@ -145,6 +146,8 @@ def add_pending(lookup: Lookup, arrival: Arrival, samples: int) -> None:
         own = gradients.of_tables(store.index, table_ids)
         if group.table_ids <= store.pending.fused:
             group.keep_unsummed(*own, overflow)
+            if from_autograd:
+                after_backward(group.sum_if_aliased)
         else:
             group.add_gradients(*own, overflow)
             for feature in store.features:
@@ -160,13 +163,11 @@ def share_of_a_rank(store: Store) -> float:
 
 def add_on_arrival(lookup: Lookup, arrived: Callable[[], Arrival], samples: int) -> None:
     """Gradients for other ranks travel while the rest of `backward()` runs, DDP's part included."""
-    waiting = [arrived]
 
     def add() -> None:
-        # Dropping the transfer lets go of its views, which a fused step would take for aliases.
-        arrival = waiting.pop()()
+        arrival = arrived()
         check_not_stale(lookup)
-        add_pending(lookup, arrival, samples)
+        add_pending(lookup, arrival, samples, from_autograd=False)
 
     after_backward(lambda: lookup.store._table_lock.write(add))
 

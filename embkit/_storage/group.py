@@ -11,7 +11,7 @@ from embkit_kernels.layout import Ids
 from .._base import checks as check
 from .._base.locks import writes
 from .._base.saved_tensors import Form, check_form, form_of
-from .._base.torch_internals import after_backward, backward_pass_id, has_alias, version_of
+from .._base.torch_internals import backward_pass_id, has_alias, version_of
 from .index import KeyIndex
 from .sums import Entries, RowSums
 
@@ -143,9 +143,8 @@ class Group:
         ids = self._index.kernels.detach_ids(ids, rows, upstream, self._index.scratch)
         self.unsummed = Unsummed(ids, rows, upstream, version_of(upstream), form_of(upstream))
         self.has_gradients = True
-        after_backward(self._sum_if_aliased)
 
-    def _sum_if_aliased(self) -> None:
+    def sum_if_aliased(self) -> None:
         """Autograd may have made that memory a parameter's `.grad`, which gets unscaled unseen."""
         unsummed = self.unsummed
         if unsummed is not None and has_alias(unsummed.upstream):

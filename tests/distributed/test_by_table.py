@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -41,6 +42,19 @@ def test_tables_lie_whole_and_share_the_work_evenly(rank_device):
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         twin.load_state_dict(model.state_dict())
         assert twin[1](torch.tensor(KEYS, device=rank_device)).sum() == 60 * 12
+
+
+@pytest.mark.parametrize("partition", ["hash", "table"])
+def test_a_step_stays_fused_while_the_transport_still_holds_its_buffers(rank_device, partition):
+    """Gloo's thread lets go of them a moment after `wait()` returns. Here the mock holds them."""
+    table = ek.shard(ek.HashEmbedding(2, init=0, device=rank_device), partition=partition)
+    optimizer = ek.optim.SGD(table, 1.0, fused=True)
+    keys = torch.tensor(KEYS, device=rank_device)
+    with mock.patch.object(distributed, "all_to_all_single", wraps=distributed.all_to_all_single):
+        table(keys).sum().backward()
+    assert table._store.pending.groups[0].unsummed is not None
+    optimizer.step()
+    assert_close(table.eval()(keys).cpu(), torch.full((len(KEYS), 2), -1.0))
 
 
 @also_on_three

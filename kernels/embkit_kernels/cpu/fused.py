@@ -7,7 +7,7 @@ thread goes on to update their rows. The other runs' sums are left for `merging.
 
 import array
 
-from numba import int32, uint16
+from numba import int32, int64, uint16
 from torch import Tensor
 
 from ..layout import Ids, RowUpdate
@@ -69,7 +69,8 @@ def _reduce_and_update(
                 record[NUM_SUMS] = sum_run(kind, ids, record, numbers, upstream, sums)
             if is_alone:
                 rows = runs.rows + 4 * record[START]
-                update_rows(kind, update, pointer(rows, int32), 0, record[NUM_SUMS], sums, 0)
+                span = (0, int64(record[NUM_SUMS]))
+                update_rows(kind, update, pointer(rows, int32), span, (sums, 0), True)
                 report_rows(rows, record[NUM_SUMS], outs)
 
 

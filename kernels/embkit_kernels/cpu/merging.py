@@ -157,6 +157,6 @@ def merge_and_update(
                 which = (table[_FIRST_RUN], piece, pieces)
                 count = _merge_piece(kind, runs, which, sums, memory, most_merged)
                 places = memory + 4 * most_merged
-                update_rows(kind, update, pointer(memory, int32), 0, count, sums, places)
+                update_rows(kind, update, pointer(memory, int32), (0, count), (sums, places), False)
                 report_rows(memory, count, outs)
                 claimed = fetch_and_add(counter, 1)

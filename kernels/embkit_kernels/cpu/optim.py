@@ -29,6 +29,7 @@ from .memory import (
     copy_bytes,
     fetch_and_add,
     from_bits,
+    keep_branch,
     larger,
     pointer,
     prefetch,
@@ -91,46 +92,60 @@ def _place(places: int, i: int) -> int:
 
 @helper
 def update_rows(
-    kind: Kind, update: tuple, rows: Pointer, start: int, stop: int, gradients: int, places: int
+    kind: Kind, update: tuple, rows: Pointer, span: tuple, sums: tuple, in_cache: bool
 ) -> None:
-    """Update `rows[start:stop]`. `update` is from `raw_update`.
+    """Update a span of `rows`. `update` is from `raw_update`.
 
-    If there are int32 `places`, they say which gradient is each row's.
+    `sums` has the gradients' address, and that of any int32 places that say which is each row's.
+    `in_cache` tells that this thread has just made them, so they need no prefetching.
     """
+    start, stop = span
+    gradients, places = sums
     (vectors, first, second), rule, settings, rounding = update
     lr, weight_decay, eps, initial, rate1, rate2 = settings
     size = float_bytes(kind)
-    lead = smaller(AHEAD, stop - start)
-    for i in range(start - lead, stop):
-        later = smaller(i + lead, stop - 1)
+    decays = weight_decay != 0
+    # Each row prefetches for a later one, which leaves the first few to this loop.
+    for i in range(start, smaller(start + AHEAD, stop)):
+        row = larger(rows[i], 0)
+        _prefetch_vector(kind, vectors, row, rounding)
+        if rule == ROWWISE_ADAGRAD:
+            prefetch(cell(first, row, 4))
+        elif rule != SGD:
+            prefetch_span(cell(first, row, size), size)
+        if rule == ADAM:
+            prefetch_span(cell(second, row, size), size)
+
+    for i in range(start, stop):
+        later = smaller(i + AHEAD, stop - 1)
         ahead = larger(rows[later], 0)
         _prefetch_vector(kind, vectors, ahead, rounding)
-        if rule == ROWWISE_ADAGRAD:
-            prefetch(cell(first, ahead, 4))
-        elif rule != SGD:
-            prefetch_span(cell(first, ahead, size), size)
-        if rule == ADAM:
-            prefetch_span(cell(second, ahead, size), size)
-
-        prefetch_span(gradients + _place(places, later) * size, size)
-        prefetch(address_of(rows) + 4 * (later + AHEAD))
-        row = rows[i] if i >= start else -1
+        if not in_cache:
+            prefetch_span(gradients + _place(places, later) * size, size)
+            prefetch(address_of(rows) + 4 * (later + AHEAD))
+        row = rows[i]
         if row < 0:
             continue
         place = cell(vectors, row, row_bytes(kind))
         vector = load_row(kind, place)
         step = load(kind, gradients + _place(places, i) * size)
-        if weight_decay:
+        if decays:
+            keep_branch()
             step = step + vector * weight_decay
+        rate = float32(lr)
         if rule == ROWWISE_ADAGRAD:
+            prefetch(cell(first, ahead, 4))
             row_sum = pointer(cell(first, row, 4), float32)
             row_sum[0] += total(step * step) * float32(4 / size)
-            step = step * (float32(1) / (math.sqrt(row_sum[0] + float32(initial)) + float32(eps)))
+            rate /= math.sqrt(row_sum[0] + float32(initial)) + float32(eps)
         elif rule == ADAGRAD:
+            prefetch_span(cell(first, ahead, size), size)
             squares = load(kind, cell(first, row, size)) + step * step
             store(kind, cell(first, row, size), squares)
             step = step / (sqrt(squares + initial) + eps)
         elif rule == ADAM:
+            prefetch_span(cell(first, ahead, size), size)
+            prefetch_span(cell(second, ahead, size), size)
             mean = load(kind, cell(first, row, size))
             square = load(kind, cell(second, row, size))
             mean = mean + (step - mean) * rate1
@@ -138,7 +153,7 @@ def update_rows(
             store(kind, cell(first, row, size), mean)
             store(kind, cell(second, row, size), square)
             step = mean / (sqrt(square) + eps)
-        _store_vector(kind, place, vector - step * lr, row, rounding)
+        _store_vector(kind, place, vector - step * rate, row, rounding)
 
 
 @helper
@@ -152,8 +167,8 @@ def report_rows(rows: int, count: int, outs: tuple) -> None:
 def _update(
     task: int, tasks: int, kind: Kind, update: tuple, rows: int, count: int, gradients: int
 ) -> None:
-    start, stop = task_range(task, tasks, count)
-    update_rows(kind, update, pointer(rows, int32), start, stop, gradients, 0)
+    span = task_range(task, tasks, count)
+    update_rows(kind, update, pointer(rows, int32), span, (gradients, 0), False)
 
 
 @helper

@@ -93,7 +93,7 @@ def run_at(runs: Runs, position: int) -> int:
 def hand_out_rows(runs: Runs, record: Pointer, out: int) -> None:
     """Give each id of a run the row of its number."""
     rows = pointer(runs.rows + 4 * record[START], int32)
-    for i in range(record[START], record[STOP]):
+    for i in range(int64(record[START]), int64(record[STOP])):
         pointer(out, int32)[i] = rows[pointer(runs.numbers, uint16)[i]]
 
 

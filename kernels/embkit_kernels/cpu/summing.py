@@ -24,7 +24,7 @@ from .memory import (
 from .runs import SLOT, START, STOP
 from .simd import Kind, float_bytes, load, masked, store
 
-_GRADIENTS_AHEAD = 48
+_GRADIENTS_AHEAD = 80
 _SUMS_AHEAD = 24  # At most `runs.READ_PAST`.
 
 

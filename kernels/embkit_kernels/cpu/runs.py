@@ -25,6 +25,7 @@ from .ids import RawIds, is_masked, one_id_each, planned, raw_ids, slot_end
 from .memory import (
     CACHE_LINE,
     Pointer,
+    address_of,
     fetch_and_add,
     larger,
     pointer,
@@ -98,26 +99,27 @@ def hand_out_rows(runs: Runs, record: Pointer, out: int) -> None:
 
 
 @helper
-def _number_keys(ids: RawIds, span: tuple, numbers: Pointer, memory: int, has_mask: bool) -> int:
+def _number_keys(ids: RawIds, span: tuple, numbers: int, memory: int, has_mask: bool) -> int:
     """List a run's distinct keys at the start of `memory`, and count them."""
     start, stop = span
     distinct = pointer(memory, int64)
     bits = map_bits(stop - start, 2)
     cells = pointer(empty_map(memory + 8 * (stop - start), 2 << bits), uint16)
-    keys = pointer(ids.keys, int64)
     first_cells = stack(int32, _AT_ONCE)
     count = 0
     for first in range(start, stop, _AT_ONCE):
         some = smaller(_AT_ONCE, stop - first)
+        # With one index for all three arrays, the loop needs fewer registers.
+        keys = pointer(ids.keys + 8 * first, int64)
+        out = pointer(numbers + 2 * first, uint16)
         for j in range(some):  # Alone, this loop becomes SIMD instructions.
-            first_cells[j] = first_cell(keys[first + j], bits)
+            first_cells[j] = first_cell(keys[j], bits)
         for j in range(some):
-            i = first + j
-            prefetch(ids.keys + 8 * (i + 2 * _AT_ONCE))
+            prefetch(address_of(keys) + 8 * (j + 2 * _AT_ONCE))
             number = _MASKED
-            if not (has_mask and is_masked(ids, i)):
-                number = number_from(first_cells[j], keys[i], cells, bits, distinct, count)
-            numbers[i] = number
+            if not (has_mask and is_masked(ids, first + j)):
+                number = number_from(first_cells[j], keys[j], cells, bits, distinct, count)
+            out[j] = number
             count += number == count
     return count
 
@@ -134,9 +136,9 @@ def _by_key(ids: RawIds, runs: Runs, record: Pointer, given: tuple, memory: int)
     numbers = pointer(runs.numbers, uint16)
     span = (int64(start), int64(record[STOP]))
     if ids.mask:  # Two calls make two copies of the loop, and the usual one tests no mask.
-        count = _number_keys(ids, span, numbers, memory, True)
+        count = _number_keys(ids, span, runs.numbers, memory, True)
     else:
-        count = _number_keys(ids, span, numbers, memory, False)
+        count = _number_keys(ids, span, runs.numbers, memory, False)
     for done in range(0, count, CHUNK):
         keys = pointer(memory + 8 * done, int64)
         found = pointer(runs.rows + 4 * (start + done), int32)

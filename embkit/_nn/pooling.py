@@ -136,7 +136,11 @@ def bag_gradients(
 
 
 def add_pending(lookup: Lookup, arrival: Arrival, samples: int, *, from_autograd: bool) -> None:
-    """`from_autograd` is false if the gradients are in a buffer of ours, which nothing changes."""
+    """Hand one backward's gradients and counts to the groups that are to step them.
+
+    Autograd's gradient may have an alias, which rules out a fused step. One that came from other
+    ranks is in a buffer of ours. Gloo's thread may hold that a little longer, but never changes it.
+    """
     store = lookup.store
     gradients, counts, overflow = arrival
     for group in store.pending.groups:

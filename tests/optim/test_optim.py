@@ -269,3 +269,14 @@ def test_the_rate_may_be_a_tensor_that_changes_in_place(rule):
         pair.backward()
         pair.step()
     assert_close(*pair.losses(), **TOLERANCE)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_zero_gradient_moves_no_row_even_if_lr_over_eps_overflows(device, fused):
+    table = ek.HashEmbedding(4, device=device)
+    keys = torch.tensor([7], device=device)
+    table.set(keys, torch.ones(1, 4, device=device))
+    optimizer = ek.optim.RowwiseAdagrad(table, lr=1e3, eps=1e-36, fused=fused)
+    table(keys).backward(torch.zeros(1, 4, device=device))
+    optimizer.step()
+    assert table.get(keys).tolist() == [[1.0] * 4]

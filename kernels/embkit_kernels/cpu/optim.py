@@ -96,8 +96,8 @@ def update_rows(
 ) -> None:
     """Update a span of `rows`. `update` is from `raw_update`.
 
-    `sums` has the gradients' address, and that of any int32 places that say which is each row's.
-    `in_cache` tells that this thread has just made them, so they need no prefetching.
+    `sums` is two addresses: the gradients, and each row's int32 place among them, or 0 if they
+    are in the rows' order. If `in_cache`, neither they nor `rows` need prefetching.
     """
     start, stop = span
     gradients, places = sums
@@ -105,7 +105,7 @@ def update_rows(
     lr, weight_decay, eps, initial, rate1, rate2 = settings
     size = float_bytes(kind)
     decays = weight_decay != 0
-    # Each row prefetches for a later one, which leaves the first few to this loop.
+    # The main loop prefetches for later rows, which leaves the first few to this one.
     for i in range(start, smaller(start + AHEAD, stop)):
         row = larger(rows[i], 0)
         _prefetch_vector(kind, vectors, row, rounding)
@@ -115,6 +115,8 @@ def update_rows(
             prefetch_span(cell(first, row, size), size)
         if rule == ADAM:
             prefetch_span(cell(second, row, size), size)
+        if not in_cache:
+            prefetch_span(gradients + _place(places, i) * size, size)
 
     for i in range(start, stop):
         later = smaller(i + AHEAD, stop - 1)
@@ -132,12 +134,12 @@ def update_rows(
         if decays:
             keep_branch()
             step = step + vector * weight_decay
-        rate = float32(lr)
+        scale = float32(1)
         if rule == ROWWISE_ADAGRAD:
             prefetch(cell(first, ahead, 4))
             row_sum = pointer(cell(first, row, 4), float32)
             row_sum[0] += total(step * step) * float32(4 / size)
-            rate /= math.sqrt(row_sum[0] + float32(initial)) + float32(eps)
+            scale /= math.sqrt(row_sum[0] + float32(initial)) + float32(eps)
         elif rule == ADAGRAD:
             prefetch_span(cell(first, ahead, size), size)
             squares = load(kind, cell(first, row, size)) + step * step
@@ -153,7 +155,8 @@ def update_rows(
             store(kind, cell(first, row, size), mean)
             store(kind, cell(second, row, size), square)
             step = mean / (sqrt(square) + eps)
-        _store_vector(kind, place, vector - step * rate, row, rounding)
+        # `scale` takes longest to work out, so it comes last.
+        _store_vector(kind, place, vector - step * lr * scale, row, rounding)
 
 
 @helper

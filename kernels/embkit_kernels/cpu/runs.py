@@ -99,7 +99,7 @@ def hand_out_rows(runs: Runs, record: Pointer, out: int) -> None:
 
 
 @helper
-def _number_keys(ids: RawIds, span: tuple, numbers: int, memory: int, has_mask: bool) -> int:
+def _number_keys(ids: RawIds, span: tuple, runs: Runs, memory: int, has_mask: bool) -> int:
     """List a run's distinct keys at the start of `memory`, and count them."""
     start, stop = span
     distinct = pointer(memory, int64)
@@ -109,9 +109,9 @@ def _number_keys(ids: RawIds, span: tuple, numbers: int, memory: int, has_mask: 
     count = 0
     for first in range(start, stop, _AT_ONCE):
         some = smaller(_AT_ONCE, stop - first)
-        # With one index for all three arrays, the loop needs fewer registers.
+        # These two and `first_cells` share one index, so the loop needs fewer registers.
         keys = pointer(ids.keys + 8 * first, int64)
-        out = pointer(numbers + 2 * first, uint16)
+        numbers = pointer(runs.numbers + 2 * first, uint16)
         for j in range(some):  # Alone, this loop becomes SIMD instructions.
             first_cells[j] = first_cell(keys[j], bits)
         for j in range(some):
@@ -119,7 +119,7 @@ def _number_keys(ids: RawIds, span: tuple, numbers: int, memory: int, has_mask: 
             number = _MASKED
             if not (has_mask and is_masked(ids, first + j)):
                 number = number_from(first_cells[j], keys[j], cells, bits, distinct, count)
-            out[j] = number
+            numbers[j] = number
             count += number == count
     return count
 
@@ -136,9 +136,9 @@ def _by_key(ids: RawIds, runs: Runs, record: Pointer, given: tuple, memory: int)
     numbers = pointer(runs.numbers, uint16)
     span = (int64(start), int64(record[STOP]))
     if ids.mask:  # Two calls make two copies of the loop, and the usual one tests no mask.
-        count = _number_keys(ids, span, runs.numbers, memory, True)
+        count = _number_keys(ids, span, runs, memory, True)
     else:
-        count = _number_keys(ids, span, runs.numbers, memory, False)
+        count = _number_keys(ids, span, runs, memory, False)
     for done in range(0, count, CHUNK):
         keys = pointer(memory + 8 * done, int64)
         found = pointer(runs.rows + 4 * (start + done), int32)

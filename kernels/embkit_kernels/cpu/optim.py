@@ -134,6 +134,7 @@ def update_rows(
         if decays:
             keep_branch()
             step = step + vector * weight_decay
+        # Each rule prefetches its own state, so that a row tests the rule only once.
         scale = float32(1)
         if rule == ROWWISE_ADAGRAD:
             prefetch(cell(first, ahead, 4))

@@ -18,7 +18,7 @@ from numba import float32, float64, int32, int64
 from torch import Tensor
 
 from .. import layout
-from ..layout import COLUMN, FLOOR, TABLE_ID, TRUNCATE, Cvm, Frozen, Ids, TableRows
+from ..layout import COLUMN, EXACT, FLOOR, TABLE_ID, TRUNCATE, Cvm, Frozen, Ids, TableRows
 from ..workspace import prepare_output
 from .buckets import CHUNK
 from .compiling import helper
@@ -152,34 +152,50 @@ def _place(ids: RawIds, bags: range, count: int, how: Cvm, keep: Pointer, steps:
 
 
 @helper
-def _sum(wide: Kind, rows: tuple, how: Cvm, keep: Pointer, steps: Pointer, sums: int) -> None:
-    """Leave each block's counters and values in `sums`, as float64."""
-    (at, size, count, onward) = rows
+def _sum_rounded(wide: Kind, rows: tuple, how: Cvm, marks: tuple, sums: int, rounding: int) -> None:
+    at, size, count, onward = rows
+    keep, steps = marks
     pooled = doubled(zeros(wide))
     for i in range(count):
         vector = load(wide, at)
         for line in range(0, smaller(float_bytes(wide), 512), 64):
             prefetch(at + onward + line)
-        if how.rounding == TRUNCATE:
+        if rounding == TRUNCATE:
             vector = with_front(trunc(vector * how.ratio + 0.5), vector, how.counters)
-        elif how.rounding == FLOOR:
+        elif rounding == FLOOR:
             vector = with_front(floor(vector * how.ratio + 0.5), vector, how.counters)
         pooled = masked(pooled, (steps[i] - 1) >> 31) + doubled(masked(vector, keep[i]))
-        at = at + size
-        sums = sums + steps[i] * 2 * float_bytes(wide)
+        at += size
+        sums += steps[i] * 2 * float_bytes(wide)
         store_double(wide, sums, pooled)
 
 
 @helper
-def _pad(blocks: int, count: int, how: Cvm, keep: Pointer, steps: Pointer, pads: Pointer) -> None:
-    """Set `pads` for the blocks in which no row survives."""
-    for j in range(blocks):
-        pads[j] = how.pad
+def _sum(wide: Kind, rows: tuple, how: Cvm, marks: tuple, sums: int) -> None:
+    """Leave each block's counters and values in `sums`, as float64. `marks` is `keep, steps`."""
+    # Each call makes a copy of the loop that tests no option, which is a tenth quicker.
+    if how.rounding == TRUNCATE:
+        _sum_rounded(wide, rows, how, marks, sums, TRUNCATE)
+    elif how.rounding == FLOOR:
+        _sum_rounded(wide, rows, how, marks, sums, FLOOR)
+    else:
+        _sum_rounded(wide, rows, how, marks, sums, EXACT)
+
+
+@helper
+def _pad(wide: Kind, blocks: int, count: int, how: Cvm, marks: tuple, sums: int) -> None:
+    """Fill the blocks in which no row survives, with sums that `_finish` turns into the pad."""
+    keep, steps = marks
+    padding = doubled(zeros(wide)) + how.pad
+    padding = with_front(padding * how.ratio, padding, how.counters)
     block = 0
-    for i in range(count):
-        block += steps[i]
-        if keep[i]:
-            pads[block] = 0
+    unseen = 0  # The first block that may have no survivor.
+    for i in range(count + 1):  # The extra turn pads the blocks after the last row.
+        block = block + steps[i] if i < count else blocks
+        if i == count or keep[i]:
+            for empty in range(unseen, block):
+                store_double(wide, sums + empty * 2 * float_bytes(wide), padding)
+            unseen = block + 1
 
 
 @helper
@@ -199,21 +215,19 @@ def _log(x: float) -> float:
 @helper
 def _finish(kind: Kind, wide: Kind, count: int, how: Cvm, sums: int, blocks: tuple) -> None:
     """Write blocks to their targets, and zero their sums for the next chunk."""
-    (targets, onward, pads, logs) = blocks  # That chunk's targets lie `onward` bytes after these.
+    targets, onward, logs = blocks  # That chunk's targets lie `onward` bytes after these.
+    head_bytes = 4 * layout.HEAD_WIDTHS[how.head]
     staged = scratch(kind)
     unit = 1 / how.ratio
-    head_bytes = 4 * layout.HEAD_WIDTHS[how.head]
     for j in range(count):
         counts = pointer(sums, float64)
-        pad = float64(pads[j])
-        logs[j] = 1 + pad + counts[0]
-        logs[count + j] = 1 + pad + counts[1]
-        if how.counters == 3:
-            logs[2 * count + j] = 1 + pad + counts[2]
+        logs[j] = 1 + counts[0]
+        logs[count + j] = 1 + counts[1]
+        logs[2 * count + j] = 1 + counts[2]  # With two counters, this goes unused.
         values = targets[j] + head_bytes
         prefetch(values + onward + float_bytes(kind) - 1)
         pooled = load_double(kind, sums + 8 * how.counters)
-        store(kind, staged if how.skip else values, pooled * unit + pad)
+        store(kind, staged if how.skip else values, pooled * unit)
         if how.skip:
             copy_bytes(values, staged + 4 * how.skip, float_bytes(kind) - 4 * how.skip)
         store_double(wide, sums, zeros(wide))
@@ -275,9 +289,9 @@ def _cvm_pool(
     at_once = larger(1, _BLOCKS // how.positions)
     most = at_once * how.positions
     size = 4 * how.counters + float_bytes(kind)
-    # Scratch for each block (sum, target, pad, logarithms) and each row (found, keep, step, copy).
+    # Scratch for each block (sum, target, logarithms) and each row (found, keep, step, copy).
     sum_bytes = 2 * float_bytes(wide)
-    by_block = np.zeros(most * (sum_bytes + 24) + 64, np.uint8)
+    by_block = np.zeros(most * (sum_bytes + 20) + 64, np.uint8)
     by_row = np.empty(0, np.uint8)
     first, last = bag_range_of_task(ids, task, tasks)
     while first < last:  # being carried round this loop keeps both arrays alive
@@ -299,8 +313,7 @@ def _cvm_pool(
         sums = (int64(by_block.ctypes.data) + 63) & -64
         rows = int64(by_row.ctypes.data)
         targets = pointer(sums + most * sum_bytes, int64)
-        pads = pointer(sums + most * (sum_bytes + 8), float32)
-        logs = pointer(sums + most * (sum_bytes + 12), float32)
+        logs = pointer(sums + most * (sum_bytes + 8), float32)
         keep = pointer(rows + 8 * count, int32)
         steps = pointer(rows + 12 * count, int32)
 
@@ -325,10 +338,10 @@ def _cvm_pool(
         _place(ids, bags, count, how, keep, steps)
         blocks = len(bags) * how.positions
         onward = count * size * in_place  # to the next chunk
-        _sum(wide, (matrix, size, count, onward), how, keep, steps, sums)
+        _sum(wide, (matrix, size, count, onward), how, (keep, steps), sums)
         if how.pad:
-            _pad(blocks, count, how, keep, steps, pads)
-        _finish(kind, wide, blocks, how, sums, (targets, at_once * stride, pads, logs))
+            _pad(wide, blocks, count, how, (keep, steps), sums)
+        _finish(kind, wide, blocks, how, sums, (targets, at_once * stride, logs))
 
 
 @Kernel

@@ -5,6 +5,7 @@ results, more slowly.
 """
 
 import contextlib
+import copy
 import functools
 import gc
 import hashlib
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba.core import cgutils, codegen, compiler, event, typed_passes
+from numba.core import cgutils, codegen, compiler, event, typed_passes, untyped_passes
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
@@ -26,13 +27,42 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _log = logging.getLogger("embkit_kernels")
 
 
+# These look for whole-array expressions to fuse, and for closures to inline. Kernels have neither.
+_UNUSED_PASSES = (typed_passes.NopythonRewrites, untyped_passes.InlineClosureLikes)
+
+
+@functools.cache
+def _remembering(typing: Any) -> Any:
+    """A copy of Numba's typing context that works out each call's type only once.
+
+    The original tries all the known meanings of `+` again at every addition.
+    """
+
+    @functools.cache
+    def remembered(function: Any, *args: Any) -> Any:
+        return typing.resolve_function_type(function, args, {})
+
+    def resolve_function_type(function: Any, args: Any, keywords: Any) -> Any:
+        # Other calls' `args` can hold values, such as a slice, and not only types.
+        if isinstance(function, numba.types.Function) and not keywords:
+            return remembered(function, *args)
+        return typing.resolve_function_type(function, args, keywords)
+
+    remembering = copy.copy(typing)
+    remembering.resolve_function_type = resolve_function_type
+    return remembering
+
+
 class _Pipeline(compiler.Compiler):
-    """Numba's own, less its search for whole-array expressions to fuse. Kernels have none."""
+    """Numba's own, less the work that kernels can do without."""
+
+    def __init__(self, typing: Any, *rest: Any) -> None:
+        super().__init__(_remembering(typing), *rest)
 
     def define_pipelines(self) -> list[Any]:
         (pipeline,) = super().define_pipelines()
         passes = pipeline.passes
-        passes[:] = [each for each in passes if each[0] is not typed_passes.NopythonRewrites]
+        passes[:] = [each for each in passes if each[0] not in _UNUSED_PASSES]
         return [pipeline]
 
 
@@ -91,15 +121,15 @@ def digest(path: Path) -> str:
 
 
 def _dispatcher(function: Any, name: str, scope: dict[str, Any]) -> Any:
-    copy = types.FunctionType(function.__code__, scope)
-    copy.__qualname__ = name
+    renamed = types.FunctionType(function.__code__, scope)
+    renamed.__qualname__ = name
     try:
-        return numba.njit(copy, cache=True, pipeline_class=_Pipeline, **_OPTIONS)
+        return numba.njit(renamed, cache=True, pipeline_class=_Pipeline, **_OPTIONS)
     except RuntimeError as error:
         if "no locator available" not in str(error):
             raise
     _say_uncached()
-    return numba.njit(copy, pipeline_class=_Pipeline, **_OPTIONS)
+    return numba.njit(renamed, pipeline_class=_Pipeline, **_OPTIONS)
 
 
 @functools.cache

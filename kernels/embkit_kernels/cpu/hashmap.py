@@ -41,18 +41,19 @@ def entries_of(index: Index) -> Entries:
 
 
 @helper
-def _find_unmasked(
-    directory: int, ids: RawIds, start: int, count: int, table_id: int, rows: Pointer
-) -> None:
-    """`find_chunk` that passes over masked ids, so that they cost no cache miss."""
-    keys = stack(int64, CHUNK)
+def _list_unmasked(ids: RawIds, start: int, count: int, keys: Pointer) -> int:
+    """Copy the keys that are not masked, so that the others cost no cache miss. Counts them."""
     wanted = 0
     for i in range(start, start + count):
         keys[wanted] = pointer(ids.keys, int64)[i]
         wanted += not is_masked(ids, i)
-    find_chunk(directory, keys, wanted, table_id, rows)
-    # Spread the results back to their positions, last first, so that none is overwritten unread.
-    for i in range(count - 1, -1, -1):
+    return wanted
+
+
+@helper
+def _spread_unmasked(ids: RawIds, start: int, count: int, wanted: int, rows: Pointer) -> None:
+    """Move those keys' rows to their ids' positions, and give the masked ids -1."""
+    for i in range(count - 1, -1, -1):  # Last first, so that none is overwritten unread.
         wanted -= not is_masked(ids, start + i)
         rows[i] = -1 if is_masked(ids, start + i) else rows[wanted]
 
@@ -60,6 +61,7 @@ def _find_unmasked(
 @Kernel
 def _find(task: int, tasks: int, directory: int, lookup: tuple, out: int) -> None:
     ids = RawIds(*lookup)
+    unmasked = stack(int64, CHUNK)
     start, stop = task_range(task, tasks, ids.length)
     for slot in range(ids.slots):
         table_id = planned(ids, slot)[TABLE_ID]
@@ -70,10 +72,12 @@ def _find(task: int, tasks: int, directory: int, lookup: tuple, out: int) -> Non
             if table_id < 0:
                 for i in range(count):
                     rows[i] = -1
-            elif ids.mask:
-                _find_unmasked(directory, ids, start, count, table_id, rows)
             else:
-                find_chunk(directory, pointer(ids.keys + 8 * start, int64), count, table_id, rows)
+                keys = unmasked if ids.mask else pointer(ids.keys + 8 * start, int64)
+                wanted = _list_unmasked(ids, start, count, unmasked) if ids.mask else count
+                find_chunk(directory, keys, wanted, table_id, rows)
+                if ids.mask:
+                    _spread_unmasked(ids, start, count, wanted, rows)
             start += count
 
 

@@ -4,7 +4,7 @@ has no Triton twin. It uses one thread, to run in the background beside training
 from numba import int32, int64
 from torch import Tensor
 
-from .memory import pointer, prefetch_span, smaller
+from .memory import copy_bytes, pointer, prefetch_span, smaller
 from .runtime import Kernel, address
 
 _TILE = 16  # rows at a time, so that each column's output is written in whole cache lines
@@ -16,11 +16,11 @@ def _pack(task: int, tasks: int, source: tuple, picked: int, shape: tuple, out: 
     chosen = pointer(picked, int64)
     starts = pointer(source[0], int64)
     lengths = pointer(source[1], int32)
-    keys = pointer(source[2], int64)
-    weights = pointer(source[3], int32)
+    keys = source[2]
+    weights = source[3]
     offsets = pointer(out[0], int64)
-    out_keys = pointer(out[1], int64)
-    out_weights = pointer(out[2], int32)
+    out_keys = out[1]
+    out_weights = out[2]
     cursors = pointer(out[3], int64)
     for first in range(0, count, _TILE):
         for j in range(first + _TILE, smaller(first + 2 * _TILE, count)):
@@ -36,20 +36,19 @@ def _pack(task: int, tasks: int, source: tuple, picked: int, shape: tuple, out: 
         cursors[j] = starts[chosen[j]]
     for first in range(0, count, _TILE):
         for j in range(first + _TILE, smaller(first + 2 * _TILE, count)):
-            prefetch_span(source[2] + 8 * cursors[j], 8 * (starts[chosen[j] + 1] - cursors[j]))
+            prefetch_span(keys + 8 * cursors[j], 8 * (starts[chosen[j] + 1] - cursors[j]))
         for column in range(columns):
             for j in range(first, smaller(first + _TILE, count)):
                 at = cursors[j]
                 to = offsets[column * count + j]
-                end = offsets[column * count + j + 1]
-                cursors[j] = at + end - to
-                if end - to == 1:
-                    out_keys[to] = keys[at]
+                length = offsets[column * count + j + 1] - to
+                cursors[j] = at + length
+                if length == 1:  # This is the usual case, and too short to be worth a call.
+                    pointer(out_keys, int64)[to] = pointer(keys, int64)[at]
                 else:
-                    for k in range(end - to):
-                        out_keys[to + k] = keys[at + k]
-                for k in range(end - to if source[3] else 0):
-                    out_weights[to + k] = weights[at + k]
+                    copy_bytes(out_keys + 8 * to, keys + 8 * at, 8 * length)
+                if weights:
+                    copy_bytes(out_weights + 4 * to, weights + 4 * at, 4 * length)
 
 
 def pack(

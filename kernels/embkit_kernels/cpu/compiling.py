@@ -18,17 +18,13 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba.core import cgutils, codegen, compiler, event, typed_passes, untyped_passes
+from numba.core import cgutils, codegen, compiler, event, typed_passes
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 # Wrappers for C callers are never used, and would take a good part of the time to compile.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _log = logging.getLogger("embkit_kernels")
-
-
-# These look for whole-array expressions to fuse, and for closures to inline. Kernels have neither.
-_UNUSED_PASSES = (typed_passes.NopythonRewrites, untyped_passes.InlineClosureLikes)
 
 
 @functools.cache
@@ -50,11 +46,12 @@ def _remembering(typing: Any) -> Any:
 
     remembering = copy.copy(typing)
     remembering.resolve_function_type = resolve_function_type
+    remembering.refresh = typing.refresh  # They share registries, which must point at the original.
     return remembering
 
 
 class _Pipeline(compiler.Compiler):
-    """Numba's own, less the work that kernels can do without."""
+    """Numba's own, less its search for whole-array expressions to fuse. Kernels have none."""
 
     def __init__(self, typing: Any, *rest: Any) -> None:
         super().__init__(_remembering(typing), *rest)
@@ -62,7 +59,7 @@ class _Pipeline(compiler.Compiler):
     def define_pipelines(self) -> list[Any]:
         (pipeline,) = super().define_pipelines()
         passes = pipeline.passes
-        passes[:] = [each for each in passes if each[0] not in _UNUSED_PASSES]
+        passes[:] = [each for each in passes if each[0] is not typed_passes.NopythonRewrites]
         return [pipeline]
 
 

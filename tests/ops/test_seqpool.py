@@ -165,6 +165,16 @@ def test_sums_are_taken_in_float64(device):
     assert one_bag(device, rows, use_cvm=False)[1].tolist() == [1]
 
 
+def test_the_pad_fills_empty_bags_as_a_float32_and_is_never_quantised(device):
+    rows = torch.tensor([[3, 1, 0.5], [0, 0, 0.5], [3, 1, 0.5]], device=device)
+    offsets = torch.tensor([0, 0, 1, 1, 2, 3, 3], device=device)  # The second row is filtered.
+    options = {"need_filter": True, "quant_ratio": 10, "pad_value": -0.999999}
+    out = ek.ops.fused_seqpool_cvm(rows, offsets, 6, **options)
+    full = [1.38629, -0.69315, 0.5]
+    padded = [-13.80232, 0, -0.999999]  # In float64, the first would be -13.8155.
+    close(out[:, 0], [padded, full, padded, padded, full, padded])
+
+
 @pytest.mark.parametrize("size", [0, 2])
 def test_the_operator_takes_no_rows_at_all(device, size):
     rows = torch.zeros(0, 4, device=device, requires_grad=True)

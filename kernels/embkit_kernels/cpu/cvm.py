@@ -173,7 +173,7 @@ def _sum_rounded(wide: Kind, rows: tuple, how: Cvm, marks: tuple, sums: int, rou
 @helper
 def _sum(wide: Kind, rows: tuple, how: Cvm, marks: tuple, sums: int) -> None:
     """Leave each block's counters and values in `sums`, as float64. `marks` is `keep, steps`."""
-    # Each call makes a copy of the loop that tests no option, which is a tenth quicker.
+    # Given constants, the compiler makes three loops that test no option and are a tenth quicker.
     if how.rounding == TRUNCATE:
         _sum_rounded(wide, rows, how, marks, sums, TRUNCATE)
     elif how.rounding == FLOOR:
@@ -186,16 +186,17 @@ def _sum(wide: Kind, rows: tuple, how: Cvm, marks: tuple, sums: int) -> None:
 def _pad(wide: Kind, blocks: int, count: int, how: Cvm, marks: tuple, sums: int) -> None:
     """Fill the blocks in which no row survives, with sums that `_finish` turns into the pad."""
     keep, steps = marks
-    padding = doubled(zeros(wide)) + how.pad
+    padding = doubled(zeros(wide) + how.pad)  # Rounded to float32, as a sum would be.
+    # `_finish` divides the values by the ratio, but not the counters.
     padding = with_front(padding * how.ratio, padding, how.counters)
     block = 0
-    unseen = 0  # The first block that may have no survivor.
+    first_empty = 0  # The block after the last one that had a survivor.
     for i in range(count + 1):  # The extra turn pads the blocks after the last row.
         block = block + steps[i] if i < count else blocks
         if i == count or keep[i]:
-            for empty in range(unseen, block):
+            for empty in range(first_empty, block):
                 store_double(wide, sums + empty * 2 * float_bytes(wide), padding)
-            unseen = block + 1
+            first_empty = block + 1
 
 
 @helper

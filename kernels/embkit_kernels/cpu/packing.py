@@ -43,7 +43,7 @@ def _pack(task: int, tasks: int, source: tuple, picked: int, shape: tuple, out: 
                 to = offsets[column * count + j]
                 length = offsets[column * count + j + 1] - to
                 cursors[j] = at + length
-                if length == 1:  # This is the usual case, and too short to be worth a call.
+                if length == 1:  # A one-hot column is the usual case, so spare it a call.
                     pointer(out_keys, int64)[to] = pointer(keys, int64)[at]
                 else:
                     copy_bytes(out_keys + 8 * to, keys + 8 * at, 8 * length)

@@ -153,6 +153,7 @@ def _place(ids: RawIds, bags: range, count: int, how: Cvm, keep: Pointer, steps:
 
 @helper
 def _sum_rounded(wide: Kind, rows: tuple, how: Cvm, marks: tuple, sums: int, rounding: int) -> None:
+    """`_sum`, with `rounding` in place of `how.rounding`."""
     at, size, count, onward = rows
     keep, steps = marks
     pooled = doubled(zeros(wide))

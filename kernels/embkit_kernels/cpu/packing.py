@@ -16,12 +16,13 @@ def _pack(task: int, tasks: int, source: tuple, picked: int, shape: tuple, out: 
     chosen = pointer(picked, int64)
     starts = pointer(source[0], int64)
     lengths = pointer(source[1], int32)
+    offsets = pointer(out[0], int64)
+    cursors = pointer(out[3], int64)
+    # These stay addresses, for `copy_bytes`. With no weights, theirs are 0.
     keys = source[2]
     weights = source[3]
-    offsets = pointer(out[0], int64)
     out_keys = out[1]
     out_weights = out[2]
-    cursors = pointer(out[3], int64)
     for first in range(0, count, _TILE):
         for j in range(first + _TILE, smaller(first + 2 * _TILE, count)):
             prefetch_span(source[1] + 4 * columns * chosen[j], 4 * columns)

@@ -1,6 +1,6 @@
 """Frozen counterparts of the training modules. Their lookups can be traced whole."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -95,7 +95,7 @@ class FrozenModule(TableModule):
             store.note_saves(table_id, [])
 
     def _pool(
-        self, ids: tuple[Any, ...], plan: list[int], shape: list[int], cvm: list[float]
+        self, ids: tuple[Any, ...], plan: Sequence[int], shape: list[int], cvm: list[float]
     ) -> Tensor:
         store = child_of(self, "_store")
         buffers = buffers_of(store)
@@ -195,8 +195,8 @@ class FrozenEmbeddingBag(FrozenModule, Slotted):
             how, thresholds = self._cvm._resolve(len(self.slots), self.dim)
             self._options = [float(value) for value in (*how, *thresholds)]
 
-    def _plan_for(self, slots: tuple[str, ...]) -> list[int]:
-        return [field for slot in self._destinations(slots) for field in (*slot, 0)]
+    def _plan_for(self, slots: tuple[str, ...]) -> tuple[int, ...]:
+        return tuple([field for slot in self._destinations(slots) for field in (*slot, 0)])
 
     def forward(self, batch: SparseBatch, **feedback: Tensor | None) -> Tensor:
         """Pool each bag, giving `[B, slots, width]`. Labels are accepted and ignored."""

@@ -35,7 +35,7 @@ def _output(
     keys: Tensor, offsets: Tensor | None, plan: Sequence[int], shape: Sequence[int]
 ) -> Tensor:
     slots = len(plan) // PLAN_WIDTH
-    batch_size = keys.shape[0] if offsets is None else (offsets.shape[0] - 1) // slots
+    batch_size = keys.shape[0] if offsets is None else (offsets.numel() - 1) // slots
     return keys.new_empty(batch_size, shape[0], shape[1], dtype=torch.float32)
 
 

@@ -43,9 +43,9 @@ from .runtime import AHEAD, Kernel, task_range, tasks_for
 from .simd import splat
 
 CHUNK = 2048  # Ids go through a kernel's stages this many at a time.
-# `find_chunk` prefetches `homes[i + NEAR]` unchecked. This keeps that read within the array, and
+# Finding prefetches for item `i + NEAR` unchecked. This keeps that read within the array, and
 # prefetching a meaningless address does no harm.
-_PADDED_CHUNK = CHUNK + NEAR
+PADDED_CHUNK = CHUNK + NEAR
 _KEYS_AHEAD = 256
 _KEYS_A_LINE = CACHE_LINE // 8
 _ROUNDS = 12
@@ -162,7 +162,7 @@ def _search(directory: int, key: int, tag: int) -> tuple[int, int]:
 def find_chunk(directory: int, keys: Pointer, count: int, table_id: int, rows: Pointer) -> None:
     """Fill `rows` for up to CHUNK keys of one table, with -1 for an absent key."""
     tag = table_id + 1
-    homes = stack(int64, _PADDED_CHUNK)
+    homes = stack(int64, PADDED_CHUNK)
     for i in range(count):  # Alone, this loop becomes SIMD instructions.
         homes[i] = hash_of(keys[i], tag)
     # No branch depends on what is found, since a mispredicted one costs more than a whole key.

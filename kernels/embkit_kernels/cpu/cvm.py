@@ -25,6 +25,7 @@ from .compiling import helper
 from .frozen import NOT_FROZEN, RawFrozen, frozen_cell, frozen_chunk, raw_frozen
 from .ids import RawIds, bag_range_of_task, bag_start, planned, raw_ids
 from .memory import (
+    NEAR,
     Pointer,
     cell,
     copy_bytes,
@@ -310,6 +311,7 @@ def _cvm_pool(
         prefetch_span(ids.offsets + 8 * (bags.stop + at_once), 8 * at_once)
         in_place = source.matrix != 0 and (ids.length - start - count) * size >= float_bytes(wide)
         needed = count * (16 if in_place else 16 + size) + float_bytes(wide) + 4
+        needed += 8 * NEAR  # `frozen_chunk` reads this far past its rows.
         if len(by_row) < needed:
             by_row = np.zeros(needed + needed // 2, np.uint8)
         sums = (int64(by_block.ctypes.data) + 63) & -64

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import layout
 from ..layout import DIRECTORY_WIDTH, GOLDEN, MIX_1, TABLE_ID, Frozen, Ids
-from .buckets import CHUNK, mix
+from .buckets import CHUNK, PADDED_CHUNK, mix
 from .compiling import helper
 from .ids import RawIds, planned, raw_ids
 from .memory import (
@@ -29,6 +29,7 @@ from .memory import (
     stack,
 )
 from .runtime import Kernel, address, task_range, tasks_for
+from .spans import SPANS_ROOM, Spans, num_ids, one_span
 
 
 class RawFrozen(NamedTuple):
@@ -81,84 +82,122 @@ def _place(hashed: int, pilot: int, capacity: int) -> int:
 
 
 @helper
-def _find_in(
-    part: tuple, keys: Pointer, count: int, table_id: int, rows: Pointer, fetch: tuple
-) -> None:
-    """`frozen_chunk` in one perfect hash: the table's own, or its patch's."""
+def _line_of(directory: int, table_id: int) -> Pointer:
+    return pointer(directory + 8 * DIRECTORY_WIDTH * table_id, int64)
+
+
+@helper
+def _find_in(part: tuple, keys: Pointer, spans: Spans, rows: Pointer, fetch: tuple) -> None:
+    """`frozen_spans` in one perfect hash: the table's own, or its patch's.
+
+    Each stage prefetches for the next, so that memory is busy while the core computes.
+    """
     stored_keys, all_pilots, directory, vectors = part
-    own = pointer(directory + 8 * DIRECTORY_WIDTH * table_id, int64)
-    stored = pointer(stored_keys, int64)
-    first = own[layout.FIRST]
-    capacity = own[layout.CAPACITY]
-    buckets = own[layout.BUCKETS]
-    salt = own[layout.SALT]
-    pilots = all_pilots + 2 * own[layout.FIRST_PILOT]
-    empty = -int64(own[layout.STORED] == 0)
-    for i in range(count):  # Alone, this loop becomes SIMD instructions.
-        rows[i] = int64(mix(keys[i] + salt))
-    # Each loop prefetches for the next, so that memory is busy while the core computes.
-    for i in range(count):
-        prefetch(pilots + 2 * _below(uint64(rows[i]), buckets))
-    for i in range(count):
-        hashed = uint64(rows[i])
-        rows[i] = first + _place(hashed, pointer(pilots, int16)[_below(hashed, buckets)], capacity)
-        prefetch(stored_keys + 8 * rows[i])
-        prefetch(address_of(keys) + 8 * (count + i))  # The next chunk most likely follows.
+    num_spans, table_ids, bounds = spans
+    count = num_ids(spans)
+
+    # 1. Hash the keys. `rows` holds the hashes for now.
+    for span in range(num_spans):
+        own = _line_of(directory, table_ids[span])
+        pilots = all_pilots + 2 * own[layout.FIRST_PILOT]
+        buckets = own[layout.BUCKETS]
+        salt = own[layout.SALT]
+        for i in range(bounds[span], bounds[span + 1]):  # Alone, this becomes SIMD instructions.
+            rows[i] = int64(mix(keys[i] + salt))
+        for i in range(bounds[span], bounds[span + 1]):
+            prefetch(pilots + 2 * _below(uint64(rows[i]), buckets))
+
+    # 2. Read each key's pilot, which gives the only row that it can have.
+    for span in range(num_spans):
+        own = _line_of(directory, table_ids[span])
+        pilots = all_pilots + 2 * own[layout.FIRST_PILOT]
+        buckets = own[layout.BUCKETS]
+        first = own[layout.FIRST]
+        capacity = own[layout.CAPACITY]
+        for i in range(bounds[span], bounds[span + 1]):
+            hashed = uint64(rows[i])
+            pilot = pointer(pilots, int16)[_below(hashed, buckets)]
+            rows[i] = first + _place(hashed, pilot, capacity)
+            prefetch(stored_keys + 8 * rows[i])
+            prefetch(address_of(keys) + 8 * (count + i))  # The next chunk most likely follows.
     num_rows, row_bytes = fetch
     for i in range(smaller(num_rows, count)):
         prefetch_span(vectors + rows[i] * row_bytes, row_bytes)
+
+    # 3. See whether that row holds the key.
     for i in range(count):
-        prefetch_near(stored_keys + 8 * rows[smaller(i + NEAR, count - 1)])
-        rows[i] |= empty | -int64(stored[rows[i]] != keys[i])
+        prefetch_near(stored_keys + 8 * rows[i + NEAR])
+        rows[i] |= -int64(pointer(stored_keys, int64)[rows[i]] != keys[i])
+    # An empty table's rows hold no key that belongs elsewhere, so one of them may have matched.
+    for span in range(num_spans):
+        if _line_of(directory, table_ids[span])[layout.STORED] == 0:
+            for i in range(bounds[span], bounds[span + 1]):
+                rows[i] = -1
 
 
 @helper
 def _find_patched(
-    table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, fetch: tuple
+    table: RawFrozen, keys: Pointer, spans: Spans, rows: Pointer, fetch: tuple
 ) -> None:
     """Try the patch first: it has the keys that were trained last, which are asked for most."""
+    num_spans, table_ids, bounds = spans
     # Each list is made with no branch for the processor to guess wrong.
     listed = stack(int64, CHUNK)
+    listed_spans = Spans(num_spans, table_ids, stack(int64, SPANS_ROOM))
     places = stack(int64, CHUNK)
-    found = stack(int64, CHUNK)
-    num_listed = 0
-    for i in range(count):
-        bit = int64(uint64(keys[i] + table_id) * uint64(GOLDEN) >> uint64(table.filter_shift))
-        rows[i] = _NOT_IN_PATCH
-        listed[num_listed] = keys[i]
-        places[num_listed] = i
-        num_listed += pointer(table.filter, int8)[bit >> 3] >> (bit & 7) & 1
+    found = stack(int64, PADDED_CHUNK)
+    num_listed = listed_spans.bounds[0] = 0
+    for span in range(num_spans):
+        table_id = table_ids[span]
+        for i in range(bounds[span], bounds[span + 1]):
+            bit = int64(uint64(keys[i] + table_id) * uint64(GOLDEN) >> uint64(table.filter_shift))
+            rows[i] = _NOT_IN_PATCH
+            listed[num_listed] = keys[i]
+            places[num_listed] = i
+            num_listed += pointer(table.filter, int8)[bit >> 3] >> (bit & 7) & 1
+        listed_spans.bounds[span + 1] = num_listed
     patch = (table.patch_keys, table.patch_pilots, table.patch_directory, table.patch_vectors)
-    _find_in(patch, listed, num_listed, table_id, found, fetch)
+    _find_in(patch, listed, listed_spans, found, fetch)
     for j in range(num_listed):
         is_live = pointer(table.patch_states, int8)[larger(found[j], 0)] == layout.LIVE
         row = table.first_patch_row + found[j] if is_live else -1
         rows[places[j]] = row if found[j] >= 0 else _NOT_IN_PATCH
 
     num_listed = 0
-    for i in range(count):
-        listed[num_listed] = keys[i]
-        places[num_listed] = i
-        num_listed += int64(rows[i] == _NOT_IN_PATCH)
+    for span in range(num_spans):
+        for i in range(bounds[span], bounds[span + 1]):
+            listed[num_listed] = keys[i]
+            places[num_listed] = i
+            num_listed += int64(rows[i] == _NOT_IN_PATCH)
+        listed_spans.bounds[span + 1] = num_listed
     own = (table.keys, table.pilots, table.directory, table.vectors)
-    _find_in(own, listed, num_listed, table_id, found, fetch)
+    _find_in(own, listed, listed_spans, found, fetch)
     for j in range(num_listed):
         rows[places[j]] = found[j]
+
+
+@helper
+def frozen_spans(
+    table: RawFrozen, keys: Pointer, spans: Spans, rows: Pointer, fetch: tuple
+) -> None:
+    """Fill int64 `rows` for up to CHUNK keys, or with -1. It reads NEAR values past them.
+
+    `fetch` says how many of the first rows to prefetch, and how many bytes a row has.
+    """
+    if table.patch_keys:
+        _find_patched(table, keys, spans, rows, fetch)
+    else:
+        own = (table.keys, table.pilots, table.directory, table.vectors)
+        _find_in(own, keys, spans, rows, fetch)
 
 
 @helper
 def frozen_chunk(
     table: RawFrozen, keys: Pointer, count: int, table_id: int, rows: Pointer, fetch: tuple
 ) -> None:
-    """Fill int64 `rows` for up to CHUNK keys, or with -1.
-
-    `fetch` says how many of the first rows to prefetch, and how many bytes a row has.
-    """
-    if table.patch_keys:
-        _find_patched(table, keys, count, table_id, rows, fetch)
-    else:
-        own = (table.keys, table.pilots, table.directory, table.vectors)
-        _find_in(own, keys, count, table_id, rows, fetch)
+    """`frozen_spans` for the keys of one table."""
+    spans = one_span(table_id, count, stack(int64, SPANS_ROOM))
+    frozen_spans(table, keys, spans, rows, fetch)
 
 
 @helper
@@ -172,7 +211,7 @@ def frozen_cell(table: RawFrozen, own: int, patch: int, row: int, row_bytes: int
 def _frozen_find(task: int, tasks: int, fixed: tuple, lookup: tuple, out: int) -> None:
     table = RawFrozen(*fixed)
     ids = RawIds(*lookup)
-    found = stack(int64, CHUNK)
+    found = stack(int64, PADDED_CHUNK)
     first, last = task_range(task, tasks, ids.length)
     for start in range(first, last, CHUNK):
         keys = pointer(ids.keys + 8 * start, int64)

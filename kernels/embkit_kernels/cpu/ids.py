@@ -59,6 +59,12 @@ def bag_start(ids: RawIds, bag: int) -> int:
 
 
 @helper
+def unclamped_start(ids: RawIds, bag: int) -> int:
+    """`bag_start`, for a loop that has tighter bounds of its own."""
+    return pointer(ids.offsets, int64)[bag] if ids.offsets else bag
+
+
+@helper
 def slot_end(ids: RawIds, slot: int) -> int:
     return ids.length if slot == ids.slots - 1 else bag_start(ids, (slot + 1) * ids.batch_size)
 

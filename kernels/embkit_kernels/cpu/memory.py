@@ -31,6 +31,12 @@ def address_of(typing: Any, values: Any) -> Any:
     return types.int64(values), lambda _, b, __, args: b.ptrtoint(args[0], ir.IntType(64))
 
 
+@intrinsic
+def shifted(typing: Any, values: Any, count: Any) -> Any:
+    """A pointer so many values further on. Unlike with an address, LLVM still knows the array."""
+    return values(values, types.int64), lambda _, b, __, args: b.gep(args[0], [args[1]])
+
+
 def _prefetcher(locality: int) -> Any:
     @intrinsic
     def start_loading(typing: Any, address: Any) -> Any:

@@ -1,7 +1,8 @@
 """Lookup fused with pooling, over all slots.
 
-A task owns a range of bags. It resolves a chunk of ids to row addresses, then sums each bag in
-registers while it prefetches later rows. Bytes moved: one row an id and one output row a bag.
+A task owns a range of bags. It resolves a chunk of ids to row addresses (`spans.py` says where a
+chunk ends), then sums each bag in registers while it prefetches later rows.
+Bytes moved: one row an id and one output row a bag.
 """
 
 from typing import Any
@@ -9,11 +10,11 @@ from typing import Any
 from numba import float32, int32, int64
 from torch import Tensor
 
-from ..layout import COLUMN, POOLING, TABLE_ID, Blocks, Frozen, Ids, Index
+from ..layout import COLUMN, POOLING, SUM, TABLE_ID, Blocks, Frozen, Ids, Index
 from ..workspace import prepare_output
 from .buckets import CHUNK, find_chunk
 from .compiling import helper
-from .frozen import RawFrozen, frozen_cell, frozen_chunk, raw_frozen
+from .frozen import RawFrozen, frozen_cell, frozen_spans, raw_frozen
 from .hashmap import entries_of
 from .ids import (
     RawIds,
@@ -24,6 +25,7 @@ from .ids import (
     is_masked,
     planned,
     raw_ids,
+    unclamped_start,
 )
 from .memory import (
     CACHE_LINE,
@@ -36,6 +38,7 @@ from .memory import (
     pointer,
     prefetch_near,
     prefetch_span,
+    shifted,
     smaller,
     stack,
 )
@@ -52,11 +55,12 @@ from .simd import (
     stream,
     zeros,
 )
+from .spans import SPANS_ROOM, num_ids, spans_from
 
 _OUTPUTS_AHEAD = 24
 _ROWS_AHEAD = 160
 # `_prefetch_after` reads past a chunk's end. Prefetching a meaningless address does no harm.
-_PADDED_CHUNK = CHUNK + max(_ROWS_AHEAD, NEAR)
+_PADDED_CHUNK = CHUNK + 1 + max(_ROWS_AHEAD, NEAR)
 _TOO_LARGE_TO_CACHE = 2 << 20  # An output of so many bytes does not fit in L2.
 
 
@@ -67,11 +71,16 @@ def _locate_training(
     kind: Kind, source: tuple, ids: RawIds, chunk: tuple, addresses: Pointer
 ) -> None:
     vectors, directory, known_rows = source
-    start, count, table_id, blank = chunk
+    start, spans, blank = chunk
+    count = num_ids(spans)
     rows = pointer(known_rows + 4 * start, int32)
     if not known_rows:
         rows = stack(int32, CHUNK)
-        find_chunk(directory, pointer(ids.keys + 8 * start, int64), count, table_id, rows)
+        for span in range(spans.length):
+            first = spans.bounds[span]
+            keys = pointer(ids.keys + 8 * (start + first), int64)
+            size = spans.bounds[span + 1] - first
+            find_chunk(directory, keys, size, spans.table_ids[span], shifted(rows, first))
     for i in range(count):
         addresses[i] = cell(vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else blank
     for i in range(smaller(_ROWS_AHEAD, count)):
@@ -83,75 +92,78 @@ def _locate_frozen(
     kind: Kind, source: tuple, ids: RawIds, chunk: tuple, addresses: Pointer
 ) -> None:
     table = RawFrozen(*source)
-    start, count, table_id, blank = chunk
+    start, spans, blank = chunk
     keys = pointer(ids.keys + 8 * start, int64)
-    frozen_chunk(table, keys, count, table_id, addresses, (_ROWS_AHEAD, row_bytes(kind)))
-    for i in range(count):
-        row = addresses[i]  # `frozen_chunk` has left row numbers there.
+    frozen_spans(table, keys, spans, addresses, (_ROWS_AHEAD, row_bytes(kind)))
+    for i in range(num_ids(spans)):
+        row = addresses[i]  # `frozen_spans` has left row numbers there.
         place = frozen_cell(table, table.vectors, table.patch_vectors, row, row_bytes(kind))
         addresses[i] = place if row >= 0 else blank
 
 
+# From here on, `addresses[i]` is for the id at position i of the whole lookup.
 @helper
-def _prefetch_after(kind: Kind, addresses: Pointer, j: int) -> None:
+def _prefetch_after(kind: Kind, addresses: Pointer, i: int) -> None:
     """Call this with each row that is read, so that memory works while the core does."""
-    prefetch_span(addresses[j + _ROWS_AHEAD], row_bytes(kind))
-    prefetch_near(addresses[j + NEAR])
+    prefetch_span(addresses[i + _ROWS_AHEAD], row_bytes(kind))
+    prefetch_near(addresses[i + NEAR])
 
 
 @helper
 def _sum(kind: Kind, pooled: Any, addresses: Pointer, span: tuple, weights: int, blank: int) -> Any:
     """The unweighted loop has no branch, and is worth keeping to a handful of instructions."""
-    j, stop = span
-    while weights and j < stop:
-        _prefetch_after(kind, addresses, j)
-        if addresses[j] != blank:  # An absent key adds nothing, even with an infinite weight.
-            pooled = pooled + load_row(kind, addresses[j]) * pointer(weights, float32)[j]
-        j += 1
-    while j < stop:
-        _prefetch_after(kind, addresses, j)
-        pooled = pooled + load_row(kind, addresses[j])
-        j += 1
+    i, stop = span
+    while weights and i < stop:
+        _prefetch_after(kind, addresses, i)
+        if addresses[i] != blank:  # An absent key adds nothing, even with an infinite weight.
+            pooled = pooled + load_row(kind, addresses[i]) * pointer(weights, float32)[i]
+        i += 1
+    while i < stop:
+        _prefetch_after(kind, addresses, i)
+        pooled = pooled + load_row(kind, addresses[i])
+        i += 1
         keep_branch()
     return pooled
 
 
 @helper
-def _spread_over_bags(ids: RawIds, first_bag: int, num_bags: int, found: tuple, blank: int) -> None:
-    """Give each bag an address. Lengths 1 0 1 0 turn `[a, b]` into `[a, blank, b, blank]`."""
-    addresses, num_left = found  # The ids' addresses, and how many there are.
-    addresses[num_left] = blank  # Empty bags at the end read this one.
-    offsets = pointer(ids.offsets + 8 * first_bag, int64)
-    for j in range(num_bags - 1, -1, -1):  # Last first, so that none is overwritten unread.
-        length = offsets[j + 1] - offsets[j]
-        num_left -= length
-        # A branch would be unpredictable.
-        addresses[j] = blank + (addresses[num_left] - blank) * length
+def _only_row(kind: Kind, found: tuple, j: int) -> Any:
+    """A chunk's bag j, which has one id at most. Its row is added to zero, as any sum is."""
+    addresses, start, offsets, blank = found  # `offsets` is 0 if no bag is empty.
+    if offsets:
+        i = pointer(offsets, int64)[j]
+        length = pointer(offsets, int64)[j + 1] - i
+        address = blank + (addresses[i] - blank) * length  # A branch would be unpredictable.
+    else:
+        i = start + j
+        address = addresses[i]
+    _prefetch_after(kind, addresses, i)
+    return zeros(kind) + load_row(kind, address)
 
 
 @helper
-def _copy_out(kind: Kind, addresses: Pointer, count: int, output: tuple, is_large: bool) -> None:
-    """Bags of one id at most are copies of a row. They are added to zero, as any sum is."""
+def _copy_out(kind: Kind, found: tuple, num_bags: int, output: tuple, is_large: bool) -> None:
     target, stride = output
     size = float_bytes(kind)
     # An ordinary store first fetches the line that it overwrites, which here takes as long as
     # fetching the rows. A store past the caches does not.
     if is_large and size % CACHE_LINE == 0 and target % CACHE_LINE == 0:
-        for j in range(count):
-            _prefetch_after(kind, addresses, j)
-            stream(kind, target + j * stride, zeros(kind) + load_row(kind, addresses[j]))
+        for j in range(num_bags):
+            stream(kind, target + j * stride, _only_row(kind, found, j))
         return
-    for j in range(count):
-        _prefetch_after(kind, addresses, j)
+    for j in range(num_bags):
         prefetch_span(target + (j + _OUTPUTS_AHEAD) * stride, size)
-        store(kind, target + j * stride, zeros(kind) + load_row(kind, addresses[j]))
+        store(kind, target + j * stride, _only_row(kind, found, j))
 
 
 def _pool(
     task: int, tasks: int, kind: Kind, source: tuple, lookup: tuple, out: int, columns: int
 ) -> None:
     ids = RawIds(*lookup)
-    addresses = stack(int64, _PADDED_CHUNK)
+    room = stack(int64, SPANS_ROOM)
+    # The addresses of the rows of the ids from `located_start` up to `located_stop`.
+    located = stack(int64, _PADDED_CHUNK)
+    located_start = located_stop = 0
     blank = scratch(kind)  # An absent or masked id reads this row of zeros.
     store_double(kind, blank, zeros(kind))  # As float64, it is long enough for any dtype.
     first, last = bag_range_of_task(ids, task, tasks)
@@ -171,36 +183,40 @@ def _pool(
         is_copying = not ids.weights and at_most_one_each(ids, bag, last_bag - bag, i, stop)
         pooled = zeros(kind)
         while bag < last_bag:
-            start = i
             # A chunk is so many bags when copying, and so many ids when summing.
             num_bags = smaller(CHUNK, last_bag - bag)
-            chunk_stop = bag_start(ids, bag + num_bags) if is_copying else stop
-            count = smaller(CHUNK, chunk_stop - i)
-            locate(kind, source, ids, (start, count, plan[TABLE_ID], blank), addresses)  # type: ignore[name-defined]  # noqa: F821
-            for j in range(count if ids.mask else 0):
-                addresses[j] = blank if is_masked(ids, start + j) else addresses[j]
+            chunk_stop = bag_start(ids, bag + num_bags) if is_copying else smaller(i + CHUNK, stop)
+            if i < located_start or chunk_stop > located_stop:
+                spans = spans_from(ids, slot, i, chunk_stop, bag_start(ids, last), room)
+                locate(kind, source, ids, (i, spans, blank), located)  # type: ignore[name-defined]  # noqa: F821
+                for j in range(num_ids(spans) if ids.mask else 0):
+                    located[j] = blank if is_masked(ids, i + j) else located[j]
+                located_start = i
+                located_stop = i + num_ids(spans)
+            addresses = shifted(located, -located_start)
 
             if is_copying:
-                if count < num_bags:
-                    _spread_over_bags(ids, bag, num_bags, (addresses, count), blank)
-                _copy_out(kind, addresses, num_bags, (target, stride), is_large)
+                offsets = ids.offsets + 8 * bag if chunk_stop - i < num_bags else 0
+                found = (addresses, i, offsets, blank)
+                _copy_out(kind, found, num_bags, (target, stride), is_large)
                 target += num_bags * stride
-                i += count
+                i = chunk_stop
                 bag += num_bags
                 continue
 
-            weights = ids.weights + 4 * start if ids.weights else 0
             while bag < last_bag:
-                end = larger(smaller(bag_start(ids, bag + 1), stop), i)
-                span = (i - start, smaller(end - start, count))
-                pooled = _sum(kind, pooled, addresses, span, weights, blank)
-                i = start + span[1]
+                end = smaller(unclamped_start(ids, bag + 1), stop)
+                span = (i, smaller(end, chunk_stop))
+                pooled = _sum(kind, pooled, addresses, span, ids.weights, blank)
+                i = larger(i, span[1])
                 if i < end:  # The bag goes on in the next chunk.
                     break
                 prefetch_span(target + _OUTPUTS_AHEAD * stride, size)
-                store(kind, target, pooled * bag_scale(pooling, end - bag_begin))
+                if pooling != SUM:
+                    pooled = pooled * bag_scale(pooling, i - bag_begin)
+                store(kind, target, pooled)
                 pooled = zeros(kind)
-                bag_begin = end
+                bag_begin = i
                 bag += 1
                 target += stride
     fence()  # For the rows that were streamed.

@@ -29,7 +29,7 @@ def filled():
 
 
 def check(script, **environment):
-    done = python("-c", TABLE + script, NUMBA_NUM_THREADS="2", **environment)
+    done = python("-c", TABLE + script, **{"NUMBA_NUM_THREADS": "2", **environment})
     assert done.returncode == 0, done.stderr
     return done
 
@@ -73,6 +73,27 @@ list(ThreadPoolExecutor(4).map(serve, range(4)))
 assert numba.threading_layer() == "workqueue"
 """,
         NUMBA_THREADING_LAYER="workqueue",
+    )
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux")
+def test_a_lookup_that_needs_few_threads_leaves_the_others_running():
+    check(
+        """
+torch.set_num_threads(8)
+table = filled()
+
+def threads_after(count):
+    with torch.no_grad():
+        assert torch.equal(table(keys[:count]), rows[:count])
+    keys.neg()  # torch starts any threads that it lacks.
+    return set(os.listdir("/proc/self/task"))
+
+counts = [len(keys), 5_000, 9_000, 13_000]
+before = set.union(*map(threads_after, counts))
+assert set.union(*map(threads_after, counts)) <= before
+""",
+        NUMBA_NUM_THREADS="8",
     )
 
 

@@ -17,12 +17,12 @@ from .compiling import Version, compiled, digest, helper, type_of
 from .memory import fetch_and_add, pointer
 from .threads import on_threads, pool
 
-_MIN_WORK = 4096  # The number of ids for which waking another thread pays.
+_MIN_WORK = 2048  # The number of ids for which waking another thread pays.
 AHEAD = 96  # How many ids to prefetch ahead. Most are hot, and dozens of misses must be in flight.
 
 
-def _every_task(body_address: int, tasks: int, arguments: tuple[Any, ...]) -> int:
-    return on_threads(body, body_address, tasks, arguments)  # type: ignore[name-defined]  # noqa: F821
+def _every_task(team_size: int, body_address: int, tasks: int, arguments: tuple[Any, ...]) -> int:
+    return on_threads(team_size, body, body_address, tasks, arguments)  # type: ignore[name-defined]  # noqa: F821
 
 
 class Kernel:
@@ -49,7 +49,7 @@ class Kernel:
             return serial.call(0, 1, *arguments)
         with pool.launching():
             parallel = self._parallel.get(kind) or self._compile_parallel(kind, arguments)
-            if not parallel.call(serial.address, tasks, arguments):
+            if not parallel.call(pool.team_size(tasks), serial.address, tasks, arguments):
                 raise MemoryError(f"a thread of {self._body.__name__} ran out of memory")
         return None
 
@@ -76,7 +76,7 @@ class Kernel:
         # The body's own types, as nothing checks a call by address.
         body_arguments = types.BaseTuple.from_types(body.signatures[0][2:])
         scope = globals() | {"body": body}
-        version = compiled(_every_task, name, scope, (int64, int64, body_arguments))
+        version = compiled(_every_task, name, scope, (int64, int64, int64, body_arguments))
         return self._parallel.setdefault(kind, version)
 
 

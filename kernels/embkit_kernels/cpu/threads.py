@@ -31,19 +31,32 @@ class _Pool:
         self.most_threads: int = numba.config.NUMBA_NUM_THREADS
         self._starting = threading.Lock()
         self._launching: contextlib.AbstractContextManager[Any] | None = None
+        self._is_openmp = False
 
     def launching(self) -> contextlib.AbstractContextManager[Any]:
         """What a parallel launch must hold. The first call starts the threads."""
         if self._launching is None:
             with self._starting:
-                self._launching = self._launching or _start_threads()
+                launching = self._launching or _start_threads()
+                self._is_openmp = numba.threading_layer() == "omp"
+                self._launching = launching
         return self._launching
+
+    def team_size(self, tasks: int) -> int:
+        """How many threads to call on. Those beyond the number of tasks do nothing.
+
+        GNU OpenMP ends the threads that a launch leaves out, and torch's next operator would have
+        to start them again. So this asks for as many as torch does.
+        """
+        if not self._is_openmp:
+            return tasks
+        return max(tasks, min(torch.get_num_threads(), self.most_threads))
 
     def after_fork(self) -> None:
         """OpenMP's threads do not survive a fork, and a child that calls on them dies or hangs."""
         self.most_threads = 1
         # torch may share the runtime whose threads we started.
-        if self._launching is not None and numba.threading_layer() == "omp":
+        if self._is_openmp:
             torch.set_num_threads(1)
 
 
@@ -95,7 +108,9 @@ def _define_worker(context: Any, module: Any, body: Any, shared_type: Any) -> An
 
 
 @intrinsic
-def on_threads(typing: Any, body: Any, body_address: Any, tasks: Any, arguments: Any) -> Any:
+def on_threads(
+    typing: Any, team_size: Any, body: Any, body_address: Any, tasks: Any, arguments: Any
+) -> Any:
     """Call `body(task, tasks, *arguments)` for each task, at once. Gives 0 if any raised.
 
     `body` gives only the signature, and the call goes to `body_address`. Linking the body in would
@@ -104,8 +119,9 @@ def on_threads(typing: Any, body: Any, body_address: Any, tasks: Any, arguments:
     (body_signature,) = body.dispatcher.nopython_signatures
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        num_tasks = args[2]
-        fields = cgutils.make_anonymous_struct(builder, [_WORD(1), *args[1:]])
+        num_threads = args[0]
+        num_tasks = args[3]
+        fields = cgutils.make_anonymous_struct(builder, [_WORD(1), *args[2:]])
         shared = cgutils.alloca_once_value(builder, fields)
         worker = _define_worker(context, builder.module, body_signature, shared.type)
         address, length, stride = (
@@ -115,7 +131,7 @@ def on_threads(typing: Any, body: Any, body_address: Any, tasks: Any, arguments:
         parallel_for = cgutils.get_or_insert_function(builder.module, kind, "numba_parallel_for")
         pointers = [builder.bitcast(p, _ADDRESS) for p in (worker, address, length, stride, shared)]
         # There is no inner dimension, and one array.
-        builder.call(parallel_for, [*pointers, _WORD(0), _WORD(1), num_tasks])
+        builder.call(parallel_for, [*pointers, _WORD(0), _WORD(1), num_threads])
         return builder.load(cgutils.gep_inbounds(builder, shared, 0, _SUCCEEDED))
 
-    return types.int64(body, types.int64, types.int64, arguments), generate
+    return types.int64(types.int64, body, types.int64, types.int64, arguments), generate

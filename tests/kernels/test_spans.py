@@ -1,5 +1,6 @@
 """Lookups whose chunks reach over many slots, against plain indexing."""
 
+import copy
 import random
 
 import pytest
@@ -23,7 +24,7 @@ def tables(tmp_path_factory):
     rng = random.Random(0)
     torch.manual_seed(0)
     pooling = {slot: rng.choice(list(POWERS)) for slot in SLOTS}
-    bag = ek.HashEmbeddingBag(SLOTS, DIM, pooling=pooling)
+    bag = ek.HashEmbeddingBag(SLOTS, DIM, pooling=pooling, init=0)
     rows = {slot: torch.zeros(KEYS, DIM) for slot in SLOTS}
 
     def set_some(slot, count):
@@ -95,9 +96,26 @@ def test_a_task_may_start_or_end_inside_a_slot(tables, seed, many_tasks):
     compare(tables, seed)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_training_lookup_pools_the_rows_that_it_has_found(tables, seed):
+    (bag, *_), rows, pooling = tables
+    torch.manual_seed(seed)
+    batch = random_batch(random.Random(seed))
+    out = copy.deepcopy(bag).train()(batch)  # New keys start at zero.
+    assert out.requires_grad
+    assert_close(out, expected_output(batch, rows, pooling), rtol=1e-4, atol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def tables_of_ones():
+    bag = ek.HashEmbeddingBag(SLOTS, DIM)
+    for slot in SLOTS:
+        bag.table(slot).set(torch.arange(KEYS), torch.ones(KEYS, DIM))
+    return bag.eval(), ek.freeze(bag)
+
+
 @pytest.mark.parametrize("seed", range(12))
-def test_bad_offsets_read_only_stored_rows(tables, seed):
-    modules, rows, _ = tables
+def test_bad_offsets_read_only_stored_rows(tables_of_ones, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     good = random_batch(rng)
@@ -108,6 +126,6 @@ def test_bad_offsets_read_only_stored_rows(tables, seed):
         offsets[place] = rng.choice([-(2**63), -1, 0, rng.randint(0, count), count + 1, 2**63 - 1])
     parts = [good.keys, offsets] + ([] if good.weights is None else [torch.ones(count)])
     bad = pytree.tree_unflatten(parts, pytree.tree_structure(good))
-    largest = max(float(each.abs().max()) for each in rows.values())
-    for module in modules:
-        assert module(bad).abs().max() <= count * largest
+    for module in tables_of_ones:
+        out = module(bad)
+        assert torch.equal(out, out[..., :1].round().clamp(0, count).expand_as(out))

@@ -29,7 +29,7 @@ from .memory import (
     stack,
 )
 from .runtime import Kernel, address, task_range, tasks_for
-from .spans import SPANS_ROOM, Spans, num_ids, one_span
+from .spans import MOST_BOUNDS, SPANS_ROOM, Spans, num_ids, one_span
 
 
 class RawFrozen(NamedTuple):
@@ -128,7 +128,7 @@ def _find_in(part: tuple, keys: Pointer, spans: Spans, rows: Pointer, fetch: tup
     for i in range(count):
         prefetch_near(stored_keys + 8 * rows[i + NEAR])
         rows[i] |= -int64(pointer(stored_keys, int64)[rows[i]] != keys[i])
-    # An empty table's rows hold no key that belongs elsewhere, so one of them may have matched.
+    # An empty table fills its unused rows with key 0, which a lookup of 0 has just matched.
     for span in range(num_spans):
         if _line_of(directory, table_ids[span])[layout.STORED] == 0:
             for i in range(bounds[span], bounds[span + 1]):
@@ -143,10 +143,11 @@ def _find_patched(
     num_spans, table_ids, bounds = spans
     # Each list is made with no branch for the processor to guess wrong.
     listed = stack(int64, CHUNK)
-    listed_spans = Spans(num_spans, table_ids, stack(int64, SPANS_ROOM))
+    listed_spans = Spans(num_spans, table_ids, stack(int64, MOST_BOUNDS))
     places = stack(int64, CHUNK)
     found = stack(int64, PADDED_CHUNK)
-    num_listed = listed_spans.bounds[0] = 0
+    listed_spans.bounds[0] = 0
+    num_listed = 0
     for span in range(num_spans):
         table_id = table_ids[span]
         for i in range(bounds[span], bounds[span + 1]):

@@ -5,7 +5,7 @@ chunk ends), then sums each bag in registers while it prefetches later rows.
 Bytes moved: one row an id and one output row a bag.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import float32, int32, int64
 from torch import Tensor
@@ -59,9 +59,19 @@ from .spans import SPANS_ROOM, num_ids, spans_from
 
 _OUTPUTS_AHEAD = 24
 _ROWS_AHEAD = 160
-# `_prefetch_after` reads past a chunk's end. Prefetching a meaningless address does no harm.
+# `_prefetch_after` reads past a chunk's end, and an empty bag may lie just after its last id.
+# Prefetching a meaningless address does no harm.
 _PADDED_CHUNK = CHUNK + 1 + max(_ROWS_AHEAD, NEAR)
 _TOO_LARGE_TO_CACHE = 2 << 20  # An output of so many bytes does not fit in L2.
+
+
+class _SingleBags(NamedTuple):
+    """A chunk of bags that have one id at most."""
+
+    addresses: Pointer
+    start: int  # The position of the first id.
+    offsets: int  # The address of the first bag's offset, or 0 if no bag is empty.
+    blank: int
 
 
 # Each of these two fills `addresses` with those of the rows of the ids from `start` on.
@@ -110,9 +120,9 @@ def _prefetch_after(kind: Kind, addresses: Pointer, i: int) -> None:
 
 
 @helper
-def _sum(kind: Kind, pooled: Any, addresses: Pointer, span: tuple, weights: int, blank: int) -> Any:
+def _sum(kind: Kind, pooled: Any, addresses: Pointer, part: tuple, weights: int, blank: int) -> Any:
     """The unweighted loop has no branch, and is worth keeping to a handful of instructions."""
-    i, stop = span
+    i, stop = part
     while weights and i < stop:
         _prefetch_after(kind, addresses, i)
         if addresses[i] != blank:  # An absent key adds nothing, even with an infinite weight.
@@ -127,13 +137,14 @@ def _sum(kind: Kind, pooled: Any, addresses: Pointer, span: tuple, weights: int,
 
 
 @helper
-def _only_row(kind: Kind, found: tuple, j: int) -> Any:
-    """A chunk's bag j, which has one id at most. Its row is added to zero, as any sum is."""
-    addresses, start, offsets, blank = found  # `offsets` is 0 if no bag is empty.
+def _only_row(kind: Kind, bags: _SingleBags, j: int) -> Any:
+    """Bag j's row. It is added to zero, as any sum is."""
+    addresses, start, offsets, blank = bags
     if offsets:
         i = pointer(offsets, int64)[j]
         length = pointer(offsets, int64)[j + 1] - i
-        address = blank + (addresses[i] - blank) * length  # A branch would be unpredictable.
+        # A branch would be unpredictable. So an empty bag reads any address, and cancels it.
+        address = blank + (addresses[i] - blank) * length
     else:
         i = start + j
         address = addresses[i]
@@ -142,18 +153,18 @@ def _only_row(kind: Kind, found: tuple, j: int) -> Any:
 
 
 @helper
-def _copy_out(kind: Kind, found: tuple, num_bags: int, output: tuple, is_large: bool) -> None:
+def _copy_out(kind: Kind, bags: _SingleBags, num_bags: int, output: tuple, is_large: bool) -> None:
     target, stride = output
     size = float_bytes(kind)
     # An ordinary store first fetches the line that it overwrites, which here takes as long as
     # fetching the rows. A store past the caches does not.
     if is_large and size % CACHE_LINE == 0 and target % CACHE_LINE == 0:
         for j in range(num_bags):
-            stream(kind, target + j * stride, _only_row(kind, found, j))
+            stream(kind, target + j * stride, _only_row(kind, bags, j))
         return
     for j in range(num_bags):
         prefetch_span(target + (j + _OUTPUTS_AHEAD) * stride, size)
-        store(kind, target + j * stride, _only_row(kind, found, j))
+        store(kind, target + j * stride, _only_row(kind, bags, j))
 
 
 def _pool(
@@ -186,7 +197,7 @@ def _pool(
             # A chunk is so many bags when copying, and so many ids when summing.
             num_bags = smaller(CHUNK, last_bag - bag)
             chunk_stop = bag_start(ids, bag + num_bags) if is_copying else smaller(i + CHUNK, stop)
-            if i < located_start or chunk_stop > located_stop:
+            if i < located_start or chunk_stop > located_stop:  # Bad offsets may go backwards.
                 spans = spans_from(ids, slot, i, chunk_stop, bag_start(ids, last), room)
                 locate(kind, source, ids, (i, spans, blank), located)  # type: ignore[name-defined]  # noqa: F821
                 for j in range(num_ids(spans) if ids.mask else 0):
@@ -197,8 +208,8 @@ def _pool(
 
             if is_copying:
                 offsets = ids.offsets + 8 * bag if chunk_stop - i < num_bags else 0
-                found = (addresses, i, offsets, blank)
-                _copy_out(kind, found, num_bags, (target, stride), is_large)
+                bags = _SingleBags(addresses, i, offsets, blank)
+                _copy_out(kind, bags, num_bags, (target, stride), is_large)
                 target += num_bags * stride
                 i = chunk_stop
                 bag += num_bags
@@ -206,9 +217,9 @@ def _pool(
 
             while bag < last_bag:
                 end = smaller(unclamped_start(ids, bag + 1), stop)
-                span = (i, smaller(end, chunk_stop))
-                pooled = _sum(kind, pooled, addresses, span, ids.weights, blank)
-                i = larger(i, span[1])
+                end_in_chunk = smaller(end, chunk_stop)
+                pooled = _sum(kind, pooled, addresses, (i, end_in_chunk), ids.weights, blank)
+                i = larger(i, end_in_chunk)
                 if i < end:  # The bag goes on in the next chunk.
                     break
                 prefetch_span(target + _OUTPUTS_AHEAD * stride, size)

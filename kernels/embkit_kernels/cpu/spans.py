@@ -4,7 +4,7 @@ Finding a key and reading its row each wait for memory, but the ids of a chunk a
 In a small batch a slot has only a few, so a chunk takes in the slots that follow it.
 Each slot's part of a chunk is a *span*:
 
-    slot        user | item item | tag tag tag        table_ids   0  1  2
+    slot        user | item item | tag tag tag        table_ids   4  0  7
     position      0  |   1    2  |  3   4   5         bounds      0  1  3  6
 """
 
@@ -17,7 +17,8 @@ from .ids import RawIds, bag_start, planned
 from .memory import Pointer, shifted
 
 _MOST_SPANS = 128
-SPANS_ROOM = 2 * _MOST_SPANS + 1  # How many int64s the two arrays of `Spans` take together.
+MOST_BOUNDS = _MOST_SPANS + 1
+SPANS_ROOM = _MOST_SPANS + MOST_BOUNDS  # How many int64s the two arrays of `Spans` take together.
 
 
 class Spans(NamedTuple):

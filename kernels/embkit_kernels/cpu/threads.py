@@ -46,7 +46,7 @@ class _Pool:
         """How many threads to call on. Those beyond the number of tasks do nothing.
 
         GNU OpenMP ends the threads that a launch leaves out, and torch's next operator would have
-        to start them again. So this asks for as many as torch does.
+        to start them again. So this asks for as many as torch does, up to NUMBA_NUM_THREADS.
         """
         if not self._is_openmp:
             return tasks

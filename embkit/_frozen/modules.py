@@ -1,5 +1,6 @@
 """Frozen counterparts of the training modules. Their lookups can be traced whole."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -190,22 +191,35 @@ class FrozenEmbeddingBag(FrozenModule, Slotted):
         self._cvm = source._cvm
         self._shape = [len(self.slots), self.width]
         self._options = []
-        self._plan = self._plan_for(self.slots)
+        self._plan = self._new_plan(self.slots)
         if self._cvm is not None:
             how, thresholds = self._cvm._resolve(len(self.slots), self.dim)
             self._options = [float(value) for value in (*how, *thresholds)]
 
-    def _plan_for(self, slots: tuple[str, ...]) -> tuple[int, ...]:
+    def _new_plan(self, slots: tuple[str, ...]) -> tuple[int, ...]:
         return tuple([field for slot in self._destinations(slots) for field in (*slot, 0)])
+
+    @functools.cached_property
+    def _other_plans(self) -> dict[tuple[str, ...], tuple[int, ...]]:
+        """For batches with more slots, or another order. A plan takes as long as a small lookup."""
+        return {}
+
+    def _plan_for(self, slots: tuple[str, ...]) -> tuple[int, ...]:
+        if slots == self.slots:
+            return self._plan
+        if torch.compiler.is_compiling():  # A traced call must not change the module.
+            return self._new_plan(slots)
+        if slots not in self._other_plans:
+            self._other_plans[slots] = self._new_plan(slots)
+        return self._other_plans[slots]
 
     def forward(self, batch: SparseBatch, **feedback: Tensor | None) -> Tensor:
         """Pool each bag, giving `[B, slots, width]`. Labels are accepted and ignored."""
         if feedback:
             _check_feedback(feedback)
         keys, offsets, weights = self._tensors(batch)
-        plan = self._plan if batch.slots == self.slots else self._plan_for(batch.slots)
         ids = (keys, offsets, weights, None)
-        return self._pool(ids, plan, self._shape, self._options)
+        return self._pool(ids, self._plan_for(batch.slots), self._shape, self._options)
 
     def prefetch(self, batch: SparseBatch) -> None:
         """Nothing: a frozen table is never sharded."""

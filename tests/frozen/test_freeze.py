@@ -207,6 +207,23 @@ def test_a_frozen_model_is_an_independent_copy(fast_device, kind):
     assert_close(frozen.double()(batches[0]).float(), expected[0])
 
 
+def test_batches_may_differ_in_their_slots_from_call_to_call(fast_device):
+    bag, rng = ek.HashEmbeddingBag(SLOTS, 4, device=fast_device, **OPTIONS), random.Random(0)
+    bag(ek.SparseBatch.from_lists({slot: [KEYS] for slot in SLOTS}).to(fast_device))
+    dense = reference.DenseBag(SLOTS, 4, KEYS, **OPTIONS).requires_grad_(False)
+    frozen = ek.freeze(bag)
+    compiled = torch.compile(frozen, fullgraph=True, backend="eager")
+    for turn, slots in enumerate(["cba", "abc", "bxac", "cba", "bxac"]):
+        batch = reference.random_batch(random.Random(slots), list(slots), 5, KEYS)
+        moved = batch.to(fast_device)
+        # An eager call that comes between must not make torch compile the same batch again.
+        with torch.compiler.set_stance("default" if turn < 3 else "fail_on_recompile"):
+            assert_close(compiled(moved).cpu(), dense(batch))
+        assert_close(frozen(moved).cpu(), dense(batch))
+    with pytest.raises(ValueError, match=r"lacks the slots \['c'\]"):
+        frozen(reference.random_batch(rng, ["b", "a"], 5, KEYS).to(fast_device))
+
+
 def test_many_threads(fast_device):
     bag, rng = ek.HashEmbeddingBag(SLOTS, 16, device=fast_device, **OPTIONS), random.Random(0)
     batches = [

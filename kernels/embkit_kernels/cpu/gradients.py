@@ -24,7 +24,7 @@ from .ids import (
     task_of,
     weight,
 )
-from .memory import Pointer, cell, keep_branch, larger, pointer, prefetch_span, smaller
+from .memory import Pointer, cell, copy_bytes, keep_branch, larger, pointer, prefetch_span, smaller
 from .numbering import number_distinct, table_for
 from .runs import NO_RUNS, NUM_ROWS, START, STOP, Runs, numbered_by_lookup, record_of, run_at
 from .runtime import AHEAD, Kernel, tasks_for
@@ -42,6 +42,9 @@ from .simd import (
 )
 
 _BAGS_AHEAD = 64
+# Tasks that share a table each read all its ids, and branch on whose they are. Two take up to four
+# times as long as one task alone, so sharing is left to machines that have many.
+_FEWEST_TO_SHARE = 8
 
 
 @helper
@@ -113,18 +116,18 @@ def _sum_gradients(
     done = 0
     for table_id in range(ids.num_tables):
         sums = out + done * size
-        listed = pointer(out_rows + 4 * done, int32)
+        listed = out_rows + 4 * done
         count = counts[table_id] if out_rows else 0  # without a list, numbers are rows of `out`
         done += count
-        # All tasks share a table that is too large for one.
-        shared = 2 * (starts[table_id + 1] - starts[table_id]) * tasks > 3 * starts[-1]
-        if not shared and task_of(starts, table_id, tasks) != task:
+        is_too_large = 2 * (starts[table_id + 1] - starts[table_id]) * tasks > 3 * starts[-1]
+        shared = is_too_large and tasks >= _FEWEST_TO_SHARE
+        if task_of(starts, table_id, tasks) == task:
+            copy_bytes(listed, numbering[1] + 4 * starts[table_id], 4 * count)
+        elif not shared:
             continue
-        distinct = pointer(numbering[1] + 4 * starts[table_id], int32)
         for number in range(count):
             if not shared or _part(number, tasks) == task:
                 prefetch_span(sums + (number + AHEAD) * size, size)
-                listed[number] = distinct[number]
                 store_row(kind, sums + number * size, zeros(kind))
         slot = first[table_id]
         plain = not (shared or ids.places or ids.weights)

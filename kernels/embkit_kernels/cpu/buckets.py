@@ -36,6 +36,7 @@ from .memory import (
     pointer,
     prefetch,
     prefetch_near,
+    prefetch_to_write,
     smaller,
     stack,
 )
@@ -43,7 +44,7 @@ from .runtime import AHEAD, Kernel, task_range, tasks_for
 from .simd import splat
 
 CHUNK = 2048  # Ids go through a kernel's stages this many at a time.
-# Finding prefetches for item `i + NEAR` unchecked. This keeps that read within the array, and
+# Loops prefetch for item `i + NEAR` unchecked. This keeps that read within the array, and
 # prefetching a meaningless address does no harm.
 PADDED_CHUNK = CHUNK + NEAR
 _KEYS_AHEAD = 256
@@ -230,7 +231,8 @@ def _add(task: int, tasks: int, directory: int, given: tuple) -> None:
     first_part, last_part = task_range(task, tasks, PARTS)
     hashes = stack(uint64, CHUNK)
     waiting = stack(int64, CHUNK)
-    buckets = stack(int64, CHUNK)
+    buckets = stack(int64, PADDED_CHUNK)
+    nowhere = address_of(stack(int64, 8))  # As large as a bucket.
     for start in range(0, new.length, CHUNK):
         size = smaller(CHUNK, new.length - start)
         for i in range(size):
@@ -243,19 +245,22 @@ def _add(task: int, tasks: int, directory: int, given: tuple) -> None:
             buckets[j] = _fetch_home(directory, hashes[waiting[j]])
 
         # In each round, a key takes a free place, or else waits while its next bucket is fetched.
+        # Which it does is unpredictable, so a key that must wait is written to `nowhere`.
         while num_waiting:
             num_left = 0
             for j in range(num_waiting):
+                prefetch_to_write(buckets[j + NEAR])
                 i = waiting[j]
-                place = _place_of(buckets[j], 0, 0)  # A free place is all zeros.
-                if place < PLACES:
-                    _write(buckets[j], place, keys[start + i], tags[start + i], rows[start + i])
-                    continue
-                pointer(buckets[j] + _OVERFLOW, int32)[0] += 1
-                buckets[num_left] = _next(_part(directory, hashes[i]), buckets[j])
-                prefetch(buckets[num_left])
+                bucket = buckets[j]
+                place = _place_of(bucket, 0, 0)  # A free place is all zeros.
+                is_full = int64(place == PLACES)
+                target = bucket + (nowhere - bucket) * is_full
+                _write(target, place, keys[start + i], tags[start + i], rows[start + i])
+                pointer(bucket + _OVERFLOW, int32)[0] += is_full
+                prefetch_to_write(bucket + CACHE_LINE * is_full)
+                buckets[num_left] = _next(_part(directory, hashes[i]), bucket)
                 waiting[num_left] = i
-                num_left += 1
+                num_left += is_full
             num_waiting = num_left
 
 

@@ -37,7 +37,7 @@ def shifted(typing: Any, values: Any, count: Any) -> Any:
     return values(values, types.int64), lambda _, b, __, args: b.gep(args[0], [args[1]])
 
 
-def _prefetcher(locality: int) -> Any:
+def _prefetcher(locality: int, to_write: bool = False) -> Any:
     @intrinsic
     def start_loading(typing: Any, address: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -45,7 +45,8 @@ def _prefetcher(locality: int) -> Any:
             kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
             function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
             target = builder.inttoptr(args[0], cgutils.voidptr_t)
-            builder.call(function, [target, int32(0), int32(locality), int32(1)])  # to read data
+            is_data = int32(1)
+            builder.call(function, [target, int32(int(to_write)), int32(locality), is_data])
 
         return types.void(types.int64), generate
 
@@ -56,6 +57,9 @@ def _prefetcher(locality: int) -> Any:
 prefetch = _prefetcher(2)  # Into the L2 cache, which can await far more misses than L1.
 prefetch_near = _prefetcher(3)  # Into L1, for what is in L2 already.
 NEAR = 40  # How many items ahead to use the latter.
+# Before a core writes to a line, it must take it from any other that has read it. Between cores
+# that share no cache, that is as slow as a miss. This prefetches into L1, and takes the line too.
+prefetch_to_write = _prefetcher(3, to_write=True)
 
 
 @intrinsic
@@ -140,13 +144,20 @@ def from_bits(typing: Any, bits: Any) -> Any:
     return types.float32(types.int32), lambda _, b, __, args: b.bitcast(args[0], ir.FloatType())
 
 
-@helper
-def prefetch_span(address: int, count: int) -> None:
-    """Prefetch the start of a row. The hardware follows on from there in a wide one."""
-    for offset in range(0, smaller(count, 8 * CACHE_LINE), CACHE_LINE):
-        prefetch(address + offset)
-    if count % CACHE_LINE and CACHE_LINE % count:  # such rows straddle lines
-        prefetch(address + count - 1)
+def _span_prefetcher(prefetch_line: Any) -> Any:
+    @helper
+    def start_loading(address: int, count: int) -> None:
+        for offset in range(0, smaller(count, 8 * CACHE_LINE), CACHE_LINE):
+            prefetch_line(address + offset)
+        if count % CACHE_LINE and CACHE_LINE % count:  # such rows straddle lines
+            prefetch_line(address + count - 1)
+
+    return start_loading
+
+
+# These take a row's address and bytes. In a wide row, the hardware follows on from its start.
+prefetch_span = _span_prefetcher(prefetch)
+prefetch_span_to_write = _span_prefetcher(prefetch_to_write)
 
 
 @helper

@@ -9,7 +9,16 @@ from numba import int32, int64, uint32, uint64
 from ..layout import LEARNS, NOISE_1, TABLE_ID
 from .compiling import helper
 from .ids import RawIds, planned
-from .memory import Pointer, fetch_and_add, larger, pointer, prefetch, prefetch_span, smaller
+from .memory import (
+    Pointer,
+    fetch_and_add,
+    larger,
+    pointer,
+    prefetch,
+    prefetch_span,
+    prefetch_span_to_write,
+    smaller,
+)
 from .numbering import empty_map, first_cell, map_bits, map_bytes, number_of
 from .optim import report_rows, update_rows
 from .runs import FIRST_SUM, NEXT_RUN, NUM_ROWS, NUM_SUMS, SLOT, START, TABLE, Runs, record_of
@@ -122,7 +131,7 @@ def _merge_piece(kind: Kind, runs: Runs, which: tuple, sums: int, memory: int, r
     for j in range(num_later):
         ahead = smaller(j + _AHEAD, num_later - 1)
         prefetch_span(sums + later[ahead] * size, size)
-        prefetch_span(sums + targets[ahead] * size, size)
+        prefetch_span_to_write(sums + targets[ahead] * size, size)
         target = sums + targets[j] * size
         store(kind, target, load(kind, target) + load(kind, sums + later[j] * size))
     return num_distinct

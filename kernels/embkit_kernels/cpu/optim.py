@@ -34,6 +34,7 @@ from .memory import (
     pointer,
     prefetch,
     prefetch_span,
+    prefetch_span_to_write,
     smaller,
     to_bits,
 )
@@ -54,8 +55,12 @@ from .simd import (
 
 
 @helper
-def _prefetch_vector(kind: Kind, vectors: int, row: int, rounding: tuple) -> None:
-    prefetch_span(cell(vectors, row, row_bytes(kind)), row_bytes(kind))
+def _prefetch_vector(kind: Kind, vectors: int, row: int, rounding: tuple, is_own: bool) -> None:
+    """`is_own` says that no other core is likely to hold the row."""
+    if is_own:
+        prefetch_span(cell(vectors, row, row_bytes(kind)), row_bytes(kind))
+    else:
+        prefetch_span_to_write(cell(vectors, row, row_bytes(kind)), row_bytes(kind))
     if row_bytes(kind) < float_bytes(kind):
         prefetch(cell(rounding[0], row, 8))
 
@@ -92,12 +97,13 @@ def _place(places: int, i: int) -> int:
 
 @helper
 def update_rows(
-    kind: Kind, update: tuple, rows: Pointer, span: tuple, sums: tuple, in_cache: bool
+    kind: Kind, update: tuple, rows: Pointer, span: tuple, sums: tuple, is_own: bool
 ) -> None:
     """Update a span of `rows`. `update` is from `raw_update`.
 
     `sums` is two addresses: the gradients, and each row's int32 place among them, or 0 if they
-    are in the rows' order. If `in_cache`, neither they nor `rows` need prefetching.
+    are in the rows' order. `is_own` says that this thread has just summed the whole table, so that
+    neither they nor `rows` need prefetching.
     """
     start, stop = span
     gradients, places = sums
@@ -108,21 +114,21 @@ def update_rows(
     # The main loop prefetches for later rows, which leaves the first few to this one.
     for i in range(start, smaller(start + AHEAD, stop)):
         row = larger(rows[i], 0)
-        _prefetch_vector(kind, vectors, row, rounding)
+        _prefetch_vector(kind, vectors, row, rounding, is_own)
         if rule == ROWWISE_ADAGRAD:
             prefetch(cell(first, row, 4))
         elif rule != SGD:
             prefetch_span(cell(first, row, size), size)
         if rule == ADAM:
             prefetch_span(cell(second, row, size), size)
-        if not in_cache:
+        if not is_own:
             prefetch_span(gradients + _place(places, i) * size, size)
 
     for i in range(start, stop):
         later = smaller(i + AHEAD, stop - 1)
         ahead = larger(rows[later], 0)
-        _prefetch_vector(kind, vectors, ahead, rounding)
-        if not in_cache:
+        _prefetch_vector(kind, vectors, ahead, rounding, is_own)
+        if not is_own:
             prefetch_span(gradients + _place(places, later) * size, size)
             prefetch(address_of(rows) + 4 * (later + AHEAD))
         row = rows[i]
@@ -212,7 +218,7 @@ def _ctr_update(
     steps = pointer(stepped, float32)
     for i in range(*task_range(task, tasks, count)):
         ahead = larger(rows[smaller(i + AHEAD, count - 1)], 0)
-        _prefetch_vector(kind, vectors, ahead, rounding)
+        _prefetch_vector(kind, vectors, ahead, rounding, False)
         prefetch(cell(sums, ahead, 8 * blocks))
         if rows[i] < 0 or not shows[i] > 0:
             continue

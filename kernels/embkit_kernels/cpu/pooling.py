@@ -38,6 +38,7 @@ from .memory import (
     pointer,
     prefetch_near,
     prefetch_span,
+    prefetch_span_to_write,
     shifted,
     smaller,
     stack,
@@ -163,7 +164,7 @@ def _copy_out(kind: Kind, bags: _SingleBags, num_bags: int, output: tuple, is_la
             stream(kind, target + j * stride, _only_row(kind, bags, j))
         return
     for j in range(num_bags):
-        prefetch_span(target + (j + _OUTPUTS_AHEAD) * stride, size)
+        prefetch_span_to_write(target + (j + _OUTPUTS_AHEAD) * stride, size)
         store(kind, target + j * stride, _only_row(kind, bags, j))
 
 
@@ -222,7 +223,7 @@ def _pool(
                 i = larger(i, end_in_chunk)
                 if i < end:  # The bag goes on in the next chunk.
                     break
-                prefetch_span(target + _OUTPUTS_AHEAD * stride, size)
+                prefetch_span_to_write(target + _OUTPUTS_AHEAD * stride, size)
                 if pooling != SUM:
                     pooled = pooled * bag_scale(pooling, i - bag_begin)
                 store(kind, target, pooled)

@@ -16,8 +16,9 @@ from .memory import (
     keep_branch,
     larger,
     pointer,
-    prefetch_near,
     prefetch_span,
+    prefetch_span_to_write,
+    prefetch_to_write,
     smaller,
     stack,
 )
@@ -64,6 +65,8 @@ def _sum_single_ids(
             prefetch_span(sources[j], size)
         for j in range(count):
             prefetch_span(sources[smaller(j + _GRADIENTS_AHEAD, count - 1)], size)
+            # Sums start in order. If they are merged, another thread read them in the last step.
+            prefetch_span_to_write(sums + (num_started + _SUMS_AHEAD) * size, size)
             gradient = load(kind, sources[j])
             num_started = _add(kind, sums, numbers[first_id + j], num_started, gradient)
     return num_started
@@ -100,12 +103,12 @@ def sum_run(
         gradient = load(kind, source) * scale
         while is_plain and i < end:
             # Past the run's end this reads other numbers, which do for a prefetch.
-            prefetch_near(sums + int64(numbers[i + _SUMS_AHEAD]) * size)
+            prefetch_to_write(sums + int64(numbers[i + _SUMS_AHEAD]) * size)
             num_started = _add(kind, sums, numbers[i], num_started, gradient)
             i += 1
             keep_branch()
         while i < end:
-            prefetch_near(sums + int64(numbers[i + _SUMS_AHEAD]) * size)
+            prefetch_to_write(sums + int64(numbers[i + _SUMS_AHEAD]) * size)
             place = larger(pointer(ids.places, int32)[i], 0) if ids.places else 0
             own = load(kind, source + place * size) * (scale * weight(ids, i))
             num_started = _add(kind, sums, numbers[i], num_started, own)

@@ -199,9 +199,13 @@ class FrozenEmbeddingBag(FrozenModule, Slotted):
     def _new_plan(self, slots: tuple[str, ...]) -> tuple[int, ...]:
         return tuple([field for slot in self._destinations(slots) for field in (*slot, 0)])
 
-    @functools.cached_property
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {name: value for name, value in state.items() if name != "_other_plans"}
+
+    @functools.cached_property  # Made on first use, since no pickle has it.
     def _other_plans(self) -> dict[tuple[str, ...], tuple[int, ...]]:
-        """For batches with more slots, or another order. A plan takes as long as a small lookup."""
+        """For batches with more slots, or another order. Making one would double a small lookup."""
         return {}
 
     def _plan_for(self, slots: tuple[str, ...]) -> tuple[int, ...]:

@@ -220,6 +220,7 @@ def test_batches_may_differ_in_their_slots_from_call_to_call(fast_device):
         with torch.compiler.set_stance("default" if turn < 3 else "fail_on_recompile"):
             assert_close(compiled(moved).cpu(), dense(batch))
         assert_close(frozen(moved).cpu(), dense(batch))
+    assert b"_other_plans" not in pickle.dumps(frozen)
     with pytest.raises(ValueError, match=r"lacks the slots \['c'\]"):
         frozen(reference.random_batch(rng, ["b", "a"], 5, KEYS).to(fast_device))
 

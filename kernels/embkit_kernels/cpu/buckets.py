@@ -232,7 +232,7 @@ def _add(task: int, tasks: int, directory: int, given: tuple) -> None:
     hashes = stack(uint64, CHUNK)
     waiting = stack(int64, CHUNK)
     buckets = stack(int64, PADDED_CHUNK)
-    nowhere = address_of(stack(int64, 8))  # As large as a bucket.
+    nowhere = address_of(stack(int64, 8))  # `_write` stays within this, even at place PLACES.
     for start in range(0, new.length, CHUNK):
         size = smaller(CHUNK, new.length - start)
         for i in range(size):
@@ -245,7 +245,7 @@ def _add(task: int, tasks: int, directory: int, given: tuple) -> None:
             buckets[j] = _fetch_home(directory, hashes[waiting[j]])
 
         # In each round, a key takes a free place, or else waits while its next bucket is fetched.
-        # Which it does is unpredictable, so a key that must wait is written to `nowhere`.
+        # A branch on that would be unpredictable, so a key that must wait is written to `nowhere`.
         while num_waiting:
             num_left = 0
             for j in range(num_waiting):

@@ -43,7 +43,7 @@ from .simd import (
 
 _BAGS_AHEAD = 64
 # Tasks that share a table each read all its ids, and branch on whose they are. Two take up to four
-# times as long as one task alone, so sharing is left to machines that have many.
+# times as long as one task alone, so it is an estimate that eight are quicker.
 _FEWEST_TO_SHARE = 8
 
 
@@ -119,9 +119,11 @@ def _sum_gradients(
         listed = out_rows + 4 * done
         count = counts[table_id] if out_rows else 0  # without a list, numbers are rows of `out`
         done += count
+        # A table is too large for one task if it has 1.5 times a task's share of the ids.
         is_too_large = 2 * (starts[table_id + 1] - starts[table_id]) * tasks > 3 * starts[-1]
         shared = is_too_large and tasks >= _FEWEST_TO_SHARE
         if task_of(starts, table_id, tasks) == task:
+            # One task lists the rows, if there is a list, even when all share the sums.
             copy_bytes(listed, numbering[1] + 4 * starts[table_id], 4 * count)
         elif not shared:
             continue

@@ -56,7 +56,7 @@ from .simd import (
 
 @helper
 def _prefetch_vector(kind: Kind, vectors: int, row: int, rounding: tuple, is_own: bool) -> None:
-    """`is_own` says that no other core is likely to hold the row."""
+    """Unless the row is this core's own, another may hold it, and it is prefetched for writing."""
     if is_own:
         prefetch_span(cell(vectors, row, row_bytes(kind)), row_bytes(kind))
     else:
@@ -102,8 +102,10 @@ def update_rows(
     """Update a span of `rows`. `update` is from `raw_update`.
 
     `sums` is two addresses: the gradients, and each row's int32 place among them, or 0 if they
-    are in the rows' order. `is_own` says that this thread has just summed the whole table, so that
-    neither they nor `rows` need prefetching.
+    are in the rows' order.
+
+    `is_own` says that this thread has just summed the whole table. Then the gradients and `rows`
+    are in its cache. It most likely pooled the table too, so no other core holds the vectors.
     """
     start, stop = span
     gradients, places = sums
@@ -216,9 +218,10 @@ def _ctr_update(
     each = size // 4 // blocks - 1
     values = pointer(staged, float32)
     steps = pointer(stepped, float32)
+    is_own = False  # Tasks divide the rows with no regard to which of them pooled each.
     for i in range(*task_range(task, tasks, count)):
         ahead = larger(rows[smaller(i + AHEAD, count - 1)], 0)
-        _prefetch_vector(kind, vectors, ahead, rounding, False)
+        _prefetch_vector(kind, vectors, ahead, rounding, is_own)
         prefetch(cell(sums, ahead, 8 * blocks))
         if rows[i] < 0 or not shows[i] > 0:
             continue

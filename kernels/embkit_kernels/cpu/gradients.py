@@ -42,8 +42,8 @@ from .simd import (
 )
 
 _BAGS_AHEAD = 64
-# Tasks that share a table each read all its ids, and branch on whose they are. Two take up to four
-# times as long as one task alone, so it is an estimate that eight are quicker.
+# Tasks that share a table each read all its ids, and branch on whose they are. Two were measured to
+# take up to several times as long as one task alone. That eight are quicker is an estimate.
 _FEWEST_TO_SHARE = 8
 
 

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import importlib
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,17 @@ Wait = Callable[[], Any]
 
 def in_a_group() -> bool:
     return distributed.is_available() and distributed.is_initialized()
+
+
+def start_group(backend: str, **options: Any) -> None:
+    """`init_process_group`, such that `destroy_process_group` ends the group's threads.
+
+    One that is left running can abort the process while Python shuts down.
+    """
+    # torch imports this with the first optimiser. By then, its default arguments would hold the
+    # group for good.
+    importlib.import_module("torch.distributed.nn")
+    distributed.init_process_group(backend, **options)
 
 
 def _as_bytes(values: Tensor) -> Tensor:

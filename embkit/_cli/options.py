@@ -48,7 +48,7 @@ def join_ranks(device: "torch.device", file: str, timeout: int | None) -> "torch
     """Under torchrun, start the process group. Gives this rank's device."""
     import torch
 
-    from .._base.ranks import in_a_group
+    from .._base.ranks import in_a_group, start_group
 
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return device
@@ -60,6 +60,6 @@ def join_ranks(device: "torch.device", file: str, timeout: int | None) -> "torch
     if not in_a_group():
         backend = "nccl" if device.type == "cuda" else "gloo"
         patience = None if timeout is None else datetime.timedelta(seconds=timeout)
-        torch.distributed.init_process_group(backend, timeout=patience)
+        start_group(backend, timeout=patience)
         atexit.register(torch.distributed.destroy_process_group)
     return device

@@ -15,6 +15,7 @@ import cloudpickle
 import torch
 from torch import distributed
 
+from .._base.ranks import start_group
 from . import jobs
 from .launch import cores
 
@@ -49,7 +50,7 @@ def _join_group(folder: Path, device: str, rank: int, size: int) -> None:
     if device == "cuda":
         torch.cuda.set_device(rank)
     _schedule("SCHED_BATCH")  # or, on a shared core, Gloo's threads keep preempting each other
-    distributed.init_process_group(
+    start_group(
         "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
         store=distributed.FileStore(str(folder / "store"), size),
         rank=rank,

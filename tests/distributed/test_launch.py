@@ -109,12 +109,36 @@ def test_each_rank_needs_a_gpu_of_its_own():
         ek.launch(print, 99, device="cuda")
 
 
+# A thread of Gloo's that frees a tensor while Python shuts down aborts the process, now and then.
+COUNT_THREADS_AT_EXIT = """
+import atexit, time
+from pathlib import Path
+
+@atexit.register
+def count():
+    time.sleep(1)  # The system lists a thread for a moment after it has ended.
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    print(f"{sum('gloo_runloop' in name for name in names)} of Gloo's threads left")
+"""
+
+
+def test_gloos_threads_end_before_a_rank_does(capsys):
+    def train():
+        exec(COUNT_THREADS_AT_EXIT, {})
+        torch.optim.SGD([torch.zeros(1)])  # The first optimiser imports much of torch.
+
+    ek.launch(train, 1)
+    assert capsys.readouterr().out == "0 of Gloo's threads left\n"
+
+
 @pytest.mark.slow
 def test_train_runs_on_two_nodes(tmp_path):
+    worker = COUNT_THREADS_AT_EXIT + "import runpy; runpy.run_module('embkit', run_name='__main__')"
+    (tmp_path / "worker.py").write_text(worker)
     lines = [f"{int(n % 7 < 3)},u{n % 7},i{n % 31}" for n in range(2000)]
     (tmp_path / "log.csv").write_text("\n".join(["click,user,item", *lines]))
     listener = socket.create_server(("127.0.0.1", 0))
-    port, command = listener.getsockname()[1], "-m embkit train log.csv --label click --out model"
+    port, command = listener.getsockname()[1], "worker.py train log.csv --label click --out model"
     # torchrun's store would listen on every interface. It shares one that its process has already.
     first = (
         "from torch.distributed import TCPStore, run;"
@@ -141,13 +165,16 @@ def test_train_runs_on_two_nodes(tmp_path):
         )
         for node, start in enumerate([("-c", first), ("-m", "torch.distributed.run")])
     ]
+    output = ""
     try:
-        output = "".join(node.communicate(timeout=240)[0] for node in nodes)
+        for node in reversed(nodes):  # If the second fails, the first waits minutes for it.
+            output += node.communicate(timeout=240)[0]
+            assert node.returncode == 0, output
     finally:
         for node in nodes:
             node.terminate()
         listener.close()
-    assert [node.returncode for node in nodes] == [0, 0], output
+    assert output.count("0 of Gloo's threads left") == 2, output
     assert output.count("held-out AUC 1.0000") == output.count("saved 38 keys") == 1, output
     model = ek.models.DCNv2(["user", "item"], rank=32)
     ek.load(tmp_path / "model", model)

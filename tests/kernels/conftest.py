@@ -16,7 +16,7 @@ def set_threads():
     torch.set_num_threads(before)
 
 
-@pytest.fixture(params=[(3, 1), (9, 1), (8, 5)], ids=str)
+@pytest.fixture(params=[(3, 1), (7, 1), (5, 5), (9, 1), (8, 5)], ids=str)
 def many_tasks(request, monkeypatch):
     """Make more tasks than there are cores, and give them to some threads in a random order.
 

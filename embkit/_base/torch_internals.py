@@ -1,11 +1,12 @@
 """Every use of torch's private functions, so that a new torch has one file to break."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,7 +18,7 @@ WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 register_namedtuple = pytree._register_namedtuple
 _num_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_transforming = torch._C._are_functorch_transforms_active
+is_transforming = torch._C._are_functorch_transforms_active
 _is_jit_tracing = torch._C._is_tracing
 
 
@@ -48,6 +49,15 @@ def has_alias(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > expected
 
 
+def is_held_elsewhere(storages: list[UntypedStorage], place: int) -> bool:
+    """Whether anything but this list holds one of its storages.
+
+    A tensor holds it in C++. A program that asks a tensor for its storage gets this very object.
+    """
+    has_tensor = torch._C._storage_Use_Count(storages[place]._cdata) > 1
+    return has_tensor or sys.getrefcount(storages[place]) > 2  # The list, and that argument.
+
+
 def backward_retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
@@ -56,15 +66,15 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def first_run_had_gradients() -> bool:
-    """Inside `backward()`: whether this is a repeat by a checkpoint with `use_reentrant=False`."""
+def is_checkpointed() -> bool:
+    """Whether `torch.utils.checkpoint` with `use_reentrant=False` is running or repeating this."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def is_dispatch_intercepted() -> bool:
     """Whether a dispatch mode or a `torch.func` transform wants to see every operator."""
-    return _num_dispatch_modes() > 0 or _is_transforming()
+    return _num_dispatch_modes() > 0 or is_transforming()
 
 
 def is_exporting() -> bool:
@@ -79,7 +89,7 @@ def stand_in_maker() -> str | None:
             return "fake tensors, which torch.export uses too"
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
             return "make_fx"
-    if _is_transforming():
+    if is_transforming():
         # `vmap` alone leaves the tensors that it does not batch as they are.
         for transform in torch._C._functorch.get_interpreter_stack():
             if transform.key() != torch._C._functorch.TransformType.Vmap:

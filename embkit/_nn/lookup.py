@@ -14,7 +14,12 @@ from .._base import checks as check
 from .._base.guards import eager
 from .._base.ranks import in_a_group
 from .._base.saved_tensors import check_form, form_of
-from .._base.torch_internals import backward_retains_graph, direct_apply, is_in_backward
+from .._base.torch_internals import (
+    backward_retains_graph,
+    direct_apply,
+    is_in_backward,
+    is_transforming,
+)
 from .._storage import capture
 from .._storage.index import Slots
 from .._storage.partition import OwnerLookup, Remote
@@ -90,7 +95,7 @@ class _Pool(torch.autograd.Function):
     ) -> Tensor:
         ids, rows = found
         store = lookup.store
-        out = pooled(store, lookup.layout, lookup.columns, ids, rows)
+        out = pooled(store, lookup.layout, lookup.columns, ids, rows, is_writer=True)
         _save(ctx, lookup, ids, rows)
         ctx.feedback = feedback
         if store.options.evict:
@@ -181,6 +186,11 @@ def look_up(
     is_learning = training and torch.is_grad_enabled()
     learning = layout.table_ids & store.trainable if is_learning else _NO_TABLES
     if learning:
+        if is_transforming():
+            raise RuntimeError(
+                "a training lookup cannot run under torch.vmap. Look up outside the mapped "
+                "function, and pass it the vectors"
+            )
         _warn_of_misuse(store, learning)
     # A sharded lookup uses the store's workspaces, even if it learns nothing.
     lock = store._table_lock

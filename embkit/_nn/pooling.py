@@ -50,14 +50,26 @@ class Lookup(NamedTuple):
 
 
 def pooled(
-    store: Store, layout: OutputLayout, columns: list[Column], ids: Ids, rows: Tensor | None
+    store: Store,
+    layout: OutputLayout,
+    columns: list[Column],
+    ids: Ids,
+    rows: Tensor | None,
+    is_writer: bool = False,
 ) -> Tensor:
-    """Pool these rows of `columns`. If `rows` is None, pooling finds them as it goes."""
+    """Pool these rows of `columns`. If `rows` is None, pooling finds them as it goes.
+
+    Only the thread that holds the table's lock for writing may reuse an earlier output's memory.
+    """
     index = store.index
     vectors = columns[0].blocks
     cvm = layout.cvm
     width = vectors.width if cvm is None else cvm.positions * cvm.block_width(vectors.width)
-    out = ids.keys.new_empty(ids.batch_size, layout.num_columns, width, dtype=torch.float32)
+    shape = (ids.batch_size, layout.num_columns, width)
+    if is_writer:
+        out = index.outputs.take(ids.keys, shape)
+    else:
+        out = ids.keys.new_empty(shape, dtype=torch.float32)
     if cvm is None:
         index.kernels.pool(index.raw, vectors, ids, rows, out)
     else:

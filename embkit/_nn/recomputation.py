@@ -8,7 +8,7 @@ from torch import Tensor
 
 from embkit_kernels.layout import LEARNS, Ids
 
-from .._base.torch_internals import first_run_had_gradients
+from .._base.torch_internals import is_checkpointed
 from .._storage.store import Store
 
 
@@ -21,7 +21,7 @@ def check_repeatable(store: Store, ids: Ids) -> None:
             "lookups, so that every key would count twice. Look up outside the checkpointed "
             "function, and pass it the vectors"
         )
-    if first_run_had_gradients():
+    if is_checkpointed():  # Then the first run had gradients, and inserted its keys.
         return
     with store.ranks.raise_together():
         if (_learning(ids) & (store.index.find(ids) < 0)).any():

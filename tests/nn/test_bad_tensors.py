@@ -108,3 +108,13 @@ def test_a_gradient_that_changes_before_a_fused_step_is_never_read_out_of_bounds
         with pytest.raises((RuntimeError, ValueError), match="gradient"):
             optimizer.step()
     assert_close(table.get(keys), torch.full((SIZE, 4), -1.0 if change == "replaced" else 0.0))
+
+
+def test_vmap_refuses_a_training_lookup_before_it_inserts():
+    table = ek.HashEmbedding(4)
+    scaled = torch.vmap(lambda scale: table(torch.arange(3)) * scale)
+    with pytest.raises(RuntimeError, match=r"training lookup cannot run under torch\.vmap"):
+        scaled(torch.ones(2))
+    assert table.num_keys() == 0
+    table.eval().set(torch.arange(3), torch.ones(3, 4))
+    assert scaled(torch.tensor([2.0, 5.0])).sum((1, 2)).tolist() == [24, 60]

@@ -139,6 +139,7 @@ def test_selective_checkpointing_may_save_every_operator():
         return table(keys).square().sum()
 
     for _ in range(2):
+        table(KEYS)  # This leaves memory that the next lookup could reuse.
         checkpoint.checkpoint(loss, KEYS, use_reentrant=False, context_fn=contexts).backward()
         optimizer.step()
     assert_close(table.get(KEYS), vectors_of(KEYS) / 4)

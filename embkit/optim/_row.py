@@ -97,10 +97,11 @@ class RowOptimizer(SparseOptimizer):
         # The user's function gets copies, with no padding. They are written back only later.
         store = step.store
         rows, gradients = step.gradients()
-        live = rows >= 0
-        rows = rows[live]
+        live = (rows >= 0).nonzero().view(-1)
+        rows = rows.index_select(0, live)
         if not len(rows):
             return lambda: rows
+        gradients = gradients.index_select(0, live)
         columns = step.state.columns
         vectors = store.vectors.read(rows).float()
         state = {name: column.read(rows) for name, column in columns.items()}
@@ -108,7 +109,7 @@ class RowOptimizer(SparseOptimizer):
 
         name = f"{type(self).__name__}.update"
         with user_code.running(name, "No row has changed, and the gradients are still pending."):
-            result: Any = self.update(vectors, gradients[live], state, settings)  # type: ignore[func-returns-value]
+            result: Any = self.update(vectors, gradients, state, settings)  # type: ignore[func-returns-value]
             if result is not None and result is not vectors:
                 raise TypeError(f"{name} returned a value; expected it to change vectors in place")
             check.floats("vectors", vectors, (len(rows), store.dim), rows.device)

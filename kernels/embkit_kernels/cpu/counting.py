@@ -4,18 +4,26 @@ from numba import int32, int64, uint64
 from torch import Tensor
 
 from ..layout import GOLDEN, TABLE_ID, Blocks, Ids
-from .buckets import mix
+from .buckets import CHUNK, mix
 from .ids import RawIds, is_masked, planned, raw_ids, slot_end
-from .memory import cell, pointer, prefetch
-from .runtime import AHEAD, Kernel, address, task_range, tasks_for
+from .memory import cell, larger, pointer, prefetch, smaller, stack
+from .runtime import Kernel, address, task_range, tasks_for
 
 
 @Kernel
 def _tally(task: int, tasks: int, blocks: int, chosen: int, count: int, amounts: int) -> None:
     rows = pointer(chosen, int32)
-    for i in range(count):
-        prefetch(cell(blocks, max(rows[min(i + AHEAD, count - 1)], 0), 4))
-        if rows[i] >= 0:
+    present = stack(int64, CHUNK)
+    for start in range(0, count, CHUNK):
+        # Most ids have their row already and are -1 here. Listing the others spares a branch each.
+        num_present = 0
+        for i in range(start, smaller(start + CHUNK, count)):
+            present[num_present] = i
+            num_present += rows[i] >= 0
+        for j in range(num_present):
+            prefetch(cell(blocks, rows[present[j]], 4))
+        for j in range(num_present):
+            i = present[j]
             amount = pointer(amounts, int32)[i] if amounts else 1
             pointer(cell(blocks, rows[i], 4), int32)[0] += amount
 
@@ -27,19 +35,21 @@ def _sketch_rows(
     ids = RawIds(*lookup)
     rows = pointer(out, int32)
     start, stop = task_range(task, tasks, ids.length)
+    for level in range(depth):
+        for i in range(start, stop):
+            rows[level * ids.length + i] = -1
     for slot in range(ids.slots):
         table_id = planned(ids, slot)[TABLE_ID]
-        end = min(slot_end(ids, slot), stop)
+        end = smaller(slot_end(ids, slot), stop)
         for i in range(start, end):
-            skipped = table_id < 0 or is_masked(ids, i)
-            stream = mix(pointer(ids.keys, int64)[i] ^ pointer(salts, int64)[max(table_id, 0)])
+            if table_id < 0 or is_masked(ids, i):
+                continue
+            stream = mix(pointer(ids.keys, int64)[i] ^ pointer(salts, int64)[table_id])
             for level in range(depth):
-                row = -1
-                if not skipped:
-                    hashed = mix(stream + uint64(level) * uint64(GOLDEN)) >> uint64(32)
-                    row = level * size + int64(hashed * uint64(size) >> uint64(32))
+                hashed = mix(stream + uint64(level) * uint64(GOLDEN)) >> uint64(32)
+                row = level * size + int64(hashed * uint64(size) >> uint64(32))
                 rows[level * ids.length + i] = row
-        start = max(start, end)
+        start = larger(start, end)
 
 
 def tally(column: Blocks, rows: Tensor, amounts: Tensor | None) -> None:

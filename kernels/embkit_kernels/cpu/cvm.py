@@ -79,15 +79,18 @@ def _stage(kind: Kind, row: int, how: Cvm, counts: Pointer, vector: int) -> None
 
 
 @helper
-def _read(kind: Kind, source: _Source, rows: Pointer, count: int, how: Cvm, matrix: int) -> None:
-    for i in range(-smaller(AHEAD, count), count):
-        ahead = larger(rows[smaller(i + smaller(AHEAD, count), count - 1)], 0)
+def _read(kind: Kind, source: _Source, span: tuple, how: Cvm, matrix: int) -> None:
+    """Stage so many ids from `start` on, and prefetch for those that follow in the lookup."""
+    start, count, length = span
+    rows = pointer(source.rows, int32)
+    for i in range(start, start + count):
+        ahead = larger(rows[smaller(i + AHEAD, length - 1)], 0)
         prefetch(cell(source.counts, ahead, source.stride))
         prefetch_span(cell(source.vectors, ahead, row_bytes(kind)), row_bytes(kind))
-        if i >= 0:
-            counts = pointer(cell(source.counts, larger(rows[i], 0), source.stride), float64)
-            vector = cell(source.vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else 0
-            _stage(kind, matrix + i * (4 * how.counters + float_bytes(kind)), how, counts, vector)
+        counts = pointer(cell(source.counts, larger(rows[i], 0), source.stride), float64)
+        vector = cell(source.vectors, rows[i], row_bytes(kind)) if rows[i] >= 0 else 0
+        _stage(kind, matrix, how, counts, vector)
+        matrix += 4 * how.counters + float_bytes(kind)
 
 
 @helper
@@ -334,7 +337,7 @@ def _cvm_pool(
                 frozen_chunk(frozen, keys, some, plan[TABLE_ID], found, (some, row_bytes(kind)))
             _read_frozen(kind, frozen, source.stride, pointer(rows, int64), count, how, matrix)
         elif source.rows:
-            _read(kind, source, pointer(source.rows + 4 * start, int32), count, how, matrix)
+            _read(kind, source, (start, count, ids.length), how, matrix)
         elif not in_place:  # the last rows, past which nothing may be read
             copy_bytes(matrix, source.matrix + start * size, count * size)
         threshold = pointer(thresholds, float32)[plan[COLUMN]]

@@ -35,12 +35,14 @@ from .memory import (
     prefetch,
     prefetch_span,
     prefetch_span_to_write,
+    shifted,
     smaller,
     to_bits,
 )
 from .runtime import AHEAD, Kernel, task_range, tasks_for
 from .simd import (
     Kind,
+    clipped,
     float_bytes,
     kind_of,
     load,
@@ -51,6 +53,8 @@ from .simd import (
     store,
     store_row,
     total,
+    with_span,
+    zeros,
 )
 
 
@@ -184,16 +188,14 @@ def _update(
 
 
 @helper
-def _ctr_block(values: Pointer, steps: Pointer, block: range, old: float, settings: tuple) -> float:
-    """Update part of a row, and return its new sum."""
+def _ctr_part(kind: Kind, vector: Any, step: Any, part: tuple, settings: tuple) -> Any:
+    """Update a span of a row's elements, and that part's sum. Gives the whole row."""
+    start, stop, part_sum = part
     lr, g2sum, bound = settings
-    rate = float32(lr) * math.sqrt(float32(g2sum) / (float32(g2sum) + old))
-    squares = float32(0)
-    for j in block:
-        value = values[j] + rate * steps[j]
-        values[j] = bound if value > bound else -bound if value < -bound else value
-        squares += steps[j] * steps[j]
-    return old + squares / float32(larger(len(block), 1))
+    rate = float32(lr) * math.sqrt(float32(g2sum) / (float32(g2sum) + part_sum[0]))
+    squares = total(with_span(zeros(kind), step * step, start, stop))
+    part_sum[0] += squares / float32(larger(stop - start, 1))
+    return with_span(vector, clipped(vector + step * rate, float32(bound)), start, stop)
 
 
 @Kernel
@@ -213,11 +215,7 @@ def _ctr_update(
     rows = pointer(chosen, int32)
     shows = pointer(shown, float32)
     size = float_bytes(kind)
-    staged = scratch(kind)
-    stepped = scratch(kind)
     each = size // 4 // blocks - 1
-    values = pointer(staged, float32)
-    steps = pointer(stepped, float32)
     is_own = False  # Tasks divide the rows with no regard to which of them pooled each.
     for i in range(*task_range(task, tasks, count)):
         ahead = larger(rows[smaller(i + AHEAD, count - 1)], 0)
@@ -226,14 +224,16 @@ def _ctr_update(
         if rows[i] < 0 or not shows[i] > 0:
             continue
         place = cell(vectors, rows[i], row_bytes(kind))
-        old = pointer(cell(sums, rows[i], 8 * blocks), float32)
-        store(kind, staged, load_row(kind, place))
-        store(kind, stepped, load(kind, gradients + i * size) * (-batch_size / shows[i]))
+        row_sums = pointer(cell(sums, rows[i], 8 * blocks), float32)
+        vector = load_row(kind, place)
+        step = load(kind, gradients + i * size) * (-batch_size / shows[i])
         for j in range(blocks):
-            vector = range(blocks + j * each, blocks + (j + 1) * each)
-            old[j] = _ctr_block(values, steps, range(j, j + 1), old[j], how[2:5])
-            old[blocks + j] = _ctr_block(values, steps, vector, old[blocks + j], how[5:])
-        _store_vector(kind, place, load(kind, staged), rows[i], rounding)
+            weight = (j, j + 1, shifted(row_sums, j))
+            vector = _ctr_part(kind, vector, step, weight, how[2:5])
+            start = blocks + j * each
+            rest = (start, start + each, shifted(row_sums, blocks + j))
+            vector = _ctr_part(kind, vector, step, rest, how[5:])
+        _store_vector(kind, place, vector, rows[i], rounding)
 
 
 def _raw(rounding: StochasticRounding, vectors: Blocks) -> tuple[int, int, bool]:

@@ -6,7 +6,19 @@ from torch import Tensor
 from ..layout import GOLDEN, Blocks, FirstValues, Index
 from .buckets import mix
 from .compiling import helper
-from .memory import cell, copy_bytes, larger, pointer, prefetch_span, smaller
+from .memory import (
+    CACHE_LINE,
+    address_of,
+    cell,
+    copy_bytes,
+    larger,
+    pointer,
+    prefetch,
+    prefetch_span,
+    smaller,
+    stack,
+)
+from .numbering import empty_map
 from .runtime import AHEAD, Kernel, task_range, tasks_for
 from .simd import Kind, float_bytes, kind_of, load, load_row, row_bytes, scratch, store, store_row
 
@@ -44,39 +56,53 @@ def _init_rows(
 
 
 @helper
-def _move(target: int, source: int, size: int) -> None:
-    """A copy of a known size is one or two instructions. Any other is a call."""
-    if size == 64:
-        copy_bytes(target, source, 64)
-    elif size == 32:
-        copy_bytes(target, source, 32)
-    elif size == 16:
-        copy_bytes(target, source, 16)
-    elif size == 8:
-        copy_bytes(target, source, 8)
-    elif size == 4:
-        copy_bytes(target, source, 4)
-    elif size == 2:
-        copy_bytes(target, source, 2)
-    else:
-        copy_bytes(target, source, size)
+def _copy_narrow(size: int, column: tuple, span: tuple, dense: int, write: bool) -> None:
+    """Copy rows of at most a cache line. Row -1 is `spare`, since a branch would mispredict."""
+    blocks, rows = column
+    start, stop = span
+    spare = empty_map(address_of(stack(uint8, CACHE_LINE)), CACHE_LINE)
+    for i in range(start, stop):
+        prefetch(cell(blocks, larger(rows[smaller(i + AHEAD, stop - 1)], 0), size))
+        stored = spare + (cell(blocks, larger(rows[i], 0), size) - spare) * (rows[i] >= 0)
+        given = dense + i * size
+        copy_bytes(stored if write else given, given if write else stored, size)
+
+
+@helper
+def _copy_any(size: int, column: tuple, span: tuple, dense: int, write: bool) -> None:
+    blocks, rows = column
+    start, stop = span
+    for i in range(start, stop):
+        prefetch_span(cell(blocks, larger(rows[smaller(i + AHEAD, stop - 1)], 0), size), size)
+        prefetch_span(dense + (i + AHEAD) * size, size)
+        given = dense + i * size
+        if rows[i] >= 0:
+            stored = cell(blocks, rows[i], size)
+            copy_bytes(stored if write else given, given if write else stored, size)
+        elif not write:
+            empty_map(given, size)
 
 
 @Kernel
 def _copy_rows(
     task: int, tasks: int, blocks: int, size: int, chosen: int, count: int, dense: int, write: bool
 ) -> None:
-    rows = pointer(chosen, int32)
-    for i in range(*task_range(task, tasks, count)):
-        prefetch_span(cell(blocks, larger(rows[smaller(i + AHEAD, count - 1)], 0), size), size)
-        prefetch_span(dense + (i + AHEAD) * size, size)
-        if rows[i] >= 0 and write:
-            _move(cell(blocks, rows[i], size), dense + i * size, size)
-        elif rows[i] >= 0:
-            _move(dense + i * size, cell(blocks, rows[i], size), size)
-        elif not write:
-            for byte in range(i * size, (i + 1) * size):
-                pointer(dense, uint8)[byte] = 0
+    given = ((blocks, pointer(chosen, int32)), task_range(task, tasks, count), dense, write)
+    # Given a constant size, a copy is one or two instructions. Any other is a call.
+    if size == 2:
+        _copy_narrow(2, *given)
+    elif size == 4:
+        _copy_narrow(4, *given)
+    elif size == 8:
+        _copy_narrow(8, *given)
+    elif size == 16:
+        _copy_narrow(16, *given)
+    elif size == 32:
+        _copy_narrow(32, *given)
+    elif size == 64:
+        _copy_narrow(64, *given)
+    else:
+        _copy_any(size, *given)
 
 
 def init_rows(index: Index, rows: Tensor, first: FirstValues) -> None:

@@ -8,6 +8,7 @@ vector of any other length apart, element by element, at every branch.
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -253,6 +254,42 @@ def with_front(typing: Any, row: Any, front: Any, count: Any) -> Any:
         return builder.insert_value(args[0], builder.select(early, other, own), 0)
 
     return row(row, row, types.int64), generate
+
+
+@intrinsic
+def with_span(typing: Any, row: Any, other: Any, start: Any, stop: Any) -> Any:
+    """The row, with its elements from `start` to `stop` taken from `other`, wherever they lie."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        numbers = itertools.count()
+
+        def choose(own: Any, others: Any) -> Any:
+            length = own.type.count
+            lanes = ir.VectorType(_INT, length)([_INT(next(numbers)) for _ in range(length)])
+            low, high = (splat(builder, builder.trunc(end, _INT), length) for end in args[2:])
+            has_begun = builder.icmp_signed(">=", lanes, low)
+            inside = builder.and_(has_begun, builder.icmp_signed("<", lanes, high))
+            return builder.select(inside, others, own)
+
+        return _each(builder, choose, *args[:2])
+
+    return row(row, row, types.int64, types.int64), generate
+
+
+@intrinsic
+def clipped(typing: Any, row: Any, bound: Any) -> Any:
+    """A float32 row, held between -bound and bound. NaN stays."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def clip(part: Any) -> Any:
+            high = splat(builder, args[1], part.type.count)
+            low = builder.fneg(high)
+            part = builder.select(builder.fcmp_ordered(">", part, high), high, part)
+            return builder.select(builder.fcmp_ordered("<", part, low), low, part)
+
+        return _each(builder, clip, args[0])
+
+    return row(row, types.float32), generate
 
 
 @intrinsic

@@ -109,3 +109,29 @@ def test_other_tables_finish_their_step_when_a_score_fails():
     with pytest.raises(ZeroDivisionError):
         optimizer.step()
     assert other.state_dict()["has_vector"].all() and other.get(keys).all()
+
+
+LARGE_SCORES = {
+    "distinct": lambda keys: (keys * 7919 % 100_003).double(),
+    "few values": lambda keys: keys * 7919 % 100_003 % 50,
+    "mostly tied": lambda keys: (keys % 13 == 0) * keys,
+    "infinite": lambda keys: torch.where(keys % 3 == 0, -torch.inf, torch.inf),
+    # A sample of every tenth row sees only the lowest of these, or only the highest.
+    "lowest in step": lambda keys: (keys % 10) * 100_000 + keys,
+    "highest in step": lambda keys: (keys % 10) * -100_000 + keys,
+}
+
+
+@pytest.mark.parametrize("max_keys", [10, 20_000, 40_959])
+@pytest.mark.parametrize("name", LARGE_SCORES)
+def test_a_large_table_keeps_exactly_its_best_keys(fast_device, name, max_keys):
+    score = LARGE_SCORES[name]
+    policy = ek.LowestScore(lambda rows: score(rows.keys), max_keys)
+    table = ek.HashEmbedding(1, evict=policy, device=fast_device)
+    optimizer = ek.optim.SGD(table)
+    keys = torch.arange(40_960, device=fast_device)
+    table(keys).sum().backward()
+    optimizer.step()
+    ranked = sorted(zip(score(keys).tolist(), keys.tolist(), strict=True))
+    best = ranked[-(max_keys - max_keys // 10) :]
+    assert table.keys().tolist() == sorted(key for _, key in best)

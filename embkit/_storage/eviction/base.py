@@ -82,7 +82,7 @@ class Eviction(Feature):
         # Stored table ids start at 1, and 0 marks a free row.
         chosen = torch.zeros(index.num_tables + 1, dtype=torch.bool, device=index.device)
         chosen[[table_id + 1 for table_id in table_ids]] = True
-        allowed = chosen[index.table_ids.head(index.top).view(-1).int()]
+        allowed = chosen.index_select(0, index.table_ids.head(index.top).view(-1).int())
         for rows in self._pending.awaited_rows() if self._awaited is None else self._awaited:
             allowed[rows[rows >= 0]] = False
         return allowed.nonzero().view(-1).int()

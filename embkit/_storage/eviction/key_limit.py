@@ -11,6 +11,8 @@ from ..features.base import StepEnd
 from .base import Eviction, EvictionPolicy, Rows
 
 _CHUNK_VALUES = 1 << 22
+_SAMPLE_SIZE = 4096
+_MARGIN = 128  # Chance moves a place in the sample by at most 32, as a standard deviation.
 
 
 def _total(count: int, ranks: Ranks) -> int:
@@ -36,6 +38,20 @@ def _kth_over_ranks(count: int, values: Tensor, ranks: Ranks) -> float:
             count -= num_up_to
 
 
+def _kth(count: int, values: Tensor) -> Tensor:
+    """The value in that place. `kthvalue` is slow, so a sample first narrows the search."""
+    if len(values) >= 8 * _SAMPLE_SIZE:
+        sample = values[:: len(values) // _SAMPLE_SIZE].sort().values
+        place = count * len(sample) // len(values)
+        low = sample[max(place - _MARGIN, 0)]
+        high = sample[min(place + _MARGIN, len(sample) - 1)]
+        num_lower = int((values < low).count_nonzero())
+        is_near = (values >= low) & (values <= high)
+        if num_lower < count <= num_lower + int(is_near.count_nonzero()):
+            return low if low == high else values[is_near].kthvalue(count - num_lower).values
+    return values.kthvalue(count).values
+
+
 def _lowest(count: int, values: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:
     """Which values are surely among that many lowest, and which tie for the last places."""
     edge: Tensor | float
@@ -44,7 +60,7 @@ def _lowest(count: int, values: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:
     elif values.is_cuda:  # There, kthvalue would run on one thread block.
         edge = values.topk(count, largest=False, sorted=False).values.max()
     else:
-        edge = values.kthvalue(count).values
+        edge = _kth(count, values)
     return values < edge, values == edge
 
 

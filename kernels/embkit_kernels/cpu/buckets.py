@@ -321,8 +321,8 @@ def _remove(
     sizes = pointer(outs[1], int64)
     for i in range(count):
         if i + AHEAD < count:
-            hashed = hash_of(keys[i + AHEAD], tag)
-            prefetch(_home(_part(directory, hashed), hashed))
+            # Many keys lie just past their home, and a search would stop to wait for that bucket.
+            prefetch(_fetch_home(directory, hash_of(keys[i + AHEAD], tag)) + CACHE_LINE)
         bucket, place = _search(directory, keys[i], tag)
         rows[i] = _row(bucket, place)
         if place == PLACES:

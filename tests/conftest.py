@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import importlib.util
 import os
@@ -6,6 +7,7 @@ import signal
 import pytest
 import torch
 
+from embkit._storage import outputs
 from tests.interpreter import hasten
 from tests.kernel_types import check_kernel_types
 from tests.simulated import simulated_gpu
@@ -53,6 +55,19 @@ def pytest_collection_modifyitems(items):
 def _seeded(monkeypatch):
     monkeypatch.delenv("EMBKIT_BACKEND", raising=False)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _spoilt_outputs(monkeypatch):
+    """Reused memory starts as NaN, or an earlier answer could stand in for one left unwritten."""
+    take = outputs._take_kept
+
+    def spoilt(nbytes):
+        if (storage := take(nbytes)) is not None:
+            ctypes.memset(storage.data_ptr(), 0xFF, nbytes)
+        return storage
+
+    monkeypatch.setattr(outputs, "_take_kept", spoilt)
 
 
 @pytest.fixture

@@ -95,7 +95,7 @@ class _Pool(torch.autograd.Function):
     ) -> Tensor:
         ids, rows = found
         store = lookup.store
-        out = pooled(store, lookup.layout, lookup.columns, ids, rows, is_writer=True)
+        out = pooled(store, lookup.layout, lookup.columns, ids, rows)
         _save(ctx, lookup, ids, rows)
         ctx.feedback = feedback
         if store.options.evict:

@@ -12,6 +12,7 @@ from .._base.constants import constant
 from .._base.torch_internals import after_backward, is_in_backward
 from .._storage.column import Column
 from .._storage.index import Slots
+from .._storage.outputs import new_output
 from .._storage.partition import Arrival, RemoteLookup
 from .._storage.pending import BagGradients
 from .._storage.store import Store
@@ -50,26 +51,14 @@ class Lookup(NamedTuple):
 
 
 def pooled(
-    store: Store,
-    layout: OutputLayout,
-    columns: list[Column],
-    ids: Ids,
-    rows: Tensor | None,
-    is_writer: bool = False,
+    store: Store, layout: OutputLayout, columns: list[Column], ids: Ids, rows: Tensor | None
 ) -> Tensor:
-    """Pool these rows of `columns`. If `rows` is None, pooling finds them as it goes.
-
-    Only the thread that holds the table's lock for writing may reuse an earlier output's memory.
-    """
+    """Pool these rows of `columns`. If `rows` is None, pooling finds them as it goes."""
     index = store.index
     vectors = columns[0].blocks
     cvm = layout.cvm
     width = vectors.width if cvm is None else cvm.positions * cvm.block_width(vectors.width)
-    shape = (ids.batch_size, layout.num_columns, width)
-    if is_writer:
-        out = index.outputs.take(ids.keys, shape)
-    else:
-        out = ids.keys.new_empty(shape, dtype=torch.float32)
+    out = new_output(ids.keys, (ids.batch_size, layout.num_columns, width))
     if cvm is None:
         index.kernels.pool(index.raw, vectors, ids, rows, out)
     else:

@@ -77,7 +77,7 @@ class TrainableModule(TableModule):
         other_columns = index_bytes(index) - sum(sizes.values())
         sizes["counters"] = other_columns + sum(feature.nbytes for feature in store.features)
         sizes["workspaces"] = sum(each.nbytes for each in store.pending.buffers())
-        sizes["workspaces"] += index.scratch.nbytes + index.outputs.nbytes
+        sizes["workspaces"] += index.scratch.nbytes
         return MemoryReport._of(len(index), **sizes)
 
     @writes

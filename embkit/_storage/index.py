@@ -18,7 +18,6 @@ from embkit_kernels.workspace import Workspace
 from .._base.locks import TableLock
 from .column import Column, zeros
 from .graphs import Graphs
-from .outputs import Outputs
 from .size import SizeBound
 
 CHUNK_ROWS = 1 << 20
@@ -97,7 +96,6 @@ class KeyIndex:
         self.device = raw.size.device
         self.kernels = backend_for(self.device)
         self.scratch = Workspace(self.device)
-        self.outputs = Outputs()
         self.generation += 1
         self._bound = SizeBound(size)
         self._plans: dict[tuple[Slots, frozenset[int]], Tensor] = {}

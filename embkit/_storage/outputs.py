@@ -1,57 +1,64 @@
-"""The memory of training lookups' outputs, kept from step to step.
+"""The memory of the last few lookups' outputs, kept for the next ones.
 
 torch caches a GPU's memory, but not the host's. There, glibc often gives a step's output and its
 gradient back to the system, and the next step's page faults can take longer than all its kernels.
+All tables share what is kept, so it does not grow with their number.
 """
 
 import math
+import threading
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from .._base.torch_internals import is_checkpointed, is_held_elsewhere
 
-_LEAST_VALUES = 1 << 16  # A smaller output has too few pages to repay this.
+# A smaller output has too few pages to repay this. A larger one is given huge pages instead.
+_KEPT_BYTES = range(256 << 10, 32 << 20)
 _MOST_KEPT = 4  # Enough for two lookups a step, even if the last step's outputs are still held.
 
-
-def _fits(storage: UntypedStorage, count: int) -> bool:
-    # Sharing leaves its mark. Another process may still read it, and NumPy has fixed its size.
-    was_shared = storage.is_shared() or not storage.resizable()
-    return storage.nbytes() == 4 * count and not was_shared
+_kept: list[UntypedStorage] = []  # The longest unused comes first.
+_lock = threading.Lock()
 
 
-class Outputs:
-    """Hands out float32 tensors, each in the memory of an earlier one that nothing holds any more.
+def _take_kept(nbytes: int) -> UntypedStorage | None:
+    for place in range(len(_kept)):
+        if _kept[place].nbytes() == nbytes and not is_held_elsewhere(_kept, place):
+            storage = _kept.pop(place)
+            # After `share_memory_()`, another process may still read it. After `.numpy()`, it
+            # can no longer be resized, as a new tensor's memory can.
+            return storage if storage.resizable() and not storage.is_shared() else None
+    return None
 
-    It keeps no more than was once in use at the same time. One thread uses it at a time.
+
+def new_output(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """An uninitialised float32 tensor on the device of `like`.
+
+    It lies in the memory of an earlier one of its size, if nothing holds that any more.
     """
-
-    def __init__(self) -> None:
-        self._storages: list[UntypedStorage] = []
-
-    def take(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """An uninitialised tensor on the device of `like`."""
-        count = math.prod(shape)
-        # A checkpoint is there to free memory, and its repeat must call the same operators.
-        if count < _LEAST_VALUES or not like.is_cpu or is_checkpointed():
-            return like.new_empty(shape, dtype=torch.float32)
-
-        held = []
-        for place in range(len(self._storages)):
-            if is_held_elsewhere(self._storages, place):
-                held.append(self._storages[place])
-            elif _fits(self._storages[place], count):
-                out = like.new_empty(0, dtype=torch.float32)
-                # With `view`, autograd would forbid changing the output in place.
-                return out.set_(self._storages[place]).resize_(shape)
-
-        # Free those that did not fit before asking for more.
-        self._storages = held
-        out = like.new_empty(shape, dtype=torch.float32)
-        self._storages = [*held, out.untyped_storage()][-_MOST_KEPT:]
+    nbytes = 4 * math.prod(shape)
+    # When a selective checkpoint repeats a lookup, it needs the same operators as the first time.
+    is_wanted = nbytes in _KEPT_BYTES and like.is_cpu and not is_checkpointed()
+    # A thread never waits here, so a fork or a Ctrl-C that leaves the lock held cannot hang one.
+    if not (is_wanted and _lock.acquire(blocking=False)):
+        return like.new_empty(shape, dtype=torch.float32)
+    try:
+        storage = _take_kept(nbytes)
+        if storage is None:
+            del _kept[: 1 - _MOST_KEPT]
+            out = like.new_empty(shape, dtype=torch.float32)
+        else:
+            # With `view`, autograd would forbid changing the output in place.
+            out = like.new_empty(0, dtype=torch.float32).set_(storage).resize_(shape)
+        _kept.append(out.untyped_storage())
         return out
+    finally:
+        _lock.release()
 
-    @property
-    def nbytes(self) -> int:
-        return sum(storage.nbytes() for storage in self._storages)
+
+def release_outputs() -> None:
+    if _lock.acquire(blocking=False):
+        try:
+            _kept.clear()
+        finally:
+            _lock.release()

@@ -12,6 +12,7 @@ from .._base.locks import writes
 from . import relocation
 from .features.changes import Changes
 from .index import KeyIndex
+from .outputs import release_outputs
 from .store import Store
 from .sums import Entries
 from .tier import Gathered, Pass, Tier
@@ -80,6 +81,7 @@ def compact(store: Store) -> None:
         relocation.compact(store.index)
     for feature in store.features:
         feature.compact()
+    release_outputs()
 
 
 @writes

@@ -43,8 +43,7 @@ def _workspace_bytes(options: Options, kind: str, fused: bool) -> float:
         total = 14 if fused else gradient_bytes + 26
     if options.counters:
         total += COUNT_DTYPE.itemsize * len(options.counters) + 4
-    output_bytes = 4 * options.dim if kind == "cpu" else 0
-    return total * 9 / 8 + output_bytes
+    return total * 9 / 8
 
 
 def plan_memory(
@@ -63,8 +62,6 @@ def plan_memory(
 
     On a CPU it is within a few percent from a million keys up. A GPU's table also keeps room for
     five steps' ids, since the host runs ahead without knowing how many of them were new.
-    A CPU's table keeps its output's memory. That is counted as a vector for each id, which is
-    too much if bags are long.
 
     Args:
         num_keys: on one rank.

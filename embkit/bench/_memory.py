@@ -19,7 +19,6 @@ from .._base.torch_internals import TorchDispatchMode
 from .._distributed.launch import launch
 from .._nn.embedding import HashEmbedding
 from .._storage.eviction.lru import LRU
-from .._storage.outputs import Outputs
 from ._contenders import Embkit
 from ._records import Record, environment
 from ._run import BATCHES, one_step, starting_point, summary, timed
@@ -109,7 +108,6 @@ class _NoReuse(_Unfused):
         super().step()
         store = self.bag._store
         store.index.scratch = Workspace(store.index.device)
-        store.index.outputs = Outputs()
         store.pending.regroup([group.table_ids for group in store.pending.groups], [])
 
 

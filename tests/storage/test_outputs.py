@@ -1,7 +1,8 @@
-"""A training lookup reuses an earlier output's memory, but never while anything can see that."""
+"""A lookup reuses an earlier output's memory, but never while anything can see that."""
 
 import random
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,10 +10,15 @@ from torch.testing import assert_close
 from torch.utils import checkpoint
 
 import embkit as ek
+from embkit._storage.outputs import release_outputs
 
 DIM = 64
 KEYS = torch.arange(1024)
-OUTPUT_BYTES = 4 * DIM * len(KEYS)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_kept():
+    release_outputs()
 
 
 def numbered_table():
@@ -58,7 +64,7 @@ def test_a_step_reuses_the_last_ones_output():
         out = table(KEYS)
         assert out.untyped_storage() is first()
         assert_close(out, vectors_of(KEYS - step))
-        out.relu_().backward(torch.zeros_like(out))  # It is no view, so it may change in place.
+        out.relu_().backward(torch.zeros_like(out))  # Autograd still lets it change in place.
         del out
         table(KEYS).sum().backward()
         optimizer.step()
@@ -104,27 +110,47 @@ def test_memory_that_was_changed_is_not_handed_out_again(change):
     assert out.untyped_storage().resize_(0).nbytes() == 0
 
 
-def test_kept_memory_is_bounded_reported_and_given_back():
+def test_tables_share_what_is_kept_and_sizes_may_alternate():
+    tables = [numbered_table() for _ in range(6)]
+    sizes = [1024, 2000] * 3
+    seen = [memory_of(table(torch.arange(n))) for table, n in zip(tables, sizes, strict=True)]
+    assert seen[0]().nbytes() == 4 * DIM * 1024
+    assert seen[1]().nbytes() == 4 * DIM * 2000
+    assert [each() for each in seen] == [seen[0](), seen[1]()] * 3
+
+
+def test_kept_memory_is_bounded_and_given_back():
     table = numbered_table()
-    table(KEYS)
-    with_one = table.memory_report()["workspaces"]
     outputs = [table(KEYS) for _ in range(20)]
     memories = [memory_of(out) for out in outputs]
+    memories.append(memory_of(table(KEYS.repeat(128))))  # This has 32 MB.
     del outputs
-    assert sum(memory() is not None for memory in memories) == 4
-    assert table.memory_report()["workspaces"] == with_one + 3 * OUTPUT_BYTES
-
-    last = memory_of(table(torch.arange(2000)))
-    assert all(memory() is None for memory in memories)
-    assert last() is not None
+    assert [memory() is not None for memory in memories] == [False] * 16 + [True] * 4 + [False]
     table.compact()
-    assert last() is None
+    assert not any(memory() is not None for memory in memories)
 
 
-def test_a_lookup_that_does_not_learn_keeps_nothing():
+def test_an_output_follows_the_mode_of_its_own_lookup():
+    table = numbered_table()
+    with torch.inference_mode():
+        assert table(KEYS).is_inference()
+    assert table(KEYS).requires_grad
+    with torch.inference_mode():
+        assert table(KEYS).is_inference()
+    table.eval()
+    scaled = torch.vmap(lambda scale: table(KEYS + 1) * scale)(torch.tensor([1.0, 2.0]))
+    assert_close(scaled[1], 2 * vectors_of(KEYS + 1))
+
+
+def test_threads_never_get_the_same_memory():
     table = numbered_table().eval()
-    memory = memory_of(table(KEYS))
-    assert memory() is None
+
+    def is_always_right(first):
+        keys = KEYS + first
+        return all(torch.equal(table(keys), vectors_of(keys)) for _ in range(200))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(is_always_right, range(4)))
 
 
 def test_selective_checkpointing_may_save_every_operator():

@@ -12,7 +12,7 @@ from .base import Eviction, EvictionPolicy, Rows
 
 _CHUNK_VALUES = 1 << 22
 _SAMPLE_SIZE = 4096
-_MARGIN = 128  # Chance moves a place in the sample by at most 32, as a standard deviation.
+_MARGIN = 128  # Four standard deviations of a place in the sample, or more.
 
 
 def _total(count: int, ranks: Ranks) -> int:
@@ -39,7 +39,7 @@ def _kth_over_ranks(count: int, values: Tensor, ranks: Ranks) -> float:
 
 
 def _kth(count: int, values: Tensor) -> Tensor:
-    """The value in that place. `kthvalue` is slow, so a sample first narrows the search."""
+    """The highest of that many lowest values. `kthvalue` is slow, so a sample narrows it first."""
     if len(values) >= 8 * _SAMPLE_SIZE:
         sample = values[:: len(values) // _SAMPLE_SIZE].sort().values
         place = count * len(sample) // len(values)

@@ -80,8 +80,8 @@ def _stage(kind: Kind, row: int, how: Cvm, counts: Pointer, vector: int) -> None
 
 @helper
 def _read(kind: Kind, source: _Source, span: tuple, how: Cvm, matrix: int) -> None:
-    """Stage so many ids from `start` on, and prefetch for those that follow in the lookup."""
-    start, count, length = span
+    """Copy a chunk's rows from a table to the matrix, and prefetch those of the next chunks."""
+    start, count, length = span  # The last is that of the whole lookup.
     rows = pointer(source.rows, int32)
     for i in range(start, start + count):
         ahead = larger(rows[smaller(i + AHEAD, length - 1)], 0)

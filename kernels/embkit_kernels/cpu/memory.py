@@ -86,6 +86,14 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
+def clear_bytes(typing: Any, target: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], cgutils.voidptr_t), args[1], 0)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
 def fetch_and_add(typing: Any, address: Any, amount: Any) -> Any:
     """Atomically add to an int64, and give what it was before."""
 

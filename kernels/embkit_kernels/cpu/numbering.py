@@ -1,12 +1,12 @@
 """Numbering a table's distinct keys or rows by first occurrence, in a cache-sized scratch map."""
 
 import numpy as np
-from numba import int32, int64, uint8, uint16, uint64
+from numba import int32, int64, uint16, uint64
 
 from ..layout import GOLDEN
 from .compiling import helper
 from .ids import RawIds, is_masked
-from .memory import Pointer, larger, pointer, smaller
+from .memory import Pointer, clear_bytes, larger, pointer, smaller
 
 FEW_IDS = 1 << 16  # Below this, 16-bit cells do. They take half the cache, and are a fifth quicker.
 _CACHED_BYTES = 1 << 17
@@ -39,8 +39,7 @@ def table_for(starts: Pointer) -> Pointer:
 @helper
 def empty_map(memory: int, nbytes: int) -> int:
     """Clear a scratch map, and give its address."""
-    for at in range(nbytes):
-        pointer(memory, uint8)[at] = 0
+    clear_bytes(memory, nbytes)
     return memory
 
 

@@ -188,14 +188,12 @@ def _update(
 
 
 @helper
-def _ctr_part(kind: Kind, vector: Any, step: Any, part: tuple, settings: tuple) -> Any:
-    """Update a span of a row's elements, and that part's sum. Gives the whole row."""
-    start, stop, part_sum = part
-    lr, g2sum, bound = settings
+def _ctr_rate(part_sum: Pointer, mean_square: float, settings: tuple) -> float:
+    """The rate for one part of a row. It comes from the part's sum, which is then added to."""
+    lr, g2sum, _ = settings
     rate = float32(lr) * math.sqrt(float32(g2sum) / (float32(g2sum) + part_sum[0]))
-    squares = total(with_span(zeros(kind), step * step, start, stop))
-    part_sum[0] += squares / float32(larger(stop - start, 1))
-    return with_span(vector, clipped(vector + step * rate, float32(bound)), start, stop)
+    part_sum[0] += mean_square
+    return rate
 
 
 @Kernel
@@ -215,7 +213,10 @@ def _ctr_update(
     rows = pointer(chosen, int32)
     shows = pointer(shown, float32)
     size = float_bytes(kind)
-    each = size // 4 // blocks - 1
+    each = size // 4 // blocks - 1  # A row is `blocks` weights, then a vector this wide for each.
+    for_weights = how[2:5]  # Each is the learning rate, the initial sum and the bound.
+    for_vectors = how[5:]
+    bounds = with_span(zeros(kind) + for_vectors[2], zeros(kind) + for_weights[2], 0, blocks)
     is_own = False  # Tasks divide the rows with no regard to which of them pooled each.
     for i in range(*task_range(task, tasks, count)):
         ahead = larger(rows[smaller(i + AHEAD, count - 1)], 0)
@@ -225,14 +226,21 @@ def _ctr_update(
             continue
         place = cell(vectors, rows[i], row_bytes(kind))
         row_sums = pointer(cell(sums, rows[i], 8 * blocks), float32)
-        vector = load_row(kind, place)
-        step = load(kind, gradients + i * size) * (-batch_size / shows[i])
+        factor = float32(-batch_size / shows[i])
+        step = load(kind, gradients + i * size) * factor
+        squares = step * step
+        rates = zeros(kind)
         for j in range(blocks):
-            weight = (j, j + 1, shifted(row_sums, j))
-            vector = _ctr_part(kind, vector, step, weight, how[2:5])
+            weight_step = pointer(gradients + i * size, float32)[j] * factor
+            rate = _ctr_rate(shifted(row_sums, j), weight_step * weight_step, for_weights)
+            rates = with_span(rates, zeros(kind) + rate, j, j + 1)
+
             start = blocks + j * each
-            rest = (start, start + each, shifted(row_sums, blocks + j))
-            vector = _ctr_part(kind, vector, step, rest, how[5:])
+            own_squares = total(with_span(zeros(kind), squares, start, start + each))
+            mean_square = own_squares / float32(larger(each, 1))
+            rate = _ctr_rate(shifted(row_sums, blocks + j), mean_square, for_vectors)
+            rates = with_span(rates, zeros(kind) + rate, start, start + each)
+        vector = clipped(load_row(kind, place) + step * rates, bounds)
         _store_vector(kind, place, vector, rows[i], rounding)
 
 

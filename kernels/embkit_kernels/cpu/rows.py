@@ -10,6 +10,7 @@ from .memory import (
     CACHE_LINE,
     address_of,
     cell,
+    clear_bytes,
     copy_bytes,
     larger,
     pointer,
@@ -18,7 +19,6 @@ from .memory import (
     smaller,
     stack,
 )
-from .numbering import empty_map
 from .runtime import AHEAD, Kernel, task_range, tasks_for
 from .simd import Kind, float_bytes, kind_of, load, load_row, row_bytes, scratch, store, store_row
 
@@ -57,12 +57,14 @@ def _init_rows(
 
 @helper
 def _copy_narrow(size: int, column: tuple, span: tuple, dense: int, write: bool) -> None:
-    """Copy rows of at most a cache line. Row -1 is `spare`, since a branch would mispredict."""
+    """Copy rows of at most a cache line. Row -1 gets a spare one, as a branch would mispredict."""
     blocks, rows = column
     start, stop = span
-    spare = empty_map(address_of(stack(uint8, CACHE_LINE)), CACHE_LINE)
+    spare = address_of(stack(uint8, CACHE_LINE))
+    clear_bytes(spare, CACHE_LINE)
     for i in range(start, stop):
         prefetch(cell(blocks, larger(rows[smaller(i + AHEAD, stop - 1)], 0), size))
+        # This is the row's address if it has one, and otherwise `spare`.
         stored = spare + (cell(blocks, larger(rows[i], 0), size) - spare) * (rows[i] >= 0)
         given = dense + i * size
         copy_bytes(stored if write else given, given if write else stored, size)
@@ -80,7 +82,7 @@ def _copy_any(size: int, column: tuple, span: tuple, dense: int, write: bool) ->
             stored = cell(blocks, rows[i], size)
             copy_bytes(stored if write else given, given if write else stored, size)
         elif not write:
-            empty_map(given, size)
+            clear_bytes(given, size)
 
 
 @Kernel

@@ -277,19 +277,18 @@ def with_span(typing: Any, row: Any, other: Any, start: Any, stop: Any) -> Any:
 
 
 @intrinsic
-def clipped(typing: Any, row: Any, bound: Any) -> Any:
-    """A float32 row, held between -bound and bound. NaN stays."""
+def clipped(typing: Any, row: Any, bounds: Any) -> Any:
+    """A row, with each element held between minus and plus that of `bounds`. NaN stays."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def clip(part: Any) -> Any:
-            high = splat(builder, args[1], part.type.count)
+        def clip(part: Any, high: Any) -> Any:
             low = builder.fneg(high)
             part = builder.select(builder.fcmp_ordered(">", part, high), high, part)
             return builder.select(builder.fcmp_ordered("<", part, low), low, part)
 
-        return _each(builder, clip, args[0])
+        return _each(builder, clip, *args)
 
-    return row(row, types.float32), generate
+    return row(row, row), generate
 
 
 @intrinsic

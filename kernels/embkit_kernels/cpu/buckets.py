@@ -321,8 +321,9 @@ def _remove(
     sizes = pointer(outs[1], int64)
     for i in range(count):
         if i + AHEAD < count:
+            home = _fetch_home(directory, hash_of(keys[i + AHEAD], tag))
             # Many keys lie just past their home, and a search would stop to wait for that bucket.
-            prefetch(_fetch_home(directory, hash_of(keys[i + AHEAD], tag)) + CACHE_LINE)
+            prefetch(home + CACHE_LINE)
         bucket, place = _search(directory, keys[i], tag)
         rows[i] = _row(bucket, place)
         if place == PLACES:

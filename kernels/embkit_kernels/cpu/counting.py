@@ -13,17 +13,17 @@ from .runtime import Kernel, address, task_range, tasks_for
 @Kernel
 def _tally(task: int, tasks: int, blocks: int, chosen: int, count: int, amounts: int) -> None:
     rows = pointer(chosen, int32)
-    present = stack(int64, CHUNK)
+    waiting = stack(int64, CHUNK)
     for start in range(0, count, CHUNK):
-        # Most ids have their row already and are -1 here. Listing the others spares a branch each.
-        num_present = 0
+        # Most ids were admitted already, and are -1 here. Listing the rest spares a branch each.
+        num_waiting = 0
         for i in range(start, smaller(start + CHUNK, count)):
-            present[num_present] = i
-            num_present += rows[i] >= 0
-        for j in range(num_present):
-            prefetch(cell(blocks, rows[present[j]], 4))
-        for j in range(num_present):
-            i = present[j]
+            waiting[num_waiting] = i
+            num_waiting += rows[i] >= 0
+        for j in range(num_waiting):
+            prefetch(cell(blocks, rows[waiting[j]], 4))
+        for j in range(num_waiting):
+            i = waiting[j]
             amount = pointer(amounts, int32)[i] if amounts else 1
             pointer(cell(blocks, rows[i], 4), int32)[0] += amount
 

@@ -53,7 +53,7 @@ from .simd import (
     store,
     store_double,
     trunc,
-    with_front,
+    with_span,
     zeros,
 )
 
@@ -166,9 +166,9 @@ def _sum_rounded(wide: Kind, rows: tuple, how: Cvm, marks: tuple, sums: int, rou
         for line in range(0, smaller(float_bytes(wide), 512), 64):
             prefetch(at + onward + line)
         if rounding == TRUNCATE:
-            vector = with_front(trunc(vector * how.ratio + 0.5), vector, how.counters)
+            vector = with_span(trunc(vector * how.ratio + 0.5), vector, 0, how.counters)
         elif rounding == FLOOR:
-            vector = with_front(floor(vector * how.ratio + 0.5), vector, how.counters)
+            vector = with_span(floor(vector * how.ratio + 0.5), vector, 0, how.counters)
         pooled = masked(pooled, (steps[i] - 1) >> 31) + doubled(masked(vector, keep[i]))
         at += size
         sums += steps[i] * 2 * float_bytes(wide)
@@ -193,7 +193,7 @@ def _pad(wide: Kind, blocks: int, count: int, how: Cvm, marks: tuple, sums: int)
     keep, steps = marks
     padding = doubled(zeros(wide) + how.pad)  # Rounded to float32, as a sum would be.
     # `_finish` divides the values by the ratio, but not the counters.
-    padding = with_front(padding * how.ratio, padding, how.counters)
+    padding = with_span(padding * how.ratio, padding, 0, how.counters)
     block = 0
     first_empty = 0  # The block after the last one that had a survivor.
     for i in range(count + 1):  # The extra turn pads the blocks after the last row.

@@ -241,24 +241,8 @@ def masked(typing: Any, row: Any, mask: Any) -> Any:
 
 
 @intrinsic
-def with_front(typing: Any, row: Any, front: Any, count: Any) -> Any:
-    """The row, with its first `count` elements from `front`. They must lie in its first part."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        length = row.lengths[0]
-        (own, other) = (builder.extract_value(a, 0) for a in args[:2])
-        lanes = ir.VectorType(_INT, length)([_INT(lane) for lane in range(length)])
-        early = builder.icmp_signed(
-            "<", lanes, splat(builder, builder.trunc(args[2], _INT), length)
-        )
-        return builder.insert_value(args[0], builder.select(early, other, own), 0)
-
-    return row(row, row, types.int64), generate
-
-
-@intrinsic
 def with_span(typing: Any, row: Any, other: Any, start: Any, stop: Any) -> Any:
-    """The row, with its elements from `start` to `stop` taken from `other`, wherever they lie."""
+    """The row, with its elements from `start` to `stop` taken from `other`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         numbers = itertools.count()
